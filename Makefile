@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+
+export MLFLOW_DISABLE_TELEMETRY := true
+
+.PHONY: demo test lint
+
+demo: $(INSTALLED)
+	$(BIN)/energy-tracking demo
+
+# The tests mostly wait on sensors, so more workers than cores pays.
+test: $(INSTALLED)
+	$(BIN)/pytest -n 3
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt torch
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@

@@ -1,0 +1,30 @@
+"""GPU energy per training step, prediction or function, and how far to trust the figure."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from energy_tracking.errors import EnergyWarning, MeasurementError, RepeatError
+
+if TYPE_CHECKING:
+    from energy_tracking.callback import EnergyCallback
+    from energy_tracking.decorator import flush, track_energy
+    from energy_tracking.protocol import measure
+
+__version__ = "0.1.0"
+__all__ = ["EnergyCallback", "EnergyWarning", "MeasurementError", "RepeatError", "flush", "measure", "track_energy"]
+
+# Loaded on first use: the callback alone brings seconds of torch and Lightning imports.
+_MODULES = {"EnergyCallback": "callback", "flush": "decorator", "track_energy": "decorator", "measure": "protocol"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

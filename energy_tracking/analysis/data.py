@@ -1,0 +1,70 @@
+"""The raw streams that analysis reads, and the windows that it reports.
+
+Every time is in seconds on the host's `perf_counter` clock.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float64]
+Indices: TypeAlias = NDArray[np.intp]
+Rows: TypeAlias = NDArray[np.void]
+
+
+def _columns(*names: str) -> np.dtype[np.void]:
+    # All doubles, so that capture can append to a flat buffer and NaN can mean "not known".
+    return np.dtype([(name, np.float64) for name in names])
+
+
+STAMP = _columns("time_s", "query_latency_s", "energy_mj")
+SPAN = _columns("task", "start_s", "end_s", "host_start_s", "host_end_s", "invocations", "samples", "step", "epoch")
+TELEMETRY = _columns(
+    "time_s",
+    "power_w",
+    "temperature_c",
+    "graphics_clock_mhz",
+    "memory_clock_mhz",
+    "utilization_pct",
+    "memory_used_bytes",
+    "contexts",
+)
+
+
+def between(rows: Rows, start_s: float, end_s: float) -> Rows:
+    """The stamps or telemetry taken in that time."""
+    return rows[(rows["time_s"] >= start_s) & (rows["time_s"] <= end_s)]
+
+
+@dataclass(frozen=True)
+class Stamp:
+    """The counter's inferred value at a moment."""
+
+    time_s: float
+    energy_mj: float
+
+
+@dataclass(frozen=True)
+class Window:
+    start: Stamp
+    end: Stamp
+
+    @classmethod
+    def starting(cls, start: Stamp, duration_s: float, energy_j: float) -> Window:
+        return cls(start, Stamp(start.time_s + duration_s, start.energy_mj + 1000 * energy_j))
+
+    @property
+    def duration_s(self) -> float:
+        return self.end.time_s - self.start.time_s
+
+    @property
+    def energy_j(self) -> float:
+        return (self.end.energy_mj - self.start.energy_mj) / 1000
+
+    @property
+    def average_power_w(self) -> float:
+        return self.energy_j / self.duration_s

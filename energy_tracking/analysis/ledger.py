@@ -1,0 +1,149 @@
+"""Running sums for one device between two idles.
+
+Time is settled in fixed blocks, each fitted with some context on both sides and then forgotten. So memory does not
+grow with the run, and the figures do not depend on how the stamps and spans were delivered.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from energy_tracking.analysis import quality
+from energy_tracking.analysis.attribution import ANY_OFFSET, Attribution, Curve, attribute
+from energy_tracking.analysis.data import SPAN, STAMP, Floats, Rows, Stamp, between
+from energy_tracking.analysis.states import Pieces, by_task
+from energy_tracking.analysis.ticks import fit_ticks
+
+BLOCK_S = 10.0
+CONTEXT_S = 3.0  # with the block, about as long as one period and phase hold on a real board
+NO_SPANS: Rows = np.empty(0, SPAN)
+
+
+@dataclass
+class Totals:
+    """One task's sums."""
+
+    invocations: int = 0
+    samples: float | None = 0.0  # None once an invocation has gone uncounted
+    wall_s: float = 0.0
+    device_s: float = 0.0
+    busy_s: float = 0.0  # `device_s`, with overlapping invocations counted once
+    measured_s: float = 0.0  # the part of `busy_s` that the sensor covered, to which the rest refers
+    energy_j: float = 0.0
+    variance_j2: float = 0.0
+    bias_j: float = 0.0
+    first: Stamp | None = None
+
+    def count(self, spans: Rows) -> None:
+        samples = float(spans["samples"].sum())
+        self.invocations += int(spans["invocations"].sum())
+        self.samples = None if self.samples is None or math.isnan(samples) else self.samples + samples
+        self.wall_s += float((spans["host_end_s"] - spans["host_start_s"]).sum())
+        self.device_s += float((spans["end_s"] - spans["start_s"]).sum())
+
+
+@dataclass(frozen=True)
+class Charges:
+    """What one task was charged in one block, span by span. A span counts as invoked in the block where it ends."""
+
+    task: int
+    spans: Rows
+    invocations: Floats
+    energy_j: Floats
+
+
+class Ledger:
+    def __init__(self, opened_s: float, block_s: float = BLOCK_S) -> None:
+        self.tasks: defaultdict[int, Totals] = defaultdict(Totals)
+        self.total_j = 0.0  # from the first span's start to the last one's end, gaps included
+        self.flags: quality.Flags = {}
+        self.period_s: float | None = None
+        self._block_s, self._settled_s = block_s, opened_s
+        self._stamps: list[Rows] = [np.empty(0, STAMP)]
+        self._spans: list[Rows] = [NO_SPANS]
+        self._offset_chances = ANY_OFFSET
+        self._resume: Stamp | None = None  # where the last block's curve stopped
+        self._trailing_j: float | None = None  # since the last span's end; it counts only if another follows
+
+    def add(self, stamps: Rows, spans: Rows) -> None:
+        self._stamps.append(stamps)
+        self._spans.append(spans)
+
+    def advance(self, known_until_s: float, running: Rows = NO_SPANS) -> list[Charges]:
+        """Settle every block that is wholly known. `running` are the spans that have begun and not ended."""
+        charges = []
+        while self._settled_s + self._block_s + CONTEXT_S <= known_until_s:
+            charges += self._settle(self._settled_s + self._block_s, running)
+        return charges
+
+    def close(self, closed_s: float) -> list[Charges]:
+        return self.advance(closed_s) + self._settle(closed_s, NO_SPANS)
+
+    def _settle(self, end_s: float, running: Rows) -> list[Charges]:
+        start_s, self._settled_s = self._settled_s, end_s
+        stamps, spans = np.concatenate(self._stamps), np.concatenate(self._spans)
+        self._stamps = [between(stamps, end_s - CONTEXT_S, math.inf)]
+        self._spans = [spans[spans["end_s"] >= end_s - CONTEXT_S]]
+
+        pieces = Pieces.of(np.concatenate([spans[spans["start_s"] <= end_s + CONTEXT_S], running]))
+        ended = (pieces.spans["end_s"] > start_s) & (pieces.spans["end_s"] <= end_s)
+        busy_s = pieces.clipped(start_s, end_s).duration_s
+        for task, rows in by_task(pieces.task).items():
+            if ended[rows].any() or busy_s[rows].any():
+                self.tasks[task].count(pieces.spans[rows][ended[rows]])
+                self.tasks[task].busy_s += float(busy_s[rows].sum())
+
+        fit = self._fit(between(stamps, start_s - CONTEXT_S, end_s + CONTEXT_S), pieces, start_s, end_s)
+        resume, self._resume = self._resume, None
+        if fit is None:
+            return []
+        curve = fit.curve.continuing(resume) if resume else fit.curve
+        start_s, end_s = max(start_s, float(curve.tick_s[0])), min(end_s, float(curve.tick_s[-1]))
+        if start_s >= end_s:
+            return []
+        if end_s == self._settled_s:
+            self._resume = curve.stamp(end_s)
+        pieces = pieces.clipped(start_s, end_s)
+        self._add_to_total(curve, pieces, start_s, end_s)
+        invocations = pieces.spans["invocations"] * (ended & (pieces.spans["end_s"] <= end_s))
+        return self._charge(fit, curve, pieces, invocations)
+
+    def _fit(self, stamps: Rows, pieces: Pieces, start_s: float, end_s: float) -> Attribution | None:
+        if faults := quality.counter_faults(stamps):
+            self.flags = faults | self.flags
+            return None
+        if (ticks := fit_ticks(stamps)) is None:
+            return None
+        fit = attribute(ticks, pieces, start_s, end_s, self._offset_chances)
+        self._offset_chances, self.period_s = fit.offset_chances, ticks.period_s
+        return fit
+
+    def _charge(self, fit: Attribution, curve: Curve, pieces: Pieces, invocations: Floats) -> list[Charges]:
+        duration_s = pieces.duration_s
+        energy_j = curve.energy_j(pieces.end_s) - curve.energy_j(pieces.start_s)
+        charges = []
+        for task, rows in by_task(pieces.task).items():
+            inside = rows.start + np.flatnonzero((duration_s[rows] > 0) | (invocations[rows] > 0))
+            if len(inside):
+                totals = self.tasks[task]
+                totals.first = totals.first or curve.stamp(float(pieces.start_s[inside[0]]))
+                totals.measured_s += float(duration_s[inside].sum())
+                totals.energy_j += float(energy_j[inside].sum())
+                totals.variance_j2 += float(fit.variance_j2[task])
+                totals.bias_j += float(fit.bias_j[task])
+                charges.append(Charges(task, pieces.spans[inside], invocations[inside], energy_j[inside]))
+        return charges
+
+    def _add_to_total(self, curve: Curve, pieces: Pieces, start_s: float, end_s: float) -> None:
+        inside = pieces.duration_s > 0
+        if inside.any():
+            moments_s = np.array([start_s, pieces.start_s[inside].min(), pieces.end_s[inside].max(), end_s])
+            before_j, during_j, after_j = np.diff(curve.energy_j(moments_s)).tolist()
+            self.total_j += during_j if self._trailing_j is None else self._trailing_j + before_j + during_j
+            self._trailing_j = after_j
+        elif self._trailing_j is not None:
+            self._trailing_j += float(np.ptp(curve.energy_j(np.array([start_s, end_s]))))

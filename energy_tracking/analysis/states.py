@@ -1,0 +1,88 @@
+"""Cuts time into states: stretches in which the board can be expected to draw one power.
+
+Each combination of running tasks is a state. So are the short gaps that follow it, where untracked work may run. A long
+gap is two states of its own: the clocks-up tail of the work before it, and the lead-in of the work after it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from energy_tracking.analysis.data import Floats, Indices, Rows
+
+MAX_STATES = 64  # the rarest beyond these are pooled, which bounds the cost of a fit
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Spans trimmed so that no two of one task overlap: recursion and threads must not charge a moment twice."""
+
+    spans: Rows
+    task: Indices
+    start_s: Floats
+    end_s: Floats
+
+    @classmethod
+    def of(cls, spans: Rows) -> Pieces:
+        spans = spans[np.lexsort((spans["start_s"], spans["task"]))]
+        task = spans["task"].astype(np.intp)
+        start_s, end_s = spans["start_s"].copy(), spans["end_s"].copy()
+        for rows in by_task(task).values():
+            np.maximum.accumulate(end_s[rows], out=end_s[rows])
+            start_s[rows][1:] = np.maximum(start_s[rows][1:], end_s[rows][:-1])
+        return cls(spans, task, start_s, end_s)
+
+    def clipped(self, start_s: float, end_s: float) -> Pieces:
+        return Pieces(self.spans, self.task, self.start_s.clip(start_s, end_s), self.end_s.clip(start_s, end_s))
+
+    @property
+    def duration_s(self) -> Floats:
+        return self.end_s - self.start_s
+
+
+def by_task(task: Indices) -> dict[int, slice]:
+    """Where each task's rows are, in a sorted column of tasks."""
+    tasks, firsts, counts = np.unique(task, return_index=True, return_counts=True)
+    return {int(key): slice(first, first + count) for key, first, count in zip(tasks, firsts, counts, strict=True)}
+
+
+@dataclass(frozen=True)
+class States:
+    knot_s: Floats  # the moments at which the state changes
+    state: Indices  # from each knot to the next
+    busy: Floats  # 1 where a task runs, else 0
+
+    @classmethod
+    def of(cls, pieces: Pieces, start_s: float, end_s: float, long_gap_s: float) -> States:
+        pieces = pieces.clipped(start_s, end_s)
+        knot_s, knot = np.unique(np.r_[pieces.start_s, pieces.end_s, start_s, end_s], return_inverse=True)
+        # Each task toggles a random key, so that a running XOR names the combination in force.
+        task_key = np.random.default_rng(0).integers(1, 2**62, pieces.task.max(initial=0) + 1)[pieces.task]
+        toggles = np.zeros(len(knot_s), np.int64)
+        np.bitwise_xor.at(toggles, knot[:-2], np.tile(task_key, 2))
+        key = np.bitwise_xor.accumulate(toggles)[:-1]
+
+        busy = key != 0
+        key = np.where(busy, key, -np.r_[0, key[:-1]])
+        long_gap = np.flatnonzero(~busy & (np.diff(knot_s) > long_gap_s))
+        key[long_gap] = 2**62 + 2 * long_gap
+        knot_s = np.insert(knot_s, long_gap + 1, (knot_s[long_gap] + knot_s[long_gap + 1]) / 2)
+        key = np.insert(key, long_gap + 1, key[long_gap] + 1)
+        busy = np.insert(busy, long_gap + 1, False)
+
+        state = np.unique(key, return_inverse=True)[1]
+        rank = np.argsort(np.argsort(-np.bincount(state, np.diff(knot_s))))
+        return cls(knot_s, np.minimum(rank[state], MAX_STATES - 1), busy.astype(np.float64))
+
+    def __len__(self) -> int:
+        return int(self.state.max()) + 1
+
+    def integral(self, rate: Floats, time_s: Floats) -> Floats:
+        """The running integral, at those times, of something that has one rate from each knot to the next."""
+        return np.interp(time_s, self.knot_s, np.r_[0, np.cumsum(rate * np.diff(self.knot_s))])
+
+    def seconds_in(self, state: int, time_s: Floats) -> Floats:
+        """The time spent in a state up to each of those times."""
+        return self.integral((self.state == state).astype(np.float64), time_s)

@@ -1,0 +1,159 @@
+"""Finds the moments at which the counter moved.
+
+A read says only whether the counter has moved since the read before it. Ticks are periodic, so a few hundred such
+answers pin down their period and phase, and with those every tick, to about a millisecond.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import ndtr, softmax
+
+from energy_tracking.analysis.data import Floats, Indices, Rows
+
+PERIODS_S = np.geomspace(0.008, 1.5, 300)  # boards on record tick every 10 to 107 ms
+JITTER_S = 0.0007  # how far a tick strays from a strict period
+STRAY_CHANCE = 0.002  # that a pair of reads contradicts the true period and phase
+MAX_STRAY_SHARE = 0.03  # past this, the counter is not periodic
+CERTAINTY = 0.99  # needed to tie a counter value to one tick
+CANDIDATES = 40
+GRID = np.linspace(-1, 1, 17)
+
+
+@dataclass(frozen=True)
+class Ticks:
+    """When the counter took each value. Neighbours are several periods apart where no read saw the ticks between."""
+
+    time_s: Floats
+    energy_j: Floats
+    period_s: float
+    error_s: float  # the standard deviation of a tick's placement
+
+    def between(self, start_s: float, end_s: float) -> Ticks:
+        inside = (self.time_s >= start_s) & (self.time_s <= end_s)
+        return Ticks(self.time_s[inside], self.energy_j[inside], self.period_s, self.error_s)
+
+
+def fit_ticks(stamps: Rows) -> Ticks | None:
+    """Place the ticks behind up to about 30 s of stamps. None if the counter moved less than twice."""
+    reads = _Reads(stamps)
+    if reads.moved.sum() < 2:
+        return None
+    plausible_s = _plausible_periods_s(reads)
+    if not reads.moved.all() and (rhythm := _fit_rhythm(reads, _candidate_periods_s(reads, plausible_s))):
+        ticks = _periodic_ticks(reads, *rhythm)
+        if len(ticks.time_s) > 2:
+            return ticks
+    return _bracketed_ticks(reads, float(np.median(plausible_s)))
+
+
+class _Reads:
+    """Stamps as pairs of neighbouring reads, timed from the middle of the series."""
+
+    def __init__(self, stamps: Rows) -> None:
+        self.origin_s = float(stamps["time_s"].mean()) if len(stamps) else 0.0
+        self.time_s: Floats = stamps["time_s"] - self.origin_s
+        self.energy_j: Floats = stamps["energy_mj"] / 1000
+        # The driver looks at the counter at an unknown moment within the call.
+        self.blur_s: Floats = np.hypot(stamps["query_latency_s"] / math.sqrt(12), JITTER_S)
+        self.gap_s = np.diff(self.time_s)
+        self.middle_s = self.time_s[:-1] + self.gap_s / 2
+        self.moved = np.diff(self.energy_j) != 0
+
+    def chances(self, period_s: Floats | float, phase_s: Floats | float, slack_s: float) -> Floats:
+        """How likely each pair's answer is, if ticks fall at `phase_s` plus whole periods."""
+        blur_s = np.hypot(self.blur_s, slack_s)
+        since_tick_s = (self.middle_s - phase_s) % period_s
+        tick_before_first = ndtr((since_tick_s - self.gap_s / 2) / blur_s[:-1])
+        next_after_second = ndtr((period_s - since_tick_s - self.gap_s / 2) / blur_s[1:])
+        still = tick_before_first * next_after_second
+        return np.where(self.moved, 1 - still, still)
+
+    def posterior(self, periods_s: Floats, phases_s: Floats, slack_s: float) -> Floats:
+        """A weight for each of those rhythms. `slack_s` allows for how coarsely they were chosen."""
+        chances = self.chances(periods_s[:, None], phases_s[:, None], slack_s)
+        return softmax(np.log(chances + STRAY_CHANCE).sum(axis=1))
+
+
+class _Rhythm(NamedTuple):
+    period_s: float
+    phase_s: float
+    error_s: float
+
+
+def _plausible_periods_s(reads: _Reads) -> Floats:
+    """The periods that suit how often the counter moved, whatever the phase."""
+    moves = np.clip(reads.gap_s / PERIODS_S[:, None], 0.01, 0.99)
+    evidence = np.log(np.where(reads.moved, moves, 1 - moves)).sum(axis=1)
+    return PERIODS_S[evidence > evidence.max() - 6]
+
+
+def _candidate_periods_s(reads: _Reads, plausible_s: Floats) -> Floats:
+    """The periods at which a matched filter over the reads' answers responds most."""
+    hertz = np.arange(0.98 / plausible_s.max(), 1.02 / plausible_s.min(), 1 / (8 * np.ptp(reads.time_s)))
+    telling = reads.gap_s < plausible_s.max()  # a longer gap always holds a tick
+    expected = np.minimum(1, hertz[:, None] * reads.gap_s[telling])
+    gain = np.sin(np.pi * expected)
+    turns = np.exp(2j * np.pi * hertz[:, None] * reads.middle_s[telling])
+    response = np.abs(((reads.moved[telling] - expected) * gain * turns).sum(axis=1))
+    strength = response / np.sqrt(1 + (gain**2).sum(axis=1))
+    return np.asarray(1 / hertz[np.argsort(-strength)[:CANDIDATES]])
+
+
+def _fit_rhythm(reads: _Reads, candidates_s: Floats) -> _Rhythm | None:
+    """The posterior mean of period and phase, on a grid that closes in. None if no one rhythm stands out."""
+    periods_s = np.repeat(candidates_s, len(GRID))
+    phases_s = periods_s * np.tile(GRID, len(candidates_s)) / 2
+    weights = reads.posterior(periods_s, phases_s, slack_s=float(np.median(candidates_s)) / 40)
+    period_s, phase_s = float(periods_s[weights.argmax()]), float(phases_s[weights.argmax()])
+    periods_to_edge = max(1.0, np.ptp(reads.time_s) / 2 / period_s)
+    if weights @ (np.abs(periods_s - period_s) * periods_to_edge > period_s / 2) > 1 - CERTAINTY:
+        return None
+
+    shift, stretch = (axis.ravel() for axis in np.meshgrid(GRID, GRID))
+    reach_s = period_s / 4
+    for _ in range(2):
+        step_s = reach_s * (GRID[1] - GRID[0])
+        periods_s, phases_s = period_s + reach_s * stretch / periods_to_edge, phase_s + reach_s * shift
+        weights = reads.posterior(periods_s, phases_s, slack_s=step_s / 3)
+        period_s, phase_s = float(weights @ periods_s), float(weights @ phases_s)
+        at_edge_s = np.hypot(phases_s - phase_s, (periods_s - period_s) * periods_to_edge)
+        error_s = math.sqrt(weights @ at_edge_s**2)
+        reach_s = 3 * error_s + step_s
+    if np.mean(reads.chances(period_s, phase_s, error_s) < 0.01) > MAX_STRAY_SHARE:
+        return None
+    return _Rhythm(period_s, phase_s, math.hypot(error_s, JITTER_S))
+
+
+def _periodic_ticks(reads: _Reads, period_s: float, phase_s: float, error_s: float) -> Ticks:
+    """Tie each counter value to a tick. One that could belong to either of two is left out."""
+    first = np.flatnonzero(np.r_[True, reads.moved])  # the first and last read of each value
+    last = np.r_[first[1:], len(reads.time_s)] - 1
+    time_s = np.r_[-np.inf, reads.time_s, np.inf]
+    blur_s = np.hypot(np.r_[0, reads.blur_s, 0], error_s)
+    nearest = np.floor(((reads.time_s[first] + reads.time_s[last]) / 2 - phase_s) / period_s)
+    candidates_s = phase_s + (nearest + np.array([[-1], [0], [1]])) * period_s
+
+    def precedes(tick_s: Floats, read: Indices) -> Floats:
+        return np.asarray(ndtr((time_s[read + 1] - tick_s) / blur_s[read + 1]))
+
+    arrived = precedes(candidates_s, first) * (1 - precedes(candidates_s, first - 1))
+    left = precedes(candidates_s + period_s, last + 1) * (1 - precedes(candidates_s + period_s, last))
+    chances = arrived * left
+    best = chances.max(axis=0)
+    certain = (best > 1e-6) & (best >= CERTAINTY * chances.sum(axis=0))
+    tick_s = np.choose(chances.argmax(axis=0), candidates_s)[certain]
+    rising = np.diff(np.maximum.accumulate(np.r_[-np.inf, tick_s])) > period_s / 2
+    return Ticks(reads.origin_s + tick_s[rising], reads.energy_j[first][certain][rising], period_s, error_s)
+
+
+def _bracketed_ticks(reads: _Reads, period_s: float) -> Ticks:
+    """With no period to lean on, a tick is somewhere shortly before the read that saw it."""
+    bracket_s = np.minimum(reads.gap_s, period_s)[reads.moved]
+    time_s = reads.origin_s + reads.time_s[1:][reads.moved] - bracket_s / 2
+    error_s = math.sqrt(np.mean(bracket_s**2) / 12)
+    return Ticks(time_s, reads.energy_j[1:][reads.moved], period_s, error_s)

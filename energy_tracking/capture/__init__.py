@@ -1,0 +1,1 @@
+"""The two streams: spans from the job's own threads, and stamps from a background one."""

@@ -1,0 +1,19 @@
+"""When the sampler reads the counter."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator
+
+
+def read_gaps_s() -> Iterator[float]:
+    """The time from each read to the next: 16 reads a second, the same in idle and in work, so their cost cancels.
+
+    Every gap is under 100 ms, so each tick of most boards is seen. Every third is short, which reveals the period of
+    boards that tick faster than they are read. The lengths are random, so no period falls in step with them.
+    """
+    chance = random.Random(0)  # our own generator: the job's random numbers must not shift
+    while True:
+        yield chance.uniform(0.070, 0.098)
+        yield chance.uniform(0.005, 0.020)
+        yield chance.uniform(0.070, 0.098)
