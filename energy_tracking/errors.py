@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Hashable
 from typing import Any
 
 
@@ -24,10 +23,10 @@ class RepeatError(AssertionError):
         self.result = result
 
 
-_warned: set[Hashable] = set()
+_warned: set[object] = set()
 
 
-def warn_once(message: str, key: Hashable = None) -> None:
+def warn_once(message: str, key: object = None) -> None:
     """Warn the first time that `key`, by default the message, is seen."""
     key = message if key is None else key
     if key in _warned:

@@ -8,7 +8,7 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d
 from scipy.special import softmax
 
-from energy_tracking.analysis.data import Floats, Stamp
+from energy_tracking.analysis.data import Floats, Rows, Stamp
 from energy_tracking.analysis.powers import Powers, fit_powers
 from energy_tracking.analysis.states import MAX_STATES, Pieces, States
 from energy_tracking.analysis.ticks import Ticks
@@ -62,9 +62,7 @@ def attribute(ticks: Ticks, pieces: Pieces, start_s: float, end_s: float, offset
     busy_by_s = states.integral(states.busy, np.array([ticks.time_s[1:] - edge_s, ticks.time_s[:-1] + edge_s]))
     near_work = busy_by_s[1] > busy_by_s[0]
     if not near_work.any():
-        curve = Curve(states, np.ones(len(states)), ticks.time_s - OFFSETS_S[_median(offset_chances)], ticks.energy_j)
-        none = np.zeros(pieces.task.max(initial=-1) + 1)
-        return Attribution(curve, offset_chances, none, none)
+        return _evenly(ticks.time_s - OFFSETS_S[_median(offset_chances)], ticks.energy_j, pieces, offset_chances)
 
     shifted_s = ticks.time_s - OFFSETS_S[:, None]
     seconds = _seconds_by_state(states, shifted_s)[:, near_work]
@@ -84,6 +82,17 @@ def attribute(ticks: Ticks, pieces: Pieces, start_s: float, end_s: float, offset
         variance_j2=variance_j2,
         bias_j=bias_j,
     )
+
+
+def unshared(stamps: Rows, pieces: Pieces, offset_chances: Floats) -> Attribution | None:
+    """For a time in which no span starts or ends. No tick is shared, so it does not matter where the ticks fall."""
+    return _evenly(stamps["time_s"], stamps["energy_mj"] / 1000, pieces, offset_chances) if len(stamps) > 1 else None
+
+
+def _evenly(time_s: Floats, energy_j: Floats, pieces: Pieces, offset_chances: Floats) -> Attribution:
+    one_state = States(time_s[[0, -1]] + [-EDGE_S, EDGE_S], np.zeros(1, np.intp), np.zeros(1))
+    no_error = np.zeros(pieces.task.max(initial=-1) + 1)
+    return Attribution(Curve(one_state, np.ones(1), time_s, energy_j), offset_chances, no_error, no_error)
 
 
 def _median(chances: Floats) -> int:

@@ -5,6 +5,7 @@ Every time is in seconds on the host's `perf_counter` clock.
 
 from __future__ import annotations
 
+import bisect
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -37,7 +38,8 @@ TELEMETRY = _columns(
 
 def between(rows: Rows, start_s: float, end_s: float) -> Rows:
     """The stamps or telemetry taken in that time."""
-    return rows[(rows["time_s"] >= start_s) & (rows["time_s"] <= end_s)]
+    time_s = rows["time_s"]
+    return rows[bisect.bisect_left(time_s, start_s) : bisect.bisect_right(time_s, end_s)]
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from energy_tracking.analysis.data import Rows, Stamp, Window, between
 from energy_tracking.analysis.ticks import fit_ticks
 
-CONTEXT_S = 10.0  # of earlier stamps, which help to place the window's ticks
+CONTEXT_S = 8.0  # of stamps on either side, which help to place the window's ticks
 UNPAIRED_DRIFT = 0.03  # about 5 K of warming on an A100, as a share of its idle power
 
 
@@ -33,7 +33,7 @@ class Baseline:
 
 def measure_idle(stamps: Rows, telemetry: Rows, start_s: float, end_s: float, settle_s: float) -> Idle | None:
     """The idle between two moments. None if the counter did not tick twice in it."""
-    fitted = fit_ticks(between(stamps, start_s - CONTEXT_S, end_s))
+    fitted = fit_ticks(between(stamps, start_s - CONTEXT_S, end_s + CONTEXT_S))
     if fitted is None or len((ticks := fitted.between(start_s, end_s)).time_s) < 2:
         return None
     power_w = np.diff(ticks.energy_j) / np.diff(ticks.time_s)

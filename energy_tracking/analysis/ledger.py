@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from energy_tracking.analysis import quality
-from energy_tracking.analysis.attribution import ANY_OFFSET, Attribution, Curve, attribute
+from energy_tracking.analysis.attribution import ANY_OFFSET, Attribution, Curve, attribute, unshared
 from energy_tracking.analysis.data import SPAN, STAMP, Floats, Rows, Stamp, between
 from energy_tracking.analysis.states import Pieces, by_task
 from energy_tracking.analysis.ticks import fit_ticks
@@ -54,6 +54,7 @@ class Charges:
     spans: Rows
     invocations: Floats
     energy_j: Floats
+    ticks: Floats  # each span's length, in periods of the counter
 
 
 class Ledger:
@@ -70,8 +71,8 @@ class Ledger:
         self._trailing_j: float | None = None  # since the last span's end; it counts only if another follows
 
     def add(self, stamps: Rows, spans: Rows) -> None:
-        self._stamps.append(stamps)
-        self._spans.append(spans)
+        self._stamps += [stamps] if len(stamps) else []
+        self._spans += [spans] if len(spans) else []
 
     def advance(self, known_until_s: float, running: Rows = NO_SPANS) -> list[Charges]:
         """Settle every block that is wholly known. `running` are the spans that have begun and not ended."""
@@ -81,11 +82,12 @@ class Ledger:
         return charges
 
     def close(self, closed_s: float) -> list[Charges]:
+        closed_s = max(closed_s, *(spans["end_s"].max(initial=-math.inf) for spans in self._spans))
         return self.advance(closed_s) + self._settle(closed_s, NO_SPANS)
 
     def _settle(self, end_s: float, running: Rows) -> list[Charges]:
         start_s, self._settled_s = self._settled_s, end_s
-        stamps, spans = np.concatenate(self._stamps), np.concatenate(self._spans)
+        stamps, spans = _joined(self._stamps), _joined(self._spans)
         self._stamps = [between(stamps, end_s - CONTEXT_S, math.inf)]
         self._spans = [spans[spans["end_s"] >= end_s - CONTEXT_S]]
 
@@ -116,6 +118,9 @@ class Ledger:
         if faults := quality.counter_faults(stamps):
             self.flags = faults | self.flags
             return None
+        edges_s = np.r_[pieces.start_s, pieces.end_s]
+        if not (np.abs(edges_s - (start_s + end_s) / 2) <= (end_s - start_s) / 2 + CONTEXT_S).any():
+            return unshared(stamps, pieces, self._offset_chances)  # a night's pause is caught up in seconds
         if (ticks := fit_ticks(stamps)) is None:
             return None
         fit = attribute(ticks, pieces, start_s, end_s, self._offset_chances)
@@ -135,7 +140,8 @@ class Ledger:
                 totals.energy_j += float(energy_j[inside].sum())
                 totals.variance_j2 += float(fit.variance_j2[task])
                 totals.bias_j += float(fit.bias_j[task])
-                charges.append(Charges(task, pieces.spans[inside], invocations[inside], energy_j[inside]))
+                ticks = duration_s[inside] / (self.period_s or math.inf)
+                charges.append(Charges(task, pieces.spans[inside], invocations[inside], energy_j[inside], ticks))
         return charges
 
     def _add_to_total(self, curve: Curve, pieces: Pieces, start_s: float, end_s: float) -> None:
@@ -147,3 +153,7 @@ class Ledger:
             self._trailing_j = after_j
         elif self._trailing_j is not None:
             self._trailing_j += float(np.ptp(curve.energy_j(np.array([start_s, end_s]))))
+
+
+def _joined(parts: list[Rows]) -> Rows:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from energy_tracking.analysis.ledger import Charges
 
-MIN_POINT_S = 1.1  # ten ticks of the slowest counter on record: fewer would chart the counter, not the task
+MIN_TICKS = 10  # in a point; fewer would chart the counter, not the task
 
 
 class Point(NamedTuple):
@@ -19,54 +20,77 @@ class Point(NamedTuple):
     value_mj: float
 
 
+def across_devices(by_device: Sequence[Sequence[Charges]]) -> list[Charges]:
+    """The charges on each task's first device, scaled up to the energy on all of them."""
+    energy_j: dict[int, dict[int, float]] = {}
+    for device, charges in enumerate(by_device):
+        for each in charges:
+            sums = energy_j.setdefault(each.task, {})
+            sums[device] = sums.get(device, 0.0) + float(each.energy_j.sum())
+    return [
+        replace(each, energy_j=each.energy_j * sum(sums.values()) / (sums[device] or 1))
+        for device, charges in enumerate(by_device)
+        for each in charges
+        if device == min(sums := energy_j[each.task])
+    ]
+
+
 @dataclass
 class _Pool:
+    series: str
     energy_j: float = 0.0
     invocations: float = 0.0
+    ticks: float = 0.0
 
-    def empty(self, series: str, step: float) -> Point:
-        point = Point(series, int(step), 1000 * self.energy_j / self.invocations)
-        self.energy_j = self.invocations = 0.0
+    def fill(self, charges: Charges, rows: slice) -> None:
+        self.energy_j += float(charges.energy_j[rows].sum())
+        self.invocations += float(charges.invocations[rows].sum())
+        self.ticks += float(charges.ticks[rows].sum())
+
+    def empty(self, step: float) -> Point:
+        point = Point(self.series, int(step), 1000 * self.energy_j / self.invocations)
+        self.energy_j = self.invocations = self.ticks = 0.0
         return point
 
 
 class Series:
-    """One task on one device. Points are cut by the host's clock, so all of a job's devices cut at the same steps."""
+    """One task's. A span's step is the number of steps done when it ends, or else the task's own count."""
 
     def __init__(self, every_n_steps: int = 1) -> None:
         self._every_n_steps = every_n_steps
-        self._by_step, self._by_epoch = _Pool(), _Pool()
+        self._by_step, self._by_epoch = _Pool("unadjusted_mj_by_step"), _Pool("unadjusted_mj_by_epoch")
         self._invocations = 0.0
-        self._point_start: tuple[float, float] | None = None  # host time and step
-        self._epoch = math.nan
+        self._pooled_from = math.inf  # the step
+        self._step = self._epoch = math.nan
 
     def add(self, charges: Charges) -> list[Point]:
         return self._step_points(charges) + self._epoch_points(charges)
 
     def end_epoch(self) -> list[Point]:
-        return [self._by_epoch.empty("unadjusted_mj_by_epoch", self._epoch)] if self._by_epoch.invocations else []
+        return [self._by_epoch.empty(self._epoch)] if self._by_epoch.invocations else []
 
     def _step_points(self, charges: Charges) -> list[Point]:
-        spans, invocations = charges.spans, charges.invocations
-        counted = self._invocations + np.cumsum(invocations)
+        counted = self._invocations + np.cumsum(charges.invocations)
         self._invocations = float(counted[-1])
-        # A step is the count of steps done once the span ends. The batches of one accumulated step share it.
-        step = np.where(np.isnan(spans["step"]), counted, spans["step"])
-        points, first = [], 0
-        while first < len(spans):
-            if self._point_start is None or step[first] < self._point_start[1]:  # or a new Trainer began at 0
-                self._point_start = (spans["host_start_s"][first], max(0, step[first] - 1))
-            start_s, start_step = self._point_start
-            full = (spans["host_end_s"] >= start_s + MIN_POINT_S) & (step >= start_step + self._every_n_steps)
-            ends = first + np.flatnonzero((full & (invocations > 0))[first:])
-            last = ends[0] if len(ends) else len(spans) - 1
-            self._by_step.energy_j += float(charges.energy_j[first : last + 1].sum())
-            self._by_step.invocations += float(invocations[first : last + 1].sum())
-            if len(ends):
-                points.append(self._by_step.empty("unadjusted_mj_by_step", step[last] - 1))
-                self._point_start = (spans["host_end_s"][last], step[last])
-            first = last + 1
-        return points
+        step = np.where(np.isnan(charges.spans["step"]), counted, charges.spans["step"])
+        # A point ends where the step moves on, so the batches of one accumulated step stay together.
+        ends_step = charges.invocations > 0
+        if len(steps := step[ends_step]):
+            ends_step[ends_step.copy()] = np.diff(steps, prepend=self._step) != 0
+            self._step = steps[-1]
+            if steps[0] < self._pooled_from:  # the first, or a new Trainer has begun at 0
+                self._pooled_from = max(0, steps[0] - 1)
+        points: list[Point] = []
+        first = 0
+        while True:
+            enough_ticks = self._by_step.ticks + np.cumsum(charges.ticks[first:]) >= MIN_TICKS
+            enough_steps = step[first:] >= self._pooled_from + self._every_n_steps
+            if not len(ends := first + np.flatnonzero(enough_ticks & enough_steps & ends_step[first:])):
+                self._by_step.fill(charges, slice(first, None))
+                return points
+            self._by_step.fill(charges, slice(first, ends[0] + 1))
+            first, self._pooled_from = ends[0] + 1, step[ends[0]]
+            points.append(self._by_step.empty(self._pooled_from - 1))
 
     def _epoch_points(self, charges: Charges) -> list[Point]:
         epochs, points = charges.spans["epoch"], []
@@ -74,6 +98,6 @@ class Series:
             if epoch != self._epoch:
                 points += self.end_epoch()
                 self._epoch = epoch
-            self._by_epoch.energy_j += float(charges.energy_j[epochs == epoch].sum())
-            self._by_epoch.invocations += float(charges.invocations[epochs == epoch].sum())
+            rows = np.flatnonzero(epochs == epoch)
+            self._by_epoch.fill(charges, slice(rows[0], rows[-1] + 1))
         return points

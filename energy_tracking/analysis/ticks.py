@@ -71,12 +71,12 @@ class _Reads:
         tick_before_first = ndtr((since_tick_s - self.gap_s / 2) / blur_s[:-1])
         next_after_second = ndtr((period_s - since_tick_s - self.gap_s / 2) / blur_s[1:])
         still = tick_before_first * next_after_second
-        return np.where(self.moved, 1 - still, still)
+        return np.asarray(np.where(self.moved, 1 - still, still))
 
     def posterior(self, periods_s: Floats, phases_s: Floats, slack_s: float) -> Floats:
         """A weight for each of those rhythms. `slack_s` allows for how coarsely they were chosen."""
         chances = self.chances(periods_s[:, None], phases_s[:, None], slack_s)
-        return softmax(np.log(chances + STRAY_CHANCE).sum(axis=1))
+        return np.asarray(softmax(np.log(chances + STRAY_CHANCE).sum(axis=1)))
 
 
 class _Rhythm(NamedTuple):
@@ -89,7 +89,7 @@ def _plausible_periods_s(reads: _Reads) -> Floats:
     """The periods that suit how often the counter moved, whatever the phase."""
     moves = np.clip(reads.gap_s / PERIODS_S[:, None], 0.01, 0.99)
     evidence = np.log(np.where(reads.moved, moves, 1 - moves)).sum(axis=1)
-    return PERIODS_S[evidence > evidence.max() - 6]
+    return np.asarray(PERIODS_S[evidence > evidence.max() - 6])
 
 
 def _candidate_periods_s(reads: _Reads, plausible_s: Floats) -> Floats:

@@ -1,0 +1,106 @@
+"""One thread that reads one device, at a low and steady rate. Only it calls the driver, so only it can hang."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterable
+
+import numpy as np
+
+from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows
+from energy_tracking.capture.schedule import read_gaps_s
+from energy_tracking.devices.base import Device, DeviceError
+
+TELEMETRY_EVERY_S = 1.0
+TELEMETRY_NEEDS_S = 0.05  # of the gap to the next read
+HISTORY_S = 60
+READS_PER_S = 16
+
+_Row = tuple[float, ...]
+
+
+class Feed:
+    """A reader's own queue of readings. It starts with the last minute's, and fills for as long as it is held."""
+
+    def __init__(self, stamps: Iterable[_Row], telemetry: Iterable[_Row]) -> None:
+        self.stamps, self.telemetry = deque(stamps), deque(telemetry)
+
+    def drain(self) -> tuple[Rows, Rows]:
+        """The stamps and the telemetry since the last call."""
+        return (
+            np.array([self.stamps.popleft() for _ in range(len(self.stamps))], STAMP),
+            np.array([self.telemetry.popleft() for _ in range(len(self.telemetry))], TELEMETRY),
+        )
+
+
+class Sampler:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.failure: str | None = "the driver does not answer"  # why the counter has never been read
+        self._stamps: deque[_Row] = deque(maxlen=HISTORY_S * READS_PER_S)
+        self._telemetry: deque[_Row] = deque(maxlen=int(HISTORY_S / TELEMETRY_EVERY_S))
+        self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
+        self._telemetry_due_s = 0.0
+        self._changed = threading.Condition()
+        self._stopped = threading.Event()
+        threading.Thread(target=self._run, name="energy-sampler", daemon=True).start()
+
+    def feed(self) -> Feed:
+        with self._changed:
+            self._feeds.add(feed := Feed(self._stamps, self._telemetry))
+        return feed
+
+    def fresh_telemetry(self, timeout_s: float) -> dict[str, float | None]:
+        """Readings taken from now on. All are None if none come in time."""
+        asked_s = time.perf_counter()
+        with self._changed:
+            self._telemetry_due_s = 0.0
+            came = self._changed.wait_for(lambda: self._telemetry and self._telemetry[-1][0] >= asked_s, timeout_s)
+            row = self._telemetry[-1] if came else (math.nan,) * len(_COLUMNS)
+        return {name: None if math.isnan(value) else value for name, value in zip(_COLUMNS, row, strict=True)}
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _run(self) -> None:
+        due_s = time.perf_counter()
+        for gap_s in read_gaps_s():
+            self._read_counter()
+            if gap_s > TELEMETRY_NEEDS_S and time.perf_counter() >= self._telemetry_due_s:
+                self._read_telemetry()
+            # A late read does not lower the rate, but after a stall there is no burst to catch up.
+            now_s = time.perf_counter()
+            due_s = max(due_s + gap_s, now_s - TELEMETRY_NEEDS_S)
+            if self._stopped.wait(due_s - now_s):
+                return
+
+    def _read_counter(self) -> None:
+        before_s = time.perf_counter()
+        try:
+            energy_mj = self.device.energy_mj()
+        except DeviceError as error:
+            self.failure = self.failure and str(error)
+            return
+        after_s = time.perf_counter()
+        self.failure = None
+        stamp = ((before_s + after_s) / 2, after_s - before_s, energy_mj)
+        with self._changed:
+            for queue in (self._stamps, *(feed.stamps for feed in self._feeds)):
+                queue.append(stamp)
+
+    def _read_telemetry(self) -> None:
+        now_s = time.perf_counter()
+        self._telemetry_due_s = now_s + TELEMETRY_EVERY_S
+        readings = {"time_s": now_s, **self.device.telemetry()}
+        row = tuple(readings.get(name, math.nan) for name in _COLUMNS)
+        with self._changed:
+            for queue in (self._telemetry, *(feed.telemetry for feed in self._feeds)):
+                queue.append(row)
+            self._changed.notify_all()
+
+
+_COLUMNS = TELEMETRY.names or ()

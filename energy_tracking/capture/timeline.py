@@ -1,0 +1,148 @@
+"""The spans of one device, from the moment they begin until their times are known."""
+
+from __future__ import annotations
+
+import math
+from array import array
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter
+from typing import NamedTuple
+
+import numpy as np
+
+from energy_tracking.analysis.data import SPAN, Rows
+from energy_tracking.capture.clocks import HostClock, Mark
+
+RESOLVE_EVERY_S = 0.05
+
+# What a span adds to its task: invocations, samples, step and epoch. NaN is "not known".
+Tally = tuple[float, float, float, float]
+NOTHING: Tally = (0, 0, math.nan, math.nan)
+
+
+class OpenSpan:
+    __slots__ = ("start", "task")
+
+    def __init__(self, task: int, start: Mark | None) -> None:
+        self.task = task
+        self.start = start  # None while the timeline is paused
+
+
+class Drained(NamedTuple):
+    spans: Rows
+    running: Rows  # begun and not ended, with an infinite end
+    known_until_s: float  # no span will yet turn up that starts or ends before this
+
+
+class Timeline:
+    """Not thread-safe: the caller holds a lock. Only `drain` may be called off the job's own threads."""
+
+    def __init__(self, find_clock: Callable[[], HostClock | None], load: Callable[[int], None] | None = None) -> None:
+        """Until `find_clock` gives one, the host's clock serves. `load` hears of each span's start and end."""
+        self.clock = HostClock()
+        self.open: dict[OpenSpan, None] = {}  # oldest first
+        self.overlap: tuple[int, int] | None = None  # two tasks that ran together with neither inside the other
+        self._find_clock: Callable[[], HostClock | None] | None = find_clock
+        self._load = load
+        self._ended: deque[tuple[int, Mark, Mark, Tally]] = deque()
+        self._rows = array("d")
+        self._resolve_due_s = 0.0
+        self._latest = Mark(-math.inf, -math.inf)
+
+    @property
+    def busy_until_s(self) -> float:
+        """When the latest span ended, or now if the device may not have got there."""
+        return perf_counter() if self._latest.device_s is None else self._latest.device_s
+
+    def begin(self, task: int) -> OpenSpan:
+        span = OpenSpan(task, self._mark())
+        self.open[span] = None
+        if self._load:
+            self._load(+1)
+        return span
+
+    def end(self, span: OpenSpan, tally: Tally) -> None:
+        if len(self.open) > 1 and (newest := next(reversed(self.open))).task != span.task:
+            self.overlap = (span.task, newest.task)
+        self.cancel(span)
+        self.lap(span, tally)
+
+    def lap(self, span: OpenSpan, tally: Tally) -> None:
+        """End one invocation and begin the next at the same mark."""
+        if span.start is None:  # it ended during a wait, which is charged to no task
+            end = HostClock().mark()
+            self._ended.append((span.task, end, end, tally))
+            return
+        end = self._mark()
+        self._ended.append((span.task, span.start, end, tally))
+        span.start = self._latest = end
+        if end.host_s > self._resolve_due_s:
+            self.resolve()
+
+    def cancel(self, span: OpenSpan) -> None:
+        del self.open[span]
+        if self._load and span.start:
+            self._load(-1)
+
+    def pause(self) -> None:
+        """Stop charging the open spans, until `resume`."""
+        for span in self.open:
+            if span.start:
+                try:
+                    self.lap(span, NOTHING)
+                finally:
+                    span.start = None
+                    if self._load:
+                        self._load(-1)
+
+    def resume(self) -> None:
+        self.adopt_clock()
+        for span in self.open:
+            if span.start is None:
+                span.start = self._mark()
+                if self._load:
+                    self._load(+1)
+
+    def resolve(self) -> None:
+        self.clock.resolve()
+        self._resolve_due_s = perf_counter() + RESOLVE_EVERY_S
+        self._flatten()
+
+    def abandon(self) -> None:
+        """Forget the spans that the device never finished."""
+        self.clock.abandon()
+        self._ended = deque(ended for ended in self._ended if ended[2].device_s is not None)
+        self._flatten()
+
+    def drain(self) -> Drained:
+        self._flatten()
+        rows, self._rows = self._rows, array("d")
+        starts = [(span.task, span.start) for span in self.open] + [ended[:2] for ended in self._ended]
+        running = [
+            (task, start.device_s, math.inf, start.host_s, math.inf, *NOTHING)
+            for task, start in starts
+            if start and start.device_s is not None
+        ]
+        known_until_s = min(perf_counter(), self.clock.unresolved_since_s)
+        return Drained(np.frombuffer(rows, SPAN), np.array(running, SPAN), known_until_s)
+
+    def adopt_clock(self) -> None:
+        if self._find_clock and (clock := self._find_clock()):
+            self.clock, self._find_clock = clock, None
+
+    def _mark(self) -> Mark:
+        if self._find_clock:
+            self.adopt_clock()
+        return self.clock.mark()
+
+    def _flatten(self) -> None:
+        ended, rows = self._ended, self._rows
+        while ended:
+            task, start, end, tally = ended[0]
+            start_s, end_s = start.device_s, end.device_s
+            if start_s is None or end_s is None:
+                break
+            ended.popleft()
+            # An end can precede its start if the job changed streams in between.
+            rows.extend((task, start_s, end_s if end_s > start_s else start_s, start.host_s, end.host_s, *tally))

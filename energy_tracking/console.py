@@ -1,0 +1,32 @@
+"""What the package prints. All of it goes to stderr, which leaves stdout to the job."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import sys
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+WIDTH = 120
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):  # a closed pipe is no reason to fail a job
+        print(text, file=sys.stderr, flush=True)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Plain ASCII rules, for log files. The first column holds names and the others figures."""
+    grid = Table(box=box.MARKDOWN, show_edge=False, pad_edge=False)
+    for index, heading in enumerate(headings):
+        grid.add_column(Text(heading), justify="right" if index else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*map(Text, row))  # as Text, so that a task named "[bold]" is not markup
+    output = io.StringIO()
+    Console(file=output, width=WIDTH, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())

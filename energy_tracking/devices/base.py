@@ -1,0 +1,33 @@
+"""The one interface behind which every kind of sensor sits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Protocol
+
+
+class DeviceError(Exception):
+    """A device cannot be found or read. The message is the cause, as a clause."""
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    uuid: str
+    source: str  # where its energy comes from: "counter", "simulated" or "none"
+    name: str | None = None
+    pci_address: str | None = None
+    driver: str | None = None
+    power_limit_w: float | None = None
+    memory_bytes: int | None = None
+    mig: bool = False
+
+
+class Device(Protocol):
+    @property
+    def info(self) -> DeviceInfo: ...
+
+    def energy_mj(self) -> float:
+        """The cumulative counter. May be slow, or raise DeviceError."""
+
+    def telemetry(self) -> dict[str, float]:
+        """Whichever readings are available, under the names of the telemetry columns."""

@@ -1,0 +1,56 @@
+"""The GPUs as torch sees them.
+
+Nothing here imports torch or starts CUDA: a process in which CUDA has started can no longer fork workers that use it.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from energy_tracking.devices.base import DeviceInfo
+from energy_tracking.options import PCI_ADDRESS
+
+
+def started() -> Any:
+    """`torch.cuda`, once the job itself has started it. Until then None, and no work can be queued."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def is_capturing() -> bool:
+    return (cuda := started()) is not None and bool(cuda.is_current_stream_capturing())
+
+
+def current_ordinal() -> int | None:
+    return int(cuda.current_device()) if (cuda := started()) else None
+
+
+def pci_address(ordinal: int) -> str | None:
+    properties = started().get_device_properties(ordinal)
+    if not hasattr(properties, "pci_bus_id"):  # older torch
+        return None
+    return f"{properties.pci_domain_id:04X}:{properties.pci_bus_id:02X}:{properties.pci_device_id:02X}.0"
+
+
+def is_board(ordinal: int, board: DeviceInfo) -> bool:
+    """Never by index: CUDA puts the fastest board first and obeys a mask, and NVML does neither."""
+    uuid = str(getattr(started().get_device_properties(ordinal), "uuid", ""))
+    # A MIG slice has a UUID of its own, and the PCI address of its board.
+    return bare_uuid(uuid) == bare_uuid(board.uuid) or same_pci_address(pci_address(ordinal), board.pci_address)
+
+
+def ordinal_of(board: DeviceInfo) -> int | None:
+    count = cuda.device_count() if (cuda := started()) else 0
+    return next((ordinal for ordinal in range(count) if is_board(ordinal, board)), None)
+
+
+def bare_uuid(uuid: str) -> str:
+    return uuid.lower().removeprefix("gpu-")
+
+
+def same_pci_address(one: str | None, other: str | None) -> bool:
+    # CUDA writes 0000:50:00.0 where NVML writes 00000000:50:00.0.
+    matches = [PCI_ADDRESS.fullmatch(address or "") for address in (one, other)]
+    numbers = [[int(part or "0", 16) for part in match.groups()] for match in matches if match]
+    return len(numbers) == 2 and numbers[0] == numbers[1]

@@ -1,0 +1,74 @@
+"""NVIDIA boards. Every NVML call is made here, and its errors become ours."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from energy_tracking.devices.base import DeviceError, DeviceInfo
+from energy_tracking.errors import warn_once
+
+_READINGS: dict[str, Callable[[Any], float]] = {
+    "power_w": lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
+    "temperature_c": lambda handle: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
+    "graphics_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_GRAPHICS),
+    "memory_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM),
+    "utilization_pct": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
+    "memory_used_bytes": lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used,
+    "contexts": lambda handle: len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)),
+}
+
+
+class NvmlDevice:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self.info = DeviceInfo(
+            uuid=pynvml.nvmlDeviceGetUUID(handle),
+            source="counter",
+            name=_optional(lambda: pynvml.nvmlDeviceGetName(handle)),
+            pci_address=_optional(lambda: pynvml.nvmlDeviceGetPciInfo(handle).busId),
+            driver=_optional(pynvml.nvmlSystemGetDriverVersion),
+            power_limit_w=_optional(lambda: pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000),
+            memory_bytes=_optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total),
+            mig=bool(_optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0])),
+        )
+
+    def energy_mj(self) -> float:
+        try:
+            return float(pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle))
+        except pynvml.NVMLError as error:
+            raise DeviceError(f"the energy counter of {self.info.name} cannot be read ({error})") from error
+
+    def telemetry(self) -> dict[str, float]:
+        readings, unsupported = {}, []
+        for name, read in _READINGS.items():
+            try:
+                readings[name] = float(read(self._handle))
+            except pynvml.NVMLError as error:
+                if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED and name != "contexts":
+                    unsupported.append(name)
+        if unsupported:
+            warn_once(
+                f"{self.info.name} does not support reading {', '.join(unsupported)}, so the telemetry leaves that "
+                "out. Energy comes from its counter and is not affected."
+            )
+        return readings
+
+
+def open_boards() -> list[NvmlDevice | None]:
+    """Every board, in NVML's order. None stands for one that does not answer, so that it hides no other."""
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError as error:
+        raise DeviceError(f"NVIDIA's driver is missing or did not start ({error})") from error
+    return [_optional(lambda at=at: NvmlDevice(pynvml.nvmlDeviceGetHandleByIndex(at))) for at in range(count)]
+
+
+def _optional(read: Callable[..., Any]) -> Any:
+    with contextlib.suppress(pynvml.NVMLError):
+        return read()
+    return None
