@@ -1,0 +1,1 @@
+"""What it takes to repeat a run, and to show that two runs did the same work."""

@@ -1,0 +1,1 @@
+"""Plain data: segments, the record that is merged from them, and the raw trace."""
