@@ -1,0 +1,1 @@
+"""Where figures are logged. Nothing here that talks to a tracker runs on the job's threads."""
