@@ -1,0 +1,238 @@
+"""`EnergyCallback`, for Trainers of both `lightning.pytorch` and `pytorch_lightning`."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+import lightning.pytorch
+import pytorch_lightning
+from typing_extensions import override
+
+from energy_tracking import session
+from energy_tracking.devices.selection import Target
+from energy_tracking.errors import absorb, warn_once
+from energy_tracking.measuring.run import Run
+from energy_tracking.measuring.task import Task
+from energy_tracking.options import (
+    IDLE_S,
+    SETTLE_S,
+    DeviceChoice,
+    Options,
+    Samples,
+    TrackerChoice,
+    check_count,
+    check_switch,
+    is_disabled,
+)
+from energy_tracking.provenance.hashing import hash_value
+from energy_tracking.record.merge import Record
+from energy_tracking.record.segment import Checks
+from energy_tracking.stage import Stage
+from energy_tracking.trackers import mlflow_runs
+
+Hook = TypeVar("Hook", bound=Callable[..., None])
+
+MAIN_TASKS = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
+MLFLOW_LOGGERS = (lightning.pytorch.loggers.MLFlowLogger, pytorch_lightning.loggers.MLFlowLogger)
+
+
+def _guarded(hook: Hook) -> Hook:
+    """An error in a hook would end the user's training. After one, the rest of the stage goes untracked."""
+
+    @functools.wraps(hook)
+    def guarded(self: EnergyCallback, *args: Any, **kwargs: Any) -> None:
+        if self._stage is not None and not self._stage.broken:
+            try:
+                hook(self, *args, **kwargs)
+            except Exception as error:
+                self._stage.broken = True
+                absorb(error, f"running {hook.__name__}", strict=self._options.strict)
+
+    return cast(Hook, guarded)
+
+
+class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """Tracks the GPU energy of each batch of fit, validate, test and predict, and logs it to MLflow.
+
+    After each Trainer call, `record` holds the run's figures. The options are described in docs/options.md.
+    """
+
+    def __init__(
+        self,
+        *,
+        devices: DeviceChoice = None,
+        settle_s: float = SETTLE_S,
+        idle_s: float = IDLE_S,
+        idle_w: float | None = None,
+        trackers: TrackerChoice = None,
+        run_id: str | None = None,
+        scope: str | None = None,
+        strict: bool = False,
+        samples: Samples = None,
+        state: Any = None,
+        log_every_n_steps: int | None = None,
+        hash_predictions: bool = True,
+    ) -> None:
+        self._options = Options.checked(
+            devices=devices, settle_s=settle_s, idle_s=idle_s, idle_w=idle_w, trackers=trackers, run_id=run_id,
+            scope=scope, strict=strict, samples=samples, state=state,
+        )  # fmt: skip
+        self._every_n_steps = None if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
+        self._hash_predictions = check_switch("hash_predictions", hash_predictions)
+        self._own_run: Run | None = None
+        self._stage: Stage | None = None
+        self.record: Record | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # ddp_spawn pickles the callback. Threads and locks stay behind.
+        return vars(self) | {"_own_run": None, "_stage": None}
+
+    @override
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if is_disabled():
+            return
+        try:
+            self._stage = Stage(self._main_task(trainer, pl_module, MAIN_TASKS[stage]))
+        except Exception as error:
+            absorb(error, "setting up", strict=self._options.strict)
+
+    @override
+    @_guarded
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._live.start_loop("train")  # a resume in mid-epoch has no on_train_epoch_start
+
+    @override
+    @_guarded
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._live.start_loop("train")
+
+    @override
+    @_guarded
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._live.end_batch(batch, trainer.global_step, trainer.current_epoch)
+
+    @override
+    @_guarded
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._live.end_loop()
+
+    @override
+    @_guarded
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._live.start_inner_loop("sanity_check" if trainer.sanity_checking else "validation")
+
+    @override
+    @_guarded
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        by_epoch = self._live.main.name == "train" and not trainer.sanity_checking
+        self._live.end_batch(batch, epoch=trainer.current_epoch if by_epoch else math.nan)
+
+    @override
+    @_guarded
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._live.end_inner_loop()
+
+    @override
+    @_guarded
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._live.start_loop("test")
+
+    @override
+    @_guarded
+    def on_test_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._live.end_batch(batch)
+
+    @override
+    @_guarded
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._live.start_loop("predict")
+
+    @override
+    @_guarded
+    def on_predict_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._live.end_batch(batch)
+
+    @override
+    @_guarded
+    def on_predict_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._live.end_loop()
+        if self._hash_predictions and trainer.predict_loop.return_predictions:
+            self._live.note_predictions(hash_value(trainer.predict_loop.predictions))
+
+    @override
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._finish(failed=False)
+
+    @override
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._finish(failed=True)  # the only hook that follows an error, Ctrl-C or SIGTERM
+
+    @property
+    def _live(self) -> Stage:
+        assert self._stage is not None
+        return self._stage
+
+    def _finish(self, failed: bool) -> None:
+        stage, self._stage = self._stage, None
+        if stage is None:
+            return
+        try:
+            if record := stage.finish(failed):
+                self.record = record
+                stage.run.enforce_strict()
+        except Exception as error:
+            absorb(error, "finishing the stage", strict=self._options.strict and not failed)
+
+    def _main_task(self, trainer: Any, module: Any, name: str) -> Task:
+        options = replace(self._options, state=module if self._options.state is None else self._options.state)
+        if trainer.fast_dev_run:  # a smoke test, which should not wait
+            options = replace(options, idle=replace(options.idle, idle_s=0))
+        session.check_sensors(targets := self._targets(trainer), options.strict)
+        return Task(
+            name,
+            options,
+            run=self._run(trainer),
+            targets=targets,
+            checks=Checks(state_must_repeat=name != "train"),
+            every_n_steps=self._every_n_steps or trainer.log_every_n_steps or 1,
+            precision=str(trainer.precision),
+            ranks=trainer.world_size,
+        )
+
+    def _targets(self, trainer: Any) -> list[Target]:
+        root = trainer.strategy.root_device
+        if self._options.devices is None and root.type != "cuda":
+            return [Target(no_sensor=f"the Trainer runs on {root.type}, not on an NVIDIA GPU")]
+        return session.current().boards.select(self._options.devices or (root.index or 0,))
+
+    def _run(self, trainer: Any) -> Run:
+        runs, options = session.current().runs, self._options
+        if trainer.fast_dev_run:
+            return runs.unlogged()
+        if not options.logs or not trainer.is_global_zero:
+            self._own_run = self._own_run or runs.unlogged(quiet=not trainer.is_global_zero)
+            return self._own_run
+        logger = next((logger for logger in trainer.loggers if isinstance(logger, MLFLOW_LOGGERS)), None)
+        if options.run_id:
+            return runs.with_id(options.run_id, logger.experiment.tracking_uri if logger else None)
+        if logger and logger.run_id:
+            if (active := mlflow_runs.active_run_id()) not in (None, logger.run_id):
+                warn_once(
+                    f"MLflow run {active} is active, but the MLFlowLogger has its own, {logger.run_id}, which gets the "
+                    "energy figures. Give the logger run_id= to have one run."
+                )
+            return runs.with_id(logger.run_id, logger.experiment.tracking_uri)
+        if active_run := runs.active():
+            return active_run
+        self._own_run = self._own_run or runs.start()
+        return self._own_run

@@ -1,0 +1,1 @@
+"""The parts that the session wires together: boards, idles, meters, measurements and runs."""

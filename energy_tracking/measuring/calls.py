@@ -1,0 +1,55 @@
+"""The path that every tracked call takes. It marks timelines, and does nothing else."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+
+from energy_tracking.capture.timeline import OpenSpan, Tally, Timeline
+
+
+class Gate:
+    """Guards one measurement's timelines. Moving `turn` on sends the next call of each task back to the session."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()  # re-entrant, as the collector can finish a tracked generator at any point
+        self.turn = 0
+
+
+class Probe:
+    """One task's way onto the timelines of its devices."""
+
+    __slots__ = ("_gate", "_task", "_timelines", "_turn")
+
+    def __init__(self, gate: Gate, timelines: Sequence[Timeline], task: int) -> None:
+        self._gate, self._turn, self._timelines, self._task = gate, gate.turn, timelines, task
+
+    def begin(self) -> Call | None:
+        """None if this probe is out of date."""
+        gate = self._gate
+        with gate.lock:
+            if gate.turn != self._turn:
+                return None
+            return Call(gate, [(timeline, timeline.begin(self._task)) for timeline in self._timelines])
+
+
+class Call:
+    __slots__ = ("_gate", "_spans")
+
+    def __init__(self, gate: Gate, spans: list[tuple[Timeline, OpenSpan]]) -> None:
+        self._gate, self._spans = gate, spans
+
+    def end(self, tally: Tally) -> None:
+        with self._gate.lock:
+            for timeline, span in self._spans:
+                timeline.end(span, tally)
+
+    def lap(self, tally: Tally) -> None:
+        with self._gate.lock:
+            for timeline, span in self._spans:
+                timeline.lap(span, tally)
+
+    def cancel(self) -> None:
+        with self._gate.lock:
+            for timeline, span in self._spans:
+                timeline.cancel(span)

@@ -1,0 +1,138 @@
+"""One device's two streams, and the ledger in which they meet."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from energy_tracking.analysis import quality
+from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows, between
+from energy_tracking.analysis.idle import Idle
+from energy_tracking.analysis.ledger import Charges, Ledger
+from energy_tracking.capture.clocks import CudaClock, HostClock
+from energy_tracking.capture.sampler import Feed, Sampler
+from energy_tracking.capture.timeline import Drained, Timeline
+from energy_tracking.devices import cuda
+from energy_tracking.devices.selection import Target
+from energy_tracking.devices.simulated import SimulatedDevice
+from energy_tracking.measuring.idling import sharpened
+from energy_tracking.options import IdlePlan
+from energy_tracking.record.segment import Segment
+from energy_tracking.record.trace import TracePart
+
+STAMP_LAG_S = 0.5  # by when the sampler has delivered a moment's stamps
+
+
+class Harvest(NamedTuple):
+    """What there is to log since the last collection."""
+
+    charges: list[Charges]
+    stamps: Rows
+    telemetry: Rows
+    trace: TracePart | None
+
+
+@dataclass
+class _Pair:
+    """What a meter keeps from one idle to the next."""
+
+    opened_s: float
+    idle_before: Idle | None
+    feed: Feed | None
+    ledger: Ledger
+    trace: TracePart
+    flags: quality.Flags = field(default_factory=dict)
+
+
+class Meter:
+    def __init__(self, target: Target, sampler: Sampler | None) -> None:
+        self.target = target
+        self.sampler = sampler
+        self.sensor = None if target.no_sensor else sampler  # the sampler, if its counter can be read
+        self.dismissed = False  # it was watched in case torch would choose this board, and torch chose another
+        self._ordinal = target.ordinal
+        self._pair: _Pair | None = None
+        if isinstance(target.device, SimulatedDevice):
+            self.timeline = Timeline(HostClock, target.device.load)
+        else:
+            self.timeline = Timeline(self._find_clock)
+
+    @property
+    def is_open(self) -> bool:
+        return self._pair is not None
+
+    def open(self, now_s: float, idle: Idle | None) -> None:
+        feed = self.sampler.feed() if self.sampler else None
+        self._pair = _Pair(now_s, idle, feed, Ledger(now_s), TracePart(uuid.uuid4().hex))
+
+    def collect(self, drained: Drained, closed_s: float | None = None) -> Harvest:
+        pair = self._pair
+        assert pair is not None
+        stamps, telemetry = pair.feed.drain() if pair.feed else (np.empty(0, STAMP), np.empty(0, TELEMETRY))
+        pair.ledger.add(stamps if self.sensor else stamps[:0], drained.spans)
+        if closed_s is None:
+            charges = pair.ledger.advance(drained.known_until_s - STAMP_LAG_S, drained.running)
+        else:
+            charges = pair.ledger.close(closed_s)
+
+        (trace := pair.trace).add(stamps, drained.spans, telemetry)
+        if finished := trace.is_full or closed_s is not None:
+            pair.trace = TracePart(trace.segment_id, trace.number + 1)
+        if pair.idle_before and self.sensor:
+            pair.idle_before = sharpened(pair.idle_before, self.sensor)
+        stamps, telemetry = (between(rows, pair.opened_s, math.inf) for rows in (stamps, telemetry))
+        pair.flags |= quality.sharing(telemetry)
+        return Harvest(charges, stamps, telemetry, trace if finished else None)
+
+    def segment(self, now_s: float, idle: Idle | None, plan: IdlePlan, names: Sequence[str], **shared: Any) -> Segment:
+        """The sums so far. `shared` holds the fields that are the same for all of a measurement's devices."""
+        pair, device = self._pair, self.target.device
+        assert pair is not None
+        flags = shared.pop("flags") | pair.flags | pair.ledger.flags | self._flags(names)
+        if self.sensor and plan.measures:
+            flags |= quality.idle_faults(pair.idle_before, idle)
+        return Segment(
+            id=pair.trace.segment_id,
+            device=None if device is None else device.info if self.sensor else replace(device.info, source="none"),
+            clock=self.timeline.clock.name,
+            opened_s=pair.opened_s,
+            closed_s=now_s,
+            idle_before=pair.idle_before,
+            idle_after=idle,
+            given_idle_w=plan.idle_w,
+            tick_period_s=pair.ledger.period_s,
+            total_j=pair.ledger.total_j,
+            tasks={names[task]: replace(totals) for task, totals in pair.ledger.tasks.items()},
+            flags=flags,
+            **shared,
+        )
+
+    def close(self) -> None:
+        self._pair = None
+
+    def _flags(self, names: Sequence[str]) -> quality.Flags:
+        flags: quality.Flags = {}
+        target, timeline = self.target, self.timeline
+        if target.no_sensor:
+            return quality.flag("no_sensor", cause=target.no_sensor)
+        if target.device and target.device.info.mig:
+            flags |= quality.flag("mig")
+        if target.by_default and timeline.clock.strayed_to is not None:
+            flags |= quality.flag("device_changed", measured=self._ordinal, current=timeline.clock.strayed_to)
+        if timeline.overlap:
+            flags |= quality.flag("tasks_overlap", task=names[timeline.overlap[0]], other=names[timeline.overlap[1]])
+        return flags
+
+    def _find_clock(self) -> HostClock | None:
+        """None until the job starts CUDA: nothing is queued before then, so the host's clock is exact."""
+        if (torch_cuda := cuda.started()) is None:
+            return None
+        if self._ordinal is None and self.target.device:
+            self._ordinal = cuda.ordinal_of(self.target.device.info)
+            self.dismissed = self.target.by_default and self._ordinal not in (None, cuda.current_ordinal())
+        return HostClock() if self._ordinal is None or self.dismissed else CudaClock(torch_cuda, self._ordinal)

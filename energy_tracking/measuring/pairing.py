@@ -1,0 +1,84 @@
+"""Opens and closes measurements between idles. While one waits, all are paused, so the wait is charged to no task."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+
+from energy_tracking.analysis.attribution import EDGE_S
+from energy_tracking.analysis.quality import flag
+from energy_tracking.measuring.idling import Idler, Idles, sleep_until
+from energy_tracking.measuring.measurement import Measurement
+from energy_tracking.measuring.meter import Meter
+from energy_tracking.record.segment import Segment
+
+
+class Pairing:
+    def __init__(self) -> None:
+        self.measurements: list[Measurement] = []  # the open ones
+        self._idler = Idler()
+        self._busy_until_s = -math.inf  # of those that have closed
+
+    def open(self, measurement: Measurement, meters: Sequence[Meter], fresh_idle: bool) -> None:
+        plan, sensors = measurement.plan, [meter.sensor for meter in meters if meter.sensor]
+        idles: Idles | None = None
+        with self._paused():
+            for meter in meters:
+                meter.timeline.adopt_clock()  # before the idle, as a CUDA context adds to idle power
+            if sensors and plan.measures and not fresh_idle:
+                idles = self._idler.latest(sensors, plan) or self._idler.already_seen(sensors, plan, self._busy_until())
+            if sensors and idles is None:
+                for meter in meters:
+                    meter.timeline.clock.synchronize()
+                if plan.measures:
+                    idles = self._idler.wait(sensors, plan, time.perf_counter(), "before the work")
+                else:
+                    time.sleep(EDGE_S)  # the ticks just before the first span
+            measurement.open(meters, idles or {})
+            if measurement not in self.measurements:
+                self.measurements.append(measurement)
+
+    def close(self, measurements: Sequence[Measurement], failed: bool = False) -> list[Segment]:
+        """Ctrl-C is raised again once the figures are logged, on their opening idle."""
+        idles: dict[Measurement, Idles] = {}
+        with self._paused():
+            try:
+                self._finish(measurements, failed, idles)
+            finally:
+                segments = [segment for each in measurements for segment in each.close(idles.get(each, {}))]
+                self.measurements = [each for each in self.measurements if each.meters]
+        return segments
+
+    def _finish(self, measurements: Sequence[Measurement], failed: bool, idles: dict[Measurement, Idles]) -> None:
+        for measurement in measurements:
+            measurement.finish_work(failed)
+            measurement.flags |= flag("interrupted") if failed else {}
+        self._busy_until_s = self._busy_until()
+        quiet_from_s = time.perf_counter()
+        if any(measurement.sensors for measurement in measurements):
+            sleep_until(self._busy_until_s + EDGE_S)  # the ticks just after the last span
+        if failed:
+            return
+        if any([measurement.hash_states() for measurement in measurements]):  # noqa: C419 (every one must hash)
+            quiet_from_s = time.perf_counter()
+        for plan in {measurement.plan for measurement in measurements if measurement.plan.measures}:
+            alike = [measurement for measurement in measurements if measurement.plan == plan]
+            if sensors := list(dict.fromkeys(sensor for measurement in alike for sensor in measurement.sensors)):
+                found = self._idler.already_seen(sensors, plan, self._busy_until_s)
+                found = found or self._idler.wait(sensors, plan, quiet_from_s, "after the work (Ctrl-C skips this)")
+                idles |= dict.fromkeys(alike, found)
+
+    def _busy_until(self) -> float:
+        return max([self._busy_until_s, *(measurement.busy_until_s for measurement in self.measurements)])
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[None]:
+        for measurement in self.measurements:
+            measurement.pause()
+        try:
+            yield
+        finally:
+            for measurement in self.measurements:
+                measurement.resume()

@@ -1,0 +1,261 @@
+"""The one session of a process. It wires the parts together and owns the threads."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures.thread  # noqa: F401 (registers the pools' exit hook now, so that ours runs before it)
+import contextlib
+import os
+import sys
+import threading
+import time
+from collections.abc import Hashable, Sequence
+
+from energy_tracking.analysis.quality import Flags, flag
+from energy_tracking.capture.timeline import Tally
+from energy_tracking.devices import cuda
+from energy_tracking.devices.selection import Target
+from energy_tracking.errors import MeasurementError, absorb, warn_once
+from energy_tracking.measuring.boards import Boards
+from energy_tracking.measuring.calls import Call, Probe
+from energy_tracking.measuring.measurement import Measurement
+from energy_tracking.measuring.pairing import Pairing
+from energy_tracking.measuring.run import Run
+from energy_tracking.measuring.runs import Runs
+from energy_tracking.measuring.task import Task
+from energy_tracking.provenance import environment
+from energy_tracking.record.merge import Record, merge
+from energy_tracking.record.segment import Segment
+from energy_tracking.trackers import mlflow_runs
+from energy_tracking.trackers.writer import Writer
+
+MAX_TASK_NAMES = 1000
+COLLECT_EVERY_S = 1.0
+TRACKER_DEADLINE_S = 30.0
+UNDECIDED_S = 60.0  # how long the calls inside a decorated function wait for it to open a run of its own
+
+
+class Session:
+    def __init__(self) -> None:
+        self._writer = Writer()
+        self.boards, self.runs = Boards(), Runs(self._writer)
+        self._pairing = Pairing()
+        self._lock = threading.RLock()  # for everything but `begin` and `end` of a task that is already prepared
+        self._probes: dict[Hashable, Probe] = {}
+        self._names: set[str] = set()
+        self._used: dict[Run, None] = {}  # the latest last
+        self._undecided: Measurement | None = None
+        self._ended_run_id: str | None = None  # MLflow's last, when the undecided call began
+        self._stopped = threading.Event()
+        threading.Thread(target=self._collect_often, name="energy-analyst", daemon=True).start()
+
+    def begin(self, task: Task) -> Call | None:
+        """None if this call is not tracked. A span inside a graph capture would time the capture, not the work."""
+        if cuda.is_capturing():
+            return None
+        key = (task.route, mlflow_runs.active_run_id() if task.follows_active_run else None)
+        if (probe := self._probes.get(key)) and (call := probe.begin()):
+            return call
+        with self._lock:
+            if (probe := self.prepare(task)) is None:
+                return None
+            self._probes[key] = probe
+            return probe.begin()
+
+    def end(self, call: Call, tally: Tally) -> None:
+        if cuda.is_capturing():
+            call.cancel()
+        else:
+            call.end(tally)
+        if (undecided := self._undecided) and not undecided.in_call:
+            with self._lock:
+                self._decide()
+
+    def prepare(self, task: Task, trial: int | None = None) -> Probe | None:
+        """Find the task's run and devices, hash its state, and take the opening idle if none is open."""
+        with self._lock:
+            if not self._admit(task.name):
+                return None
+            run = task.run or self.runs.for_call(task.options)
+            targets = task.targets or self.boards.select(task.options.devices)
+            check_sensors(targets, task.options.strict)
+            measurement = self._measurement(run, task)
+            measurement.add(task)
+            measurement.trial = measurement.trial if trial is None else trial
+            meters = [measurement.meter(target, self.boards) for target in targets]
+            if closed := [meter for meter in meters if not meter.is_open]:
+                environment.describe()  # slow the first time
+                if run not in self._used:
+                    self._change_run()
+                if run:
+                    self._use(run)
+                self._pairing.open(measurement, closed, fresh_idle=trial == 0)
+                self._undecided = self._undecided if run else measurement
+            return measurement.probe(task, meters)
+
+    def close(self, run: Run, failed: bool = False) -> list[Segment]:
+        """Close the run's idle pair and log it."""
+        with self._lock:
+            return self._close([each for each in self._decided() if each.run is run], failed)
+
+    def finish(self, run: Run, failed: bool = False, table: object = None) -> None:
+        """Close the run's pair, show its figures and wait for its tracker."""
+        with contextlib.suppress(KeyboardInterrupt):  # the work is done, and the code after it should still run
+            self.close(run, failed)
+        with self._lock:
+            if not run.concluded:
+                run.conclude(failed, table)
+        self._wait_for_trackers([run])
+
+    def flush(self, failed: bool = False, flags: Flags | None = None, enforce_strict: bool = True) -> Record:
+        """Finish every run. The record is that of the one used last."""
+        with self._lock:
+            self._decide()
+            for measurement in self._decided():
+                measurement.flags |= flags or {}
+            with contextlib.suppress(KeyboardInterrupt):
+                self._close(self._decided(), failed)
+            self._conclude(runs := list(self._used), failed)
+        self._wait_for_trackers(runs)
+        for run in runs if enforce_strict else ():
+            run.enforce_strict()
+        return runs[-1].record if runs else merge([])
+
+    def enter_stage(self, run: Run | None) -> None:
+        self.runs.stage = run
+        self._probes = {}
+
+    def stop(self) -> None:
+        self._stopped.set()
+        self.boards.stop()
+        self._writer.stop()
+
+    def _admit(self, name: str) -> bool:
+        if len(self._names) < MAX_TASK_NAMES:
+            self._names.add(name)
+        elif name not in self._names:
+            warn_once(
+                f"There are already {MAX_TASK_NAMES:,} task names, so {name!r} and any further ones are not tracked. "
+                "Keep step numbers and ids out of names.",
+                key="too many names",
+            )
+        return name in self._names
+
+    def _measurement(self, run: Run | None, task: Task) -> Measurement:
+        if run and run.tracker and not (task.options.run_id and task.run is None):
+            self._decide(run)  # the function that is running has opened this run, or a Trainer has
+        found = next((each for each in self._pairing.measurements if each.run is run), None)
+        if found is None and run is None:
+            self._ended_run_id = mlflow_runs.last_ended_run_id()
+        return found or Measurement(run, task.options.idle)
+
+    def _change_run(self) -> None:
+        """One idle closes the earlier runs' pairs, and will open the new run's."""
+        self._close(self._decided())
+        going_on = [self.runs.stage, *(measurement.run for measurement in self._decided())]
+        self._conclude([run for run in self._used if run not in going_on], failed=False)
+
+    def _decided(self) -> list[Measurement]:
+        return [measurement for measurement in self._pairing.measurements if measurement.run]
+
+    def _decide(self, run: Run | None = None) -> None:
+        """Give a run to the call that began under none: by default the one that it opened, else one of ours."""
+        if (measurement := self._undecided) is None:
+            return
+        if (run := run or self.runs.active()) is None:
+            ended = mlflow_runs.last_ended_run_id()
+            run = self.runs.with_id(ended) if ended and ended != self._ended_run_id else self.runs.start_default()
+        measurement.run, self._undecided, self._probes = run, None, {}
+        self._use(run)
+
+    def _use(self, run: Run) -> None:
+        self._used.pop(run, None)
+        self._used[run] = None
+        run.start()
+
+    def _close(self, measurements: Sequence[Measurement], failed: bool = False) -> list[Segment]:
+        self._probes = {}
+        return self._pairing.close(measurements, failed) if measurements else []
+
+    def _conclude(self, runs: Sequence[Run], failed: bool) -> None:
+        for run in runs:
+            if not run.concluded:
+                run.conclude(failed)
+
+    def _wait_for_trackers(self, runs: Sequence[Run]) -> None:
+        deadline_s = time.perf_counter() + TRACKER_DEADLINE_S
+        with contextlib.suppress(KeyboardInterrupt):
+            for run in runs:
+                run.wait_for_tracker(deadline_s)
+
+    def _collect_often(self) -> None:
+        while not self._stopped.wait(COLLECT_EVERY_S):
+            try:
+                with self._lock:
+                    self._collect()
+            except Exception as error:
+                absorb(error, "analysing the readings")
+
+    def _collect(self) -> None:
+        if undecided := self._undecided:
+            overdue = undecided.busy_until_s > undecided.created_s + UNDECIDED_S
+            if run := self.runs.active() or (self.runs.start_default() if overdue else None):
+                self._decide(run)
+        for measurement in self._decided():
+            measurement.collect()
+
+
+def check_sensors(targets: Sequence[Target], strict: bool) -> None:
+    for cause in filter(None, (target.no_sensor for target in targets)):
+        if strict:
+            raise MeasurementError(
+                f"No GPU energy can be measured: {cause}. Pass strict=False to go on with times only, or "
+                'devices="simulated" to try the package.'
+            )
+        warn_once(flag("no_sensor", cause=cause)["no_sensor"])
+
+
+_current: Session | None = None
+_creating = threading.Lock()
+
+
+def current() -> Session:
+    global _current
+    if _current is None:
+        with _creating:
+            _current = _current or Session()
+    return _current
+
+
+def existing() -> Session | None:
+    return _current
+
+
+def _flush_at_exit() -> None:
+    if _current is not None:
+        crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")  # a prompt outlives its errors
+        try:
+            _current.flush(failed=crashed, enforce_strict=False)
+        except Exception as error:
+            absorb(error, "logging at exit")
+
+
+def _stop() -> None:
+    if _current is not None:
+        _current.stop()
+    _forget()
+
+
+def _forget() -> None:
+    global _current, _creating
+    _current, _creating = None, threading.Lock()
+
+
+# By the time of atexit, MLflow's run may be gone and thread pools refuse work. The private hook comes before that, but
+# also before other threads are joined, so atexit is still needed for what they track afterwards.
+with contextlib.suppress(AttributeError, RuntimeError):
+    threading._register_atexit(_flush_at_exit)  # type: ignore[attr-defined]
+atexit.register(_stop)
+atexit.register(_flush_at_exit)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget)  # a child has none of the threads, and may hold their locks
