@@ -71,7 +71,9 @@ class Trace:
 
     def true_task_j(self):
         joules, spans = defaultdict(float), self.spans()
-        for task, energy_j in zip(spans["task"], self.true_j(spans["end_s"]) - self.true_j(spans["start_s"]), strict=True):
+        for task, energy_j in zip(
+            spans["task"], self.true_j(spans["end_s"]) - self.true_j(spans["start_s"]), strict=True
+        ):
             joules[int(task)] += energy_j
         return joules
 
@@ -89,7 +91,7 @@ class Trace:
     def stamps(self):
         chance = np.random.default_rng([self.seed, 2])
         asked_s = 0.05 + np.cumsum(np.fromiter(read_gaps_s(), float, int(self.closed_s * 17)))
-        asked_s = asked_s[(asked_s < self.closed_s) & (chance.random(len(asked_s)) >= self.missed_reads)]
+        asked_s = asked_s[(asked_s < self.closed_s - 0.01) & (chance.random(len(asked_s)) >= self.missed_reads)]
         latency_s = 0.003 * np.exp(chance.uniform(-0.3, 0.3, len(asked_s)))
         tick_s, counter_mj = self.ticks()
         seen = np.searchsorted(tick_s, asked_s + latency_s * chance.uniform(0.1, 0.9, len(asked_s))) - 1

@@ -1,0 +1,173 @@
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pytest import approx
+
+from energy_tracking.analysis.data import SPAN
+from energy_tracking.analysis.ledger import Ledger
+from traces import Trace, span
+
+TWO_TASKS = [(0, 250, 0.040), (1, 60, 0.025)]
+
+seeds = st.integers(0, 2**16)
+loads = st.lists(st.tuples(st.integers(0, 3), st.floats(10, 300), st.floats(0.005, 1.5)), min_size=1, max_size=4)
+
+
+def margin_j(totals):
+    return 1.96 * math.sqrt(totals.variance_j2 + totals.bias_j**2)
+
+
+@pytest.mark.parametrize("delay_s", [0, 0.01, 0.02])
+@pytest.mark.parametrize("period_s", [0.02, 0.1005])
+def test_tasks_shorter_than_a_tick_are_told_apart(period_s, delay_s):
+    trace = Trace(period_s=period_s, jitter_s=period_s / 200, delay_s=delay_s).cycle(TWO_TASKS, 15)
+    ledger = trace.ledger()
+    assert {task: totals.energy_j for task, totals in ledger.tasks.items()} == approx(trace.true_task_j(), rel=0.02)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_one_call_shorter_than_a_tick_is_not_charged_for_its_tail(seed):
+    trace = Trace(seed).run(0, 140, 0.074)
+    assert trace.ledger().tasks[0].energy_j == approx(0.074 * (140 + 17 + 67), rel=0.03)
+
+
+def test_untracked_work_is_in_the_total_and_in_no_task():
+    trace = Trace().cycle([(None, 110, 0.04), (0, 200, 0.03)], 15)
+    ledger, spans = trace.ledger(), trace.spans()
+    assert ledger.tasks[0].energy_j == approx(trace.true_task_j()[0], rel=0.015)
+    assert ledger.total_j == approx(trace.true_j(spans["end_s"][-1]) - trace.true_j(spans["start_s"][0]), rel=0.002)
+
+
+def test_a_stall_inside_one_task_does_not_shift_energy_to_its_neighbour():
+    trace = Trace()
+    for _ in range(6):
+        started_s = trace.now_s
+        trace.run(None, 220, 0.9).pause(0.3).run(None, 220, 0.9).rows.append(span(0, started_s, trace.now_s))
+        trace.run(1, 90, 0.3)
+    assert trace.ledger().tasks[1].energy_j == approx(trace.true_task_j()[1], rel=0.005)
+
+
+def test_a_nested_task_is_in_its_parent_and_once_in_the_total():
+    trace = Trace().cycle(TWO_TASKS, 12)
+    truth = trace.true_task_j()
+    trace.rows.append(span(2, 6, trace.now_s))
+    ledger = trace.ledger()
+    assert ledger.tasks[2].energy_j == approx(ledger.total_j) == approx(truth[0] + truth[1], rel=0.002)
+    assert ledger.tasks[1].energy_j == approx(truth[1], rel=0.02)
+
+
+def test_overlapping_invocations_of_one_task_are_charged_once():
+    trace = Trace().run(0, 200, 2)
+    trace.rows += [span(0, 6.5, 7), span(0, 6.8, 8)]
+    totals = trace.ledger().tasks[0]
+    assert (totals.invocations, totals.busy_s, totals.device_s) == (3, approx(2), approx(3.7))
+    assert totals.energy_j == approx(2 * (200 + 17 + 67), rel=0.005)
+
+
+def test_a_task_of_many_minutes_is_charged_while_it_runs():
+    trace = Trace().run(0, 200, 600)
+    ledger = Ledger(trace.opened_s)
+    ledger.add(trace.stamps(), np.empty(0, SPAN))
+    ledger.advance(600, running=np.array([span(0, 6, math.inf, invocations=0)], SPAN))
+    assert (ledger.tasks[0].invocations, ledger.tasks[0].energy_j) == (0, approx(590 * 284, rel=0.001))
+    ledger.add(trace.stamps()[:0], trace.spans())
+    ledger.close(trace.closed_s)
+    assert (ledger.tasks[0].invocations, ledger.tasks[0].energy_j) == (1, approx(600 * 284, rel=0.0002))
+
+
+def test_calls_far_apart_are_each_measured():
+    trace = Trace().run(0, 200, 0.3).pause(300).run(0, 100, 0.3)
+    ledger = trace.ledger()
+    assert ledger.tasks[0].energy_j == approx(trace.true_task_j()[0], rel=0.01)
+    assert ledger.total_j == approx(trace.true_j(trace.now_s) - trace.true_j(6), rel=0.001)
+
+
+def test_hundreds_of_tasks_are_all_counted_and_their_margins_admit_the_guess():
+    trace = Trace().cycle([(task, 50 + task, 0.02) for task in range(200)], 8)
+    ledger, truth = trace.ledger(), trace.true_task_j()
+    assert sum(totals.energy_j for totals in ledger.tasks.values()) == approx(sum(truth.values()), rel=0.002)
+    assert (
+        np.mean([abs(ledger.tasks[task].energy_j - truth[task]) < margin_j(ledger.tasks[task]) for task in truth]) > 0.9
+    )
+
+
+def test_tasks_in_lockstep_with_the_tick_get_a_wide_margin():
+    trace = Trace()
+    for _ in range(300):
+        trace.run(0, 250, trace.period_s / 8).run(1, 60, trace.period_s / 8)
+    light = trace.ledger().tasks[1]
+    assert margin_j(light) > max(abs(light.energy_j - trace.true_task_j()[1]), 0.25 * trace.true_task_j()[1])
+
+
+def test_margins_hold_the_truth_and_are_not_far_wider():
+    misses = []
+    for seed in range(40):
+        trace = Trace(seed, delay_s=seed / 2000).cycle(TWO_TASKS, 8)
+        light = trace.ledger().tasks[1]
+        misses.append(abs(light.energy_j - trace.true_task_j()[1]) / margin_j(light))
+    assert np.mean(np.array(misses) <= 1) >= 0.9
+    assert np.median(misses) > 0.1
+
+
+@pytest.mark.parametrize(("flag", "value_after"), [("counter_reset", lambda mj: mj - 7e10), ("counter_frozen", np.min)])
+def test_the_time_around_a_counter_fault_is_left_out(flag, value_after):
+    trace = Trace().cycle([(0, 200, 0.02)], 45)
+    stamps = trace.stamps()
+    stamps["energy_mj"][stamps["time_s"] > 30] = value_after(stamps["energy_mj"][stamps["time_s"] > 30])
+    ledger = trace.ledger(stamps)
+    totals = ledger.tasks[0]
+    assert list(ledger.flags) == [flag]
+    assert totals.invocations == len(trace.rows)
+    assert totals.measured_s < totals.busy_s - 5
+    assert totals.energy_j / totals.measured_s == approx(284, rel=0.005)
+
+
+def test_with_no_stamps_there_are_counts_and_no_energy():
+    trace = Trace().run(0, 200, 0.5).run(0, 200, 0.25)
+    totals = trace.ledger(trace.stamps()[:0]).tasks[0]
+    assert (totals.invocations, totals.wall_s, totals.measured_s) == (2, 0.75, 0)
+
+
+@given(seeds, loads, st.floats(0.5, 25))
+def test_energy_is_conserved(seed, loads, seconds):
+    """Tasks that tile the time from one tick of a noisy counter to another add up to what the counter gained."""
+    trace = Trace(seed, noise=0.02).cycle(loads, seconds)
+    busy_until_s = trace.now_s
+    trace.rows += [span(4, 1, 6), span(5, busy_until_s, busy_until_s + 5)]
+    trace.opened_s = 0.999
+    ledger = trace.ledger()
+    assert sum(totals.energy_j for totals in ledger.tasks.values()) == approx(ledger.total_j, rel=1e-9)
+    tick_s, counter_mj = trace.ticks()
+    gained_j = np.ptp(np.interp([1, busy_until_s + 5], tick_s - trace.delay_s, counter_mj)) / 1000
+    assert ledger.total_j == approx(gained_j, abs=3)  # 30 ms of offset at either end, at idle power
+
+
+@given(seeds, loads, st.lists(st.floats(6, 40), max_size=12))
+def test_how_the_streams_are_chunked_changes_no_figure(seed, loads, cuts_s):
+    trace = Trace(seed).cycle(loads, 25)
+    stamps, spans = trace.stamps(), trace.spans()
+    ledger, delivered_s = Ledger(trace.opened_s), 0
+    for now_s in sorted({min(cut_s, trace.closed_s) for cut_s in cuts_s} | {trace.closed_s}):
+        running = spans[(spans["start_s"] <= now_s) & (spans["end_s"] > now_s)]
+        running["end_s"], running["invocations"] = math.inf, 0
+        ledger.add(
+            stamps[(stamps["time_s"] > delivered_s) & (stamps["time_s"] <= now_s)],
+            spans[(spans["end_s"] > delivered_s) & (spans["end_s"] <= now_s)],
+        )
+        ledger.advance(delivered_s := now_s, running)
+    ledger.close(trace.closed_s)
+    for task, whole in trace.ledger().tasks.items():
+        chunked = ledger.tasks[task]
+        assert (chunked.invocations, chunked.energy_j) == (whole.invocations, approx(whole.energy_j, rel=1e-6))
+
+
+@given(seeds, st.floats(4, 20))
+def test_the_length_of_a_block_moves_a_figure_by_less_than_its_margin(seed, block_s):
+    trace = Trace(seed).cycle(TWO_TASKS, 20)
+    usual, other = trace.ledger(), trace.ledger(block_s=block_s)
+    assert other.total_j == approx(usual.total_j, rel=0.001)
+    assert other.tasks[1].invocations == usual.tasks[1].invocations
+    assert other.tasks[1].energy_j == approx(usual.tasks[1].energy_j, abs=margin_j(usual.tasks[1]))

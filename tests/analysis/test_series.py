@@ -1,0 +1,50 @@
+import math
+
+import numpy as np
+from pytest import approx
+
+from energy_tracking.analysis.data import SPAN
+from energy_tracking.analysis.ledger import Charges
+from energy_tracking.analysis.series import Point, Series, across_devices
+from traces import span
+
+
+def charges(count, energy_j=2.0, ticks=0.25, steps=None, epoch=math.nan, task=0):
+    spans = np.array(
+        [span(task, 0, 1, step=steps[at] if steps else math.nan, epoch=epoch) for at in range(count)], SPAN
+    )
+    return Charges(task, spans, np.ones(count), np.full(count, energy_j), np.full(count, ticks))
+
+
+def test_a_point_pools_ten_ticks_across_blocks():
+    series = Series()
+    points = series.add(charges(70)) + series.add(charges(70, energy_j=4.0))
+    assert [(step, value) for _, step, value in points] == [(39, 2000), (79, 2500), (119, 4000)]
+
+
+def test_a_point_pools_every_n_steps_when_that_is_more():
+    assert [point.step for point in Series(every_n_steps=100).add(charges(250))] == [99, 199]
+
+
+def test_the_batches_of_an_accumulated_step_stay_in_one_point():
+    global_steps = [(batch + 1) // 3 for batch in range(90)]
+    points = Series().add(charges(90, steps=global_steps))
+    assert [point.step for point in points] == [13, 27]  # after 42 and 84 batches
+
+
+def test_steps_go_back_when_a_new_trainer_begins():
+    series = Series()
+    series.add(charges(80, steps=range(1001, 1081)))
+    assert [point.step for point in series.add(charges(40, steps=range(1, 41)))] == [39]
+
+
+def test_an_epoch_has_one_point_with_its_mean():
+    series = Series(every_n_steps=1000)
+    points = series.add(charges(3, epoch=0)) + series.add(charges(1, 6.0, epoch=0)) + series.add(charges(2, epoch=1))
+    by_epoch = "unadjusted_mj_by_epoch"
+    assert points + series.end_epoch() == [Point(by_epoch, 0, 3000), Point(by_epoch, 1, 2000)]
+
+
+def test_devices_add_up():
+    both, second_only = across_devices([[charges(4)], [charges(4, 3.0), charges(2, task=1)]])
+    assert (both.energy_j, second_only.energy_j) == (approx([5] * 4), approx([2] * 2))

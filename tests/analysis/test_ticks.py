@@ -1,0 +1,58 @@
+import numpy as np
+import pytest
+from pytest import approx
+
+from energy_tracking.analysis.data import STAMP, between
+from energy_tracking.analysis.ticks import fit_ticks
+from support import ROOT
+from traces import Trace
+
+
+def placement_errors_s(trace, ticks):
+    tick_s, counter_mj = trace.ticks()
+    return ticks.time_s - tick_s[np.searchsorted(counter_mj, 1000 * ticks.energy_j - 0.5)]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("period_s", [0.02, 0.05, 0.062, 0.1, 0.1005, 0.107])
+def test_the_period_is_learned_and_ticks_are_placed_within_two_milliseconds(period_s, seed):
+    trace = Trace(seed, period_s=period_s, jitter_s=period_s / 200).pause(4)
+    ticks = fit_ticks(trace.stamps())
+    assert ticks.period_s == approx(period_s, rel=0.001)
+    assert np.sqrt(np.mean(placement_errors_s(trace, ticks) ** 2)) < 0.002
+
+
+def test_ticks_that_no_read_saw_do_not_shift_the_others():
+    trace = Trace(missed_reads=0.3).pause(4)
+    ticks = fit_ticks(trace.stamps())
+    assert np.diff(ticks.time_s).max() > 1.9 * trace.period_s
+    assert np.abs(placement_errors_s(trace, ticks)).max() < 0.006
+
+
+def test_a_counter_with_no_rhythm_gets_an_error_that_admits_it():
+    trace = Trace(jitter_s=0.045).pause(4)
+    ticks = fit_ticks(trace.stamps())
+    assert ticks.error_s == approx(np.std(placement_errors_s(trace, ticks)), rel=0.3)
+    assert ticks.error_s > 0.01
+
+
+@pytest.mark.parametrize("energy_mj", [[], [5], [5, 5, 5, 5], [5, 5, 9, 9]])
+def test_too_few_moves_give_no_ticks(energy_mj):
+    assert fit_ticks(np.array([(0.06 * at, 0.003, value) for at, value in enumerate(energy_mj)], STAMP)) is None
+
+
+@pytest.mark.parametrize("seconds", [0.3, 0.5, 1, 2])
+def test_a_short_series_gives_ticks_in_order(seconds):
+    for seed in range(20):
+        ticks = fit_ticks(between(Trace(seed).stamps(), 1, 1.15 + seconds))
+        assert (np.diff(ticks.time_s) > 0).all()
+        assert (np.diff(ticks.energy_j) > 0).all()
+
+
+def test_the_period_of_a_recorded_a100():
+    recording = ROOT.parent / "shared/data/sensor-traces/a100-counter-after-load.csv"
+    if not recording.exists():
+        pytest.skip("the A100 recording belongs to others, and is not beside this checkout")
+    rows = np.genfromtxt(recording, delimiter=",", names=True)
+    stamps = np.array([(row["energy_time_s"], 0.003, row["energy_mj"]) for row in rows], STAMP)
+    assert fit_ticks(stamps).period_s == approx(0.1008, abs=0.0003)

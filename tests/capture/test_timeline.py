@@ -1,0 +1,67 @@
+import math
+import time
+
+import torch
+from pytest import approx
+
+import cuda_stand_in
+from energy_tracking.capture.clocks import CudaClock
+from energy_tracking.capture.timeline import Timeline
+
+ONE = (1, math.nan, math.nan, math.nan)
+
+
+def timeline_on_cuda():
+    return Timeline(lambda: CudaClock(torch.cuda, 0))
+
+
+def finished_spans(timeline):
+    timeline.clock.synchronize()
+    timeline.resolve()
+    return timeline.drain().spans
+
+
+def test_spans_are_when_the_gpu_ran_the_work_and_nobody_waits_for_it(board, cuda):
+    timeline, bursts = timeline_on_cuda(), []
+    board.launch(100, 0.15)
+    for _ in range(10):
+        span = timeline.begin(0)
+        bursts.append(board.launch(100, 0.02))
+        timeline.end(span, ONE)
+    assert cuda.waits == 0
+    spans = finished_spans(timeline)
+    assert spans["end_s"] == approx([end for _, end in bursts], abs=0.001)
+    assert (spans["end_s"] - spans["host_end_s"]).max() > 0.1
+
+
+def test_a_drifting_gpu_clock_is_corrected_across_a_long_span(board, cuda, monkeypatch):
+    monkeypatch.setattr(cuda_stand_in, "CLOCK_RATE", 1.01)
+    timeline = timeline_on_cuda()
+    span = timeline.begin(0)
+    _, end_s = board.launch(100, 1.5)
+    timeline.end(span, ONE)
+    assert finished_spans(timeline)["end_s"] == approx([end_s], abs=0.002)  # uncorrected, 15 ms late
+
+
+def test_draining_makes_no_cuda_call_and_holds_back_what_is_unresolved(board, cuda):
+    timeline = timeline_on_cuda()
+    board.launch(100, 0.5)
+    timeline.end(timeline.begin(0), ONE)
+    ended_s = time.perf_counter()
+    with cuda.capture():
+        drained = timeline.drain()
+    assert len(drained.spans) == 0
+    assert drained.known_until_s < ended_s
+
+
+def test_a_pause_is_cut_out_of_an_open_span():
+    timeline = Timeline(lambda: None)
+    span = timeline.begin(7)
+    timeline.pause()
+    paused_s = time.perf_counter()
+    timeline.resume()
+    assert timeline.drain().running["start_s"] > paused_s
+    timeline.end(span, ONE)
+    (rest,) = timeline.drain().spans
+    assert (rest["task"], rest["invocations"]) == (7, 1)
+    assert rest["start_s"] > paused_s
