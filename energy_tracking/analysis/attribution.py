@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.ndimage import gaussian_filter1d
 from scipy.special import softmax
 
 from energy_tracking.analysis.data import Floats, Rows, Stamp
-from energy_tracking.analysis.powers import Powers, fit_powers
+from energy_tracking.analysis.powers import Powers, Prior, fit_powers
 from energy_tracking.analysis.states import MAX_STATES, Pieces, States
+from energy_tracking.analysis.terms import Terms
 from energy_tracking.analysis.ticks import Ticks
 
 OFFSET_STEP_S = 0.001
@@ -28,14 +30,13 @@ class Curve:
     """
 
     states: States
-    power_w: Floats
+    rate_w: Floats  # from each of the states' knots to the next
     tick_s: Floats
     tick_j: Floats
 
     def energy_j(self, time_s: Floats) -> Floats:
-        rate_w = self.power_w[self.states.state]
-        modelled_j = self.states.integral(rate_w, time_s)
-        return np.interp(modelled_j, self.states.integral(rate_w, self.tick_s), self.tick_j)
+        modelled_j = self.states.integral(self.rate_w, time_s)
+        return np.interp(modelled_j, self.states.integral(self.rate_w, self.tick_s), self.tick_j)
 
     def stamp(self, time_s: float) -> Stamp:
         return Stamp(time_s, 1000 * float(self.energy_j(np.array([time_s]))[0]))
@@ -55,8 +56,13 @@ class Attribution:
     bias_j: Floats  # the standard deviation of those that do not
 
 
-def attribute(ticks: Ticks, pieces: Pieces, start_s: float, end_s: float, offset_chances: Floats) -> Attribution:
-    """Fit to all the ticks. The errors are those of each task's energy between `start_s` and `end_s`."""
+def attribute(
+    ticks: Ticks, pieces: Pieces, start_s: float, end_s: float, offset_chances: Floats, floor_w: float
+) -> Attribution:
+    """Fit to all the ticks, with no power below `floor_w`.
+
+    The errors are those of each task's energy between `start_s` and `end_s`.
+    """
     edge_s = max(EDGE_S, 3 * ticks.period_s)
     states = States.of(pieces, ticks.time_s[0] - edge_s, ticks.time_s[-1] + edge_s, long_gap_s=2 * edge_s)
     busy_by_s = states.integral(states.busy, np.array([ticks.time_s[1:] - edge_s, ticks.time_s[:-1] + edge_s]))
@@ -64,20 +70,20 @@ def attribute(ticks: Ticks, pieces: Pieces, start_s: float, end_s: float, offset
     if not near_work.any():
         return _evenly(ticks.time_s - OFFSETS_S[_median(offset_chances)], ticks.energy_j, pieces, offset_chances)
 
-    shifted_s = ticks.time_s - OFFSETS_S[:, None]
-    seconds = _seconds_by_state(states, shifted_s)[:, near_work]
-    energy_j = np.diff(ticks.energy_j)[near_work]
-    powers = fit_powers(seconds, energy_j)
+    terms, shifted_s = Terms.of(states), ticks.time_s - OFFSETS_S[:, None]
+    seconds, counted = terms.seconds(np.array([shifted_s, shifted_s.clip(start_s, end_s)]))[:, :, near_work]
+    energy_j, prior = np.diff(ticks.energy_j)[near_work], terms.prior(floor_w, ticks.power_w[near_work])
+    powers = fit_powers(seconds, energy_j, prior)
     chances = softmax(powers.evidence + np.log(offset_chances))
     best = _median(chances)
     # However sharply the fit picks an offset, each tick is placed only so well.
     chances = gaussian_filter1d(chances, ticks.error_s / OFFSET_STEP_S)
 
-    counted = _seconds_by_state(states, shifted_s.clip(start_s, end_s))[:, near_work]
-    shares = _Shares(powers, seconds, counted, energy_j, _membership(states, pieces, start_s, end_s))
+    membership = _membership(states, pieces, start_s, end_s)[:, terms.state]
+    shares = _Shares(powers, prior, seconds, counted, energy_j, membership, terms.state == MAX_STATES - 1)
     variance_j2, bias_j = shares.errors(best, chances)
     return Attribution(
-        Curve(states, powers.power_w[best], shifted_s[best], ticks.energy_j),
+        Curve(states, terms.rate_w(powers.power_w[best]), shifted_s[best], ticks.energy_j),
         offset_chances=0.99 * chances + 0.01 * ANY_OFFSET,
         variance_j2=variance_j2,
         bias_j=bias_j,
@@ -99,17 +105,13 @@ def _median(chances: Floats) -> int:
     return int(np.searchsorted(np.cumsum(chances), 0.5))
 
 
-def _seconds_by_state(states: States, tick_s: Floats) -> Floats:
-    return np.stack([np.diff(states.seconds_in(state, tick_s)) for state in range(len(states))], axis=-1)
-
-
 def _membership(states: States, pieces: Pieces, start_s: float, end_s: float) -> Floats:
     """The share of each state's time in which each task runs: 0 or 1, but for the state that pools the rarest."""
     pieces = pieces.clipped(start_s, end_s)
     edges_s = np.array([np.r_[pieces.start_s, start_s], np.r_[pieces.end_s, end_s]])
     columns = []
     for state in range(len(states)):
-        before_s, after_s = states.seconds_in(state, edges_s)
+        before_s, after_s = states.integral((states.state == state).astype(float), edges_s)
         seconds = after_s - before_s
         columns.append(np.bincount(pieces.task, seconds[:-1]) / max(seconds[-1], 1e-12))
     return np.stack(columns, axis=1).clip(0, 1)
@@ -118,19 +120,21 @@ def _membership(states: States, pieces: Pieces, start_s: float, end_s: float) ->
 @dataclass(frozen=True)
 class _Shares:
     powers: Powers
-    seconds: Floats  # [offset, tick, state]
+    prior: Prior
+    seconds: Floats  # [offset, tick, term]
     counted: Floats  # the part of `seconds` whose errors are wanted
     energy_j: Floats  # [tick]
-    membership: Floats  # [task, state]
+    membership: Floats  # [task, term]
+    pooled: NDArray[np.bool_]  # [term]
 
     def errors(self, best: int, chances: Floats) -> tuple[Floats, Floats]:
         """Each task's variance and bias at the best offset."""
         power_w = self.powers.power_w[:, None, :]
         modelled_j = (self.seconds * power_w).sum(axis=2)
-        state_share = self.counted * power_w / modelled_j[..., None]
-        share = state_share[best] @ self.membership.T  # [tick, task]
+        term_share = self.counted * power_w / modelled_j[..., None]
+        share = term_share[best] @ self.membership.T  # [tick, task]
 
-        by_offset_j = (self.energy_j @ state_share) @ self.membership.T
+        by_offset_j = (self.energy_j @ term_share) @ self.membership.T
         offset_j2 = chances @ (by_offset_j - by_offset_j[best]) ** 2
 
         scatter_j = self.powers.scatter_j[best]
@@ -142,7 +146,7 @@ class _Shares:
         pull = j_per_w @ self.powers.covariance_w2[best]
         fit_j2 = (pull * j_per_w).sum(axis=1)
         # The part of that which is the prior's guess recurs in every block, and so does a pooled state's.
-        guess_j2 = (pull**2).sum(axis=1) / self.powers.prior_error_w**2
-        pooled_s = self.membership[:, MAX_STATES - 1 :] @ self.counted[best].sum(axis=0)[MAX_STATES - 1 :]
-        bias_j = np.sqrt(offset_j2 + guess_j2 + (pooled_s * self.powers.prior_error_w) ** 2)
+        guess_j2 = ((pull / self.prior.error_w) ** 2).sum(axis=1)
+        pooled_j = self.membership @ (self.pooled * self.counted[best].sum(axis=0) * self.prior.error_w)
+        bias_j = np.sqrt(offset_j2 + guess_j2 + pooled_j**2)
         return noise_j2 + unexplained_j2.clip(0) + (fit_j2 - guess_j2).clip(0), bias_j

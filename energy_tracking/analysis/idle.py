@@ -36,7 +36,7 @@ def measure_idle(stamps: Rows, telemetry: Rows, start_s: float, end_s: float, se
     fitted = fit_ticks(between(stamps, start_s - CONTEXT_S, end_s + CONTEXT_S))
     if fitted is None or len((ticks := fitted.between(start_s, end_s)).time_s) < 2:
         return None
-    power_w = np.diff(ticks.energy_j) / np.diff(ticks.time_s)
+    power_w = ticks.power_w
     if power_w.min() <= 0:  # the counter was reset
         return None
     window = Window(*(Stamp(float(ticks.time_s[at]), float(1000 * ticks.energy_j[at])) for at in (0, -1)))

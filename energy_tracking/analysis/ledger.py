@@ -20,6 +20,7 @@ from energy_tracking.analysis.ticks import fit_ticks
 
 BLOCK_S = 10.0
 CONTEXT_S = 3.0  # with the block, about as long as one period and phase hold on a real board
+FLOOR_SHARE = 0.98  # of the least power seen so far, below which no state is fitted
 NO_SPANS: Rows = np.empty(0, SPAN)
 
 
@@ -58,11 +59,13 @@ class Charges:
 
 
 class Ledger:
-    def __init__(self, opened_s: float, block_s: float = BLOCK_S) -> None:
+    def __init__(self, opened_s: float, idle_w: float | None = None, block_s: float = BLOCK_S) -> None:
         self.tasks: defaultdict[int, Totals] = defaultdict(Totals)
         self.total_j = 0.0  # from the first span's start to the last one's end, gaps included
         self.flags: quality.Flags = {}
         self.period_s: float | None = None
+        self.idle_w = idle_w  # as known at the opening
+        self._least_w = idle_w or math.inf
         self._block_s, self._settled_s = block_s, opened_s
         self._stamps: list[Rows] = [np.empty(0, STAMP)]
         self._spans: list[Rows] = [NO_SPANS]
@@ -91,7 +94,10 @@ class Ledger:
         self._stamps = [between(stamps, end_s - CONTEXT_S, math.inf)]
         self._spans = [spans[spans["end_s"] >= end_s - CONTEXT_S]]
 
-        pieces = Pieces.of(np.concatenate([spans[spans["start_s"] <= end_s + CONTEXT_S], running]))
+        # The fit looks no further than its context, however much more is known by now.
+        spans = np.concatenate([rows[rows["start_s"] <= end_s + CONTEXT_S] for rows in (spans, running)])
+        spans["end_s"][spans["end_s"] > end_s + CONTEXT_S] = math.inf
+        pieces = Pieces.of(spans)
         ended = (pieces.spans["end_s"] > start_s) & (pieces.spans["end_s"] <= end_s)
         busy_s = pieces.clipped(start_s, end_s).duration_s
         for task, rows in by_task(pieces.task).items():
@@ -123,7 +129,8 @@ class Ledger:
             return unshared(stamps, pieces, self._offset_chances)  # a night's pause is caught up in seconds
         if (ticks := fit_ticks(stamps)) is None:
             return None
-        fit = attribute(ticks, pieces, start_s, end_s, self._offset_chances)
+        self._least_w = min(self._least_w, float(ticks.power_w.min()))
+        fit = attribute(ticks, pieces, start_s, end_s, self._offset_chances, FLOOR_SHARE * self._least_w)
         self._offset_chances, self.period_s = fit.offset_chances, ticks.period_s
         return fit
 

@@ -82,7 +82,3 @@ class States:
     def integral(self, rate: Floats, time_s: Floats) -> Floats:
         """The running integral, at those times, of something that has one rate from each knot to the next."""
         return np.interp(time_s, self.knot_s, np.r_[0, np.cumsum(rate * np.diff(self.knot_s))])
-
-    def seconds_in(self, state: int, time_s: Floats) -> Floats:
-        """The time spent in a state up to each of those times."""
-        return self.integral((self.state == state).astype(np.float64), time_s)

@@ -33,6 +33,10 @@ class Ticks:
     period_s: float
     error_s: float  # the standard deviation of a tick's placement
 
+    @property
+    def power_w(self) -> Floats:
+        return np.diff(self.energy_j) / np.diff(self.time_s)
+
     def between(self, start_s: float, end_s: float) -> Ticks:
         inside = (self.time_s >= start_s) & (self.time_s <= end_s)
         return Ticks(self.time_s[inside], self.energy_j[inside], self.period_s, self.error_s)

@@ -78,7 +78,7 @@ class Measurement:
     def open(self, meters: Sequence[Meter], idles: Idles) -> None:
         self._refreshed_s = now_s = time.perf_counter()
         for meter in meters:
-            meter.open(now_s, idles.get(meter.sensor) if meter.sensor else None)
+            meter.open(now_s, idles.get(meter.sensor) if meter.sensor else None, self.plan)
 
     def pause(self) -> None:
         with self._gate.lock:

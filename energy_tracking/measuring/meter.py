@@ -66,9 +66,10 @@ class Meter:
     def is_open(self) -> bool:
         return self._pair is not None
 
-    def open(self, now_s: float, idle: Idle | None) -> None:
+    def open(self, now_s: float, idle: Idle | None, plan: IdlePlan) -> None:
+        ledger = Ledger(now_s, idle.window.average_power_w if idle else plan.idle_w)
         feed = self.sampler.feed() if self.sampler else None
-        self._pair = _Pair(now_s, idle, feed, Ledger(now_s), TracePart(uuid.uuid4().hex))
+        self._pair = _Pair(now_s, idle, feed, ledger, TracePart(uuid.uuid4().hex))
 
     def collect(self, drained: Drained, closed_s: float | None = None) -> Harvest:
         pair = self._pair
@@ -105,6 +106,7 @@ class Meter:
             idle_before=pair.idle_before,
             idle_after=idle,
             given_idle_w=plan.idle_w,
+            opening_idle_w=pair.ledger.idle_w,
             tick_period_s=pair.ledger.period_s,
             total_j=pair.ledger.total_j,
             tasks={names[task]: replace(totals) for task, totals in pair.ledger.tasks.items()},

@@ -34,6 +34,7 @@ class Segment:
     idle_before: Idle | None
     idle_after: Idle | None
     given_idle_w: float | None
+    opening_idle_w: float | None  # as the ledger knew it, which recomputing from the trace needs
     tick_period_s: float | None
     total_j: float
     tasks: dict[str, Totals]

@@ -27,7 +27,7 @@ def segment(tasks=None, uuid="GPU-a", **changes):
     tasks = tasks or {"step": STEPS}
     usual = Segment(
         id="s", pair_id="p", device=DeviceInfo(uuid, "counter", "A100"), clock="cuda", opened_s=0, closed_s=16,
-        idle_before=idle(60), idle_after=idle(60), given_idle_w=None, tick_period_s=0.1,
+        idle_before=idle(60), idle_after=idle(60), given_idle_w=None, opening_idle_w=60, tick_period_s=0.1,
         total_j=sum(totals.energy_j for totals in tasks.values()), tasks=tasks, checks={}, flags={}, scope=None,
         trial=None, environment=environment.describe(),
     )  # fmt: skip

@@ -72,7 +72,7 @@ def test_the_trace_is_enough_to_recompute_a_segment(store):
     flush()
     (segment,) = [json.loads(path.read_text()) for path in (store.artifacts() / "segments").iterdir()]
     (trace,) = [np.load(path) for path in (store.artifacts() / "trace").iterdir()]
-    ledger = Ledger(segment["opened_s"])
+    ledger = Ledger(segment["opened_s"], segment["opening_idle_w"])
     ledger.add(trace["stamps"], trace["spans"])
     ledger.close(segment["closed_s"])
     assert list(trace["tasks"]) == ["step"]
@@ -132,7 +132,7 @@ def test_later_flushes_add_to_the_same_run(store):
 
 def test_figures_are_refreshed_while_the_run_lasts(store, monkeypatch):
     monkeypatch.setattr(measurement, "REFRESH_S", 0)
-    monkeypatch.setattr(Ledger.__init__, "__defaults__", (0.5,))
+    monkeypatch.setattr(Ledger.__init__, "__defaults__", (None, 0.5))
     step, deadline_s = tracked(), time.perf_counter() + 60
     with mlflow.start_run():
         while "energy/task_mj" not in store.only_run().data.metrics and time.perf_counter() < deadline_s:

@@ -1,0 +1,58 @@
+"""The model of the board's power: one term or two for each state.
+
+Every state draws a power for as long as it lasts. A task may also cost a fixed energy each time that it runs, however
+long the host holds it up. Without a term for that, the energy of a host-bound step would go to the gap after it, whose
+total time tells the number of steps in a tick better than the steps' own time does.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from energy_tracking.analysis.data import Floats, Indices
+from energy_tracking.analysis.powers import Prior
+from energy_tracking.analysis.states import States
+
+# The prior's standard deviations, as multiples of the highest power that any tick shows.
+TASK_SPREAD = 3.0  # a short task can draw far more than the tick around it
+GAP_SPREAD = 0.5  # of the power above the floor: most gaps hold no work, and some hold untracked work
+
+
+@dataclass(frozen=True)
+class Terms:
+    """The terms by time come first, in the states' order. Those by occurrence follow."""
+
+    states: States
+    state: Indices  # of each term
+    works: Floats  # 1 for a state in which a task runs, else 0
+    spread: Floats  # from each knot to the next: its state's mean length over its own
+
+    @classmethod
+    def of(cls, states: States) -> Terms:
+        length_s, occurrences = np.diff(states.knot_s), np.bincount(states.state)
+        works = np.bincount(states.state, states.busy).clip(max=1)
+        state = np.r_[np.arange(len(states)), np.flatnonzero((works > 0) & (occurrences > 1))]
+        mean_length_s = np.bincount(states.state, length_s) / occurrences
+        return cls(states, state, works, mean_length_s[states.state] / length_s)
+
+    def seconds(self, tick_s: Floats) -> Floats:
+        """How much of each term lies between each of those ticks and the next. The terms are the last axis."""
+        rates = (self.rate_w(one) for one in np.eye(len(self.state)))
+        return np.stack([np.diff(self.states.integral(rate, tick_s)) for rate in rates], axis=-1)
+
+    def rate_w(self, power_w: Floats) -> Floats:
+        """The board's power from each knot to the next, given each term's."""
+        count = len(self.states)
+        by_occurrence_w = np.bincount(self.state[count:], power_w[count:], minlength=count)
+        return np.asarray(power_w[self.states.state] + by_occurrence_w[self.states.state] * self.spread)
+
+    def prior(self, floor_w: float, tick_w: Floats) -> Prior:
+        by_time, works = np.arange(len(self.state)) < len(self.states), self.works[self.state] > 0
+        gap_w = GAP_SPREAD * max(tick_w.max() - floor_w, tick_w.max() / 3)
+        return Prior(
+            least_w=floor_w * by_time,
+            likely_w=np.where(works, tick_w.mean(), floor_w) * by_time,
+            error_w=np.where(works, TASK_SPREAD * tick_w.max(), gap_w),
+        )
