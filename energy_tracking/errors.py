@@ -33,7 +33,7 @@ def warn_once(message: str, key: object = None) -> None:
         return
     _warned.add(key)
     try:
-        warnings.warn(message, EnergyWarning, stacklevel=2)
+        warnings.warn_explicit(message, EnergyWarning, "energy_tracking", 0)  # no line of source would help the reader
     except EnergyWarning:  # `-W error` must not turn a doubt into a crashed job
         logging.getLogger("energy_tracking").warning(message)
 

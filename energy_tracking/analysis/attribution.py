@@ -2,50 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.ndimage import gaussian_filter1d
-from scipy.special import softmax
+from scipy.special import logsumexp, softmax
 
-from energy_tracking.analysis.data import Floats, Rows, Stamp
+from energy_tracking.analysis.curve import Curve
+from energy_tracking.analysis.data import Floats, Mask, Rows
 from energy_tracking.analysis.powers import Powers, Prior, fit_powers
 from energy_tracking.analysis.states import MAX_STATES, Pieces, States
-from energy_tracking.analysis.terms import Terms
+from energy_tracking.analysis.terms import Terms, with_empty
 from energy_tracking.analysis.ticks import Ticks
 
 OFFSET_STEP_S = 0.001
 OFFSETS_S = OFFSET_STEP_S * np.arange(-30, 31)  # how late a tick may show the work in it
 ANY_OFFSET = np.full(len(OFFSETS_S), 1 / len(OFFSETS_S))
 EDGE_S = 0.4  # how much of a long gap, at either end, shows the power next to a task
+DECISIVE = 0.7  # log likelihood a tick: what halving the scatter gains
 MAX_SENSOR_NOISE = 0.01  # of a tick's energy; scatter beyond it is the work varying
-
-
-@dataclass(frozen=True)
-class Curve:
-    """The counter as it would read if it moved continuously.
-
-    It passes through every tick, so energy is conserved exactly. Between ticks it rises with the fitted powers.
-    """
-
-    states: States
-    rate_w: Floats  # from each of the states' knots to the next
-    tick_s: Floats
-    tick_j: Floats
-
-    def energy_j(self, time_s: Floats) -> Floats:
-        modelled_j = self.states.integral(self.rate_w, time_s)
-        return np.interp(modelled_j, self.states.integral(self.rate_w, self.tick_s), self.tick_j)
-
-    def stamp(self, time_s: float) -> Stamp:
-        return Stamp(time_s, 1000 * float(self.energy_j(np.array([time_s]))[0]))
-
-    def continuing(self, start: Stamp) -> Curve:
-        """The curve from where an earlier one stopped, so that no joule falls between the two."""
-        later = (self.tick_s > start.time_s) & (self.tick_j >= start.energy_mj / 1000)
-        tick_s, tick_j = np.r_[start.time_s, self.tick_s[later]], np.r_[start.energy_mj / 1000, self.tick_j[later]]
-        return replace(self, tick_s=tick_s, tick_j=tick_j)
 
 
 @dataclass(frozen=True)
@@ -73,20 +49,22 @@ def attribute(
     terms, shifted_s = Terms.of(states), ticks.time_s - OFFSETS_S[:, None]
     seconds, counted = terms.seconds(np.array([shifted_s, shifted_s.clip(start_s, end_s)]))[:, :, near_work]
     energy_j, prior = np.diff(ticks.energy_j)[near_work], terms.prior(floor_w, ticks.power_w[near_work])
-    powers = fit_powers(seconds, energy_j, prior)
-    chances = softmax(powers.evidence + np.log(offset_chances))
-    best = _median(chances)
-    # However sharply the fit picks an offset, each tick is placed only so well.
-    chances = gaussian_filter1d(chances, ticks.error_s / OFFSET_STEP_S)
-
     membership = _membership(states, pieces, start_s, end_s)[:, terms.state]
-    shares = _Shares(powers, prior, seconds, counted, energy_j, membership, terms.state == MAX_STATES - 1)
-    variance_j2, bias_j = shares.errors(best, chances)
+    problem = _Problem(seconds, counted, energy_j, membership, terms.state == MAX_STATES - 1)
+
+    fit = free = problem.fit(prior, offset_chances, ticks.error_s)
+    if (gaps := terms.brief_gaps(ticks.period_s)).any():
+        # Power varies within a real step, and at a wrong offset a gap can pass for the step's busiest part. So gaps are
+        # taken to be empty unless work in them explains the ticks far better, and the doubt goes into the margin.
+        empty = problem.fit(with_empty(gaps, prior), offset_chances, ticks.error_s)
+        ticks_with_gaps = np.count_nonzero(seconds[free.best][:, gaps].any(axis=1))
+        fit = free if free.evidence - empty.evidence > DECISIVE * ticks_with_gaps else empty
+    variance_j2, bias_j = problem.errors(free)
     return Attribution(
-        Curve(states, terms.rate_w(powers.power_w[best]), shifted_s[best], ticks.energy_j),
-        offset_chances=0.99 * chances + 0.01 * ANY_OFFSET,
+        Curve(states, terms.rate_w(fit.powers.power_w[fit.best]), shifted_s[fit.best], ticks.energy_j),
+        offset_chances=0.99 * fit.chances + 0.01 * ANY_OFFSET,
         variance_j2=variance_j2,
-        bias_j=bias_j,
+        bias_j=np.hypot(bias_j, (problem.task_j(fit)[fit.best] - problem.task_j(free)[free.best]) / 2),
     )
 
 
@@ -117,36 +95,56 @@ def _membership(states: States, pieces: Pieces, start_s: float, end_s: float) ->
     return np.stack(columns, axis=1).clip(0, 1)
 
 
-@dataclass(frozen=True)
-class _Shares:
-    powers: Powers
+class _Fit(NamedTuple):
     prior: Prior
+    powers: Powers
+    evidence: float
+    chances: Floats  # of each offset
+    best: int  # the offset
+
+
+@dataclass(frozen=True)
+class _Problem:
     seconds: Floats  # [offset, tick, term]
     counted: Floats  # the part of `seconds` whose errors are wanted
     energy_j: Floats  # [tick]
     membership: Floats  # [task, term]
-    pooled: NDArray[np.bool_]  # [term]
+    pooled: Mask  # [term]
 
-    def errors(self, best: int, chances: Floats) -> tuple[Floats, Floats]:
-        """Each task's variance and bias at the best offset."""
-        power_w = self.powers.power_w[:, None, :]
-        modelled_j = (self.seconds * power_w).sum(axis=2)
-        term_share = self.counted * power_w / modelled_j[..., None]
-        share = term_share[best] @ self.membership.T  # [tick, task]
+    def fit(self, prior: Prior, offset_chances: Floats, placement_s: float) -> _Fit:
+        powers = fit_powers(self.seconds, self.energy_j, prior)
+        evidence = powers.evidence + np.log(offset_chances)
+        chances = softmax(evidence)
+        # However sharply the fit picks an offset, each tick is placed only so well.
+        blurred = gaussian_filter1d(chances, placement_s / OFFSET_STEP_S)
+        return _Fit(prior, powers, float(logsumexp(evidence)), blurred, _median(chances))
 
-        by_offset_j = (self.energy_j @ term_share) @ self.membership.T
-        offset_j2 = chances @ (by_offset_j - by_offset_j[best]) ** 2
+    def task_j(self, fit: _Fit) -> Floats:
+        """Each task's energy, at each offset."""
+        return np.asarray(self.energy_j @ self._term_shares(fit) @ self.membership.T)
 
-        scatter_j = self.powers.scatter_j[best]
+    def errors(self, fit: _Fit) -> tuple[Floats, Floats]:
+        """Each task's variance and bias."""
+        seconds, counted_s = self.seconds[fit.best], self.counted[fit.best].sum(axis=0)
+        share = self._term_shares(fit)[fit.best] @ self.membership.T  # [tick, task]
+        task_j = self.task_j(fit)
+        offset_j2 = fit.chances @ (task_j - task_j[fit.best]) ** 2
+
+        scatter_j = fit.powers.scatter_j[fit.best]
         noise_j2 = np.minimum(scatter_j, MAX_SENSOR_NOISE * self.energy_j) ** 2 @ share**2
         # What the fit leaves unexplained in a shared tick could be any sharer's.
-        unexplained_j2 = np.maximum(scatter_j, np.abs(self.energy_j - modelled_j[best])) ** 2 @ (share * (1 - share))
+        unexplained_j = np.maximum(scatter_j, np.abs(self.energy_j - seconds @ fit.powers.power_w[fit.best]))
+        unexplained_j2 = unexplained_j**2 @ (share * (1 - share))
 
-        j_per_w = self.membership * self.counted[best].sum(axis=0) - share.T @ self.seconds[best]
-        pull = j_per_w @ self.powers.covariance_w2[best]
+        j_per_w = self.membership * counted_s - share.T @ seconds
+        pull = j_per_w @ fit.powers.covariance_w2[fit.best]
         fit_j2 = (pull * j_per_w).sum(axis=1)
         # The part of that which is the prior's guess recurs in every block, and so does a pooled state's.
-        guess_j2 = ((pull / self.prior.error_w) ** 2).sum(axis=1)
-        pooled_j = self.membership @ (self.pooled * self.counted[best].sum(axis=0) * self.prior.error_w)
-        bias_j = np.sqrt(offset_j2 + guess_j2 + pooled_j**2)
-        return noise_j2 + unexplained_j2.clip(0) + (fit_j2 - guess_j2).clip(0), bias_j
+        guess_j2 = ((pull / fit.prior.error_w) ** 2).sum(axis=1)
+        pooled_j = self.membership @ (self.pooled * counted_s * fit.prior.error_w)
+        variance_j2 = noise_j2 + unexplained_j2.clip(0) + (fit_j2 - guess_j2).clip(0)
+        return variance_j2, np.sqrt(offset_j2 + guess_j2 + pooled_j**2)
+
+    def _term_shares(self, fit: _Fit) -> Floats:
+        power_w = fit.powers.power_w[:, None, :]
+        return np.asarray(self.counted * power_w / (self.seconds * power_w).sum(axis=2, keepdims=True))

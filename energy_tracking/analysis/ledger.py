@@ -13,7 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from energy_tracking.analysis import quality
-from energy_tracking.analysis.attribution import ANY_OFFSET, Attribution, Curve, attribute, unshared
+from energy_tracking.analysis.attribution import ANY_OFFSET, Attribution, attribute, unshared
+from energy_tracking.analysis.curve import Curve
 from energy_tracking.analysis.data import SPAN, STAMP, Floats, Rows, Stamp, between
 from energy_tracking.analysis.states import Pieces, by_task
 from energy_tracking.analysis.ticks import fit_ticks

@@ -7,17 +7,18 @@ total time tells the number of steps in a tick better than the steps' own time d
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from energy_tracking.analysis.data import Floats, Indices
+from energy_tracking.analysis.data import Floats, Indices, Mask
 from energy_tracking.analysis.powers import Prior
 from energy_tracking.analysis.states import States
 
 # The prior's standard deviations, as multiples of the highest power that any tick shows.
 TASK_SPREAD = 3.0  # a short task can draw far more than the tick around it
 GAP_SPREAD = 0.5  # of the power above the floor: most gaps hold no work, and some hold untracked work
+EMPTY_GAP_SPREAD = 0.15  # of the floor: about what raised clocks add to it
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Terms:
     states: States
     state: Indices  # of each term
     works: Floats  # 1 for a state in which a task runs, else 0
+    length_s: Floats  # each state's mean, from knot to knot
     spread: Floats  # from each knot to the next: its state's mean length over its own
 
     @classmethod
@@ -35,7 +37,7 @@ class Terms:
         works = np.bincount(states.state, states.busy).clip(max=1)
         state = np.r_[np.arange(len(states)), np.flatnonzero((works > 0) & (occurrences > 1))]
         mean_length_s = np.bincount(states.state, length_s) / occurrences
-        return cls(states, state, works, mean_length_s[states.state] / length_s)
+        return cls(states, state, works, mean_length_s, mean_length_s[states.state] / length_s)
 
     def seconds(self, tick_s: Floats) -> Floats:
         """How much of each term lies between each of those ticks and the next. The terms are the last axis."""
@@ -52,7 +54,17 @@ class Terms:
         by_time, works = np.arange(len(self.state)) < len(self.states), self.works[self.state] > 0
         gap_w = GAP_SPREAD * max(tick_w.max() - floor_w, tick_w.max() / 3)
         return Prior(
-            least_w=floor_w * by_time,
+            least_w=np.where(by_time, floor_w, 0.0),
             likely_w=np.where(works, tick_w.mean(), floor_w) * by_time,
             error_w=np.where(works, TASK_SPREAD * tick_w.max(), gap_w),
         )
+
+    def brief_gaps(self, period_s: float) -> Mask:
+        """The terms of gaps too short to fill a tick, whose power can only be inferred."""
+        return np.asarray(((self.works == 0) & (self.length_s < period_s))[self.state])
+
+
+def with_empty(gaps: Mask, prior: Prior) -> Prior:
+    """The prior under which those gaps hold no work."""
+    error_w = EMPTY_GAP_SPREAD * prior.least_w
+    return replace(prior, likely_w=prior.likely_w + gaps * error_w, error_w=np.where(gaps, error_w, prior.error_w))

@@ -50,6 +50,31 @@ def test_a_stall_inside_one_task_does_not_shift_energy_to_its_neighbour():
     assert trace.ledger().tasks[1].energy_j == approx(trace.true_task_j()[1], rel=0.005)
 
 
+@pytest.mark.parametrize("gap_s", [(0.00005, 0.0001), (0.002, 0.002), (0.001, 0.003)])
+@pytest.mark.parametrize("work_first", [True, False])
+def test_a_host_bound_step_keeps_its_energy_from_the_gap_after_it(gap_s, work_first):
+    trace = Trace()
+    while (started_s := trace.now_s) < 18:
+        held_up_s = trace.chance.uniform(0, 0.01)
+        trace.pause(0 if work_first else held_up_s).run(None, 200, 0.01).pause(held_up_s if work_first else 0)
+        trace.rows.append(span(0, started_s, trace.now_s))
+        trace.pause(trace.chance.uniform(*gap_s))
+    step, true_j = trace.ledger().tasks[0], trace.true_task_j()[0]
+    assert step.energy_j == approx(true_j, rel=0.02)
+    assert abs(step.energy_j - true_j) < margin_j(step)
+
+
+def test_host_bound_tasks_in_turn_are_within_their_margins():
+    trace = Trace()
+    while trace.now_s < 18:
+        for task, (watts, seconds) in enumerate([(250, 0.012), (80, 0.005)]):
+            slowdown = trace.chance.uniform(1, 2)
+            trace.run(task, watts / slowdown, seconds * slowdown)
+    tasks, truth = trace.ledger().tasks, trace.true_task_j()
+    assert tasks[0].energy_j == approx(truth[0], rel=0.03)
+    assert abs(tasks[1].energy_j - truth[1]) < margin_j(tasks[1])
+
+
 def test_a_nested_task_is_in_its_parent_and_once_in_the_total():
     trace = Trace().cycle(TWO_TASKS, 12)
     truth = trace.true_task_j()
