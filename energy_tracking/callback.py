@@ -15,6 +15,7 @@ from typing_extensions import override
 from energy_tracking import session
 from energy_tracking.devices.selection import Target
 from energy_tracking.errors import absorb, warn_once
+from energy_tracking.measuring.boards import check_sensors
 from energy_tracking.measuring.run import Run
 from energy_tracking.measuring.task import Task
 from energy_tracking.options import (
@@ -197,7 +198,8 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         options = replace(self._options, state=module if self._options.state is None else self._options.state)
         if trainer.fast_dev_run:  # a smoke test, which should not wait
             options = replace(options, idle=replace(options.idle, idle_s=0))
-        session.check_sensors(targets := self._targets(trainer), options.strict)
+        targets = self._targets(trainer)
+        check_sensors(targets, options.strict)
         return Task(
             name,
             options,

@@ -92,7 +92,14 @@ def track_energy(
 def flush() -> Record:
     """Measure the closing idle, log the figures, and return the record of the run that was used last."""
     flags = _warn_of_compiled()
-    return current.flush(flags=flags) if (current := session.existing()) else merge([])
+    try:
+        runs = current.flush(flags=flags) if (current := session.existing()) else []
+    except Exception as error:
+        absorb(error, "flushing")
+        runs = []
+    for run in runs:
+        run.enforce_strict()
+    return runs[-1].record if runs else merge([])
 
 
 class Tracking:

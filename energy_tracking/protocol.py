@@ -14,6 +14,7 @@ from energy_tracking.analysis.series import Point
 from energy_tracking.devices import cuda
 from energy_tracking.devices.selection import Target
 from energy_tracking.errors import MeasurementError, RepeatError, warn_once
+from energy_tracking.measuring.boards import check_sensors
 from energy_tracking.measuring.run import Run
 from energy_tracking.measuring.subject import Subject
 from energy_tracking.measuring.task import Task
@@ -76,7 +77,7 @@ def measure(
 
     subject.repeat(1)  # the warm-up, which also starts CUDA if the task uses it
     subject.targets = targets = current.boards.select(options.devices)
-    session.check_sensors(targets, strict)
+    check_sensors(targets, strict)
     before = subject.outputs()
     calibration_s = subject.calibrate()
     repeats = max(1, math.ceil(target_seconds / calibration_s))

@@ -11,12 +11,11 @@ import threading
 import time
 from collections.abc import Hashable, Sequence
 
-from energy_tracking.analysis.quality import Flags, flag
+from energy_tracking.analysis.quality import Flags
 from energy_tracking.capture.timeline import Tally
 from energy_tracking.devices import cuda
-from energy_tracking.devices.selection import Target
-from energy_tracking.errors import MeasurementError, absorb, warn_once
-from energy_tracking.measuring.boards import Boards
+from energy_tracking.errors import absorb, warn_once
+from energy_tracking.measuring.boards import Boards, check_sensors
 from energy_tracking.measuring.calls import Call, Probe
 from energy_tracking.measuring.measurement import Measurement
 from energy_tracking.measuring.pairing import Pairing
@@ -24,7 +23,6 @@ from energy_tracking.measuring.run import Run
 from energy_tracking.measuring.runs import Runs
 from energy_tracking.measuring.task import Task
 from energy_tracking.provenance import environment
-from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.segment import Segment
 from energy_tracking.trackers import mlflow_runs
 from energy_tracking.trackers.writer import Writer
@@ -107,8 +105,8 @@ class Session:
                 run.conclude(failed, table)
         self._wait_for_trackers([run])
 
-    def flush(self, failed: bool = False, flags: Flags | None = None, enforce_strict: bool = True) -> Record:
-        """Finish every run. The record is that of the one used last."""
+    def flush(self, failed: bool = False, flags: Flags | None = None) -> list[Run]:
+        """Finish every run, and return them, with the one used latest last."""
         with self._lock:
             self._decide()
             for measurement in self._decided():
@@ -117,9 +115,7 @@ class Session:
                 self._close(self._decided(), failed)
             self._conclude(runs := list(self._used), failed)
         self._wait_for_trackers(runs)
-        for run in runs if enforce_strict else ():
-            run.enforce_strict()
-        return runs[-1].record if runs else merge([])
+        return runs
 
     def enter_stage(self, run: Run | None) -> None:
         self.runs.stage = run
@@ -205,16 +201,6 @@ class Session:
             measurement.collect()
 
 
-def check_sensors(targets: Sequence[Target], strict: bool) -> None:
-    for cause in filter(None, (target.no_sensor for target in targets)):
-        if strict:
-            raise MeasurementError(
-                f"No GPU energy can be measured: {cause}. Pass strict=False to go on with times only, or "
-                'devices="simulated" to try the package.'
-            )
-        warn_once(flag("no_sensor", cause=cause)["no_sensor"])
-
-
 _current: Session | None = None
 _creating = threading.Lock()
 
@@ -235,7 +221,7 @@ def _flush_at_exit() -> None:
     if _current is not None:
         crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")  # a prompt outlives its errors
         try:
-            _current.flush(failed=crashed, enforce_strict=False)
+            _current.flush(failed=crashed)
         except Exception as error:
             absorb(error, "logging at exit")
 

@@ -1,4 +1,5 @@
 import pickle
+import signal
 import time
 from collections import defaultdict
 
@@ -215,6 +216,15 @@ def test_after_an_exception_nothing_waits_and_the_figures_are_flagged(board, cud
         approx(4000, rel=0.04),
     )
     assert capsys.readouterr().err.count("waiting") == 1
+
+
+def test_ctrl_c_in_the_opening_wait_stops_the_job_and_ends_its_run(store, monkeypatch):
+    monkeypatch.setattr("energy_tracking.measuring.idling.sleep_until", lambda _: signal.raise_signal(signal.SIGINT))
+    trainer, handler = make_trainer(EnergyCallback(devices="simulated")), signal.getsignal(signal.SIGINT)
+    with pytest.raises(SystemExit):
+        trainer.fit(make_model(), batches(3))
+    signal.signal(signal.SIGINT, handler)  # Lightning leaves it ignored
+    assert (trainer.global_step, store.only_run().info.status) == (0, "FAILED")
 
 
 def test_a_test_that_changes_the_state_is_reported_and_raises_only_when_strict():

@@ -12,7 +12,7 @@ from energy_tracking.analysis.idle import Idle
 Flags: TypeAlias = dict[str, str]  # a flag's name, and its message
 
 FROZEN_S = 2.0
-MAX_DISAGREEMENT = 0.15  # healthy boards are within 4%
+MAX_DISAGREEMENT = 0.1  # healthy boards are within 4%
 
 MESSAGES = {
     "no_sensor": "No GPU energy is measured: {cause}. Times, hashes and tags are still recorded. To try the package "

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
+from energy_tracking.analysis.quality import flag
 from energy_tracking.capture.sampler import Sampler
 from energy_tracking.devices import cuda, nvml, selection
 from energy_tracking.devices.base import Device, DeviceError
 from energy_tracking.devices.selection import Target
 from energy_tracking.devices.simulated import SimulatedDevice
+from energy_tracking.errors import MeasurementError, warn_once
 
 DRIVER_START_S = 15.0  # without persistence mode, it takes a second or so a board
 FIRST_READ_S = 2.0
@@ -59,3 +62,13 @@ def _open_into(opened: Future[selection.Boards]) -> None:
         opened.set_result(nvml.open_boards())
     except Exception as error:
         opened.set_exception(error)
+
+
+def check_sensors(targets: Sequence[Target], strict: bool) -> None:
+    for cause in filter(None, (target.no_sensor for target in targets)):
+        if strict:
+            raise MeasurementError(
+                f"No GPU energy can be measured: {cause}. Pass strict=False to go on with times only, or "
+                'devices="simulated" to try the package.'
+            )
+        warn_once(flag("no_sensor", cause=cause)["no_sensor"])

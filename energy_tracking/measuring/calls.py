@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from energy_tracking.capture.timeline import OpenSpan, Tally, Timeline
 
@@ -11,7 +11,8 @@ from energy_tracking.capture.timeline import OpenSpan, Tally, Timeline
 class Gate:
     """Guards one measurement's timelines. Moving `turn` on sends the next call of each task back to the session."""
 
-    def __init__(self) -> None:
+    def __init__(self, after_first_call: Callable[[], None]) -> None:
+        self.after_first_call: Callable[[], None] | None = after_first_call
         self.lock = threading.RLock()  # re-entrant, as the collector can finish a tracked generator at any point
         self.turn = 0
 
@@ -40,9 +41,13 @@ class Call:
         self._gate, self._spans = gate, spans
 
     def end(self, tally: Tally) -> None:
-        with self._gate.lock:
+        gate = self._gate
+        with gate.lock:
             for timeline, span in self._spans:
                 timeline.end(span, tally)
+            if notify := gate.after_first_call:
+                gate.after_first_call = None
+                notify()
 
     def lap(self, tally: Tally) -> None:
         with self._gate.lock:

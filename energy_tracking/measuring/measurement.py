@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 from energy_tracking.analysis.quality import Flags, flag
 from energy_tracking.capture.sampler import Sampler
@@ -36,7 +38,8 @@ class Measurement:
         self.flags: Flags = {}
         self.trial: int | None = None
         self.created_s = self._refreshed_s = time.perf_counter()
-        self._gate = Gate()
+        self._gate = Gate(self._describe)
+        self._environment: dict[str, Any] | None = None
         self._meters: dict[object, Meter] = {}
         self._tasks: dict[str, Task] = {}  # a task's number is its place here
         self._checks: dict[str, Checks] = {}
@@ -78,27 +81,26 @@ class Measurement:
     def open(self, meters: Sequence[Meter], idles: Idles) -> None:
         self._refreshed_s = now_s = time.perf_counter()
         for meter in meters:
-            meter.open(now_s, idles.get(meter.sensor) if meter.sensor else None, self.plan)
+            meter.open(now_s, idles, self.plan)
 
     def pause(self) -> None:
         with self._gate.lock:
             self._gate.turn += 1
             for meter in self.meters:
-                try:
+                with _cuda_errors_absorbed():
                     meter.timeline.pause()
-                except Exception as error:  # such as a CUDA error, after which the figures so far are still wanted
-                    absorb(error, "timing the GPU")
 
     def resume(self) -> None:
         with self._gate.lock:
             for meter in self.meters:
-                meter.timeline.resume()
+                with _cuda_errors_absorbed():
+                    meter.timeline.resume()
 
     def finish_work(self, failed: bool) -> None:
         """Learn the time of every span. A failed job's GPU may never finish, so it is only polled."""
         deadline_s = time.perf_counter() + BACKLOG_S
         for timeline in (meter.timeline for meter in self.meters):
-            try:
+            with _cuda_errors_absorbed():
                 if not failed:
                     timeline.clock.synchronize()
                 while True:
@@ -107,8 +109,6 @@ class Measurement:
                     if timeline.clock.unresolved_since_s == math.inf or time.perf_counter() > deadline_s:
                         break
                     time.sleep(0.01)
-            except Exception as error:
-                absorb(error, "timing the GPU")
 
     def hash_states(self) -> bool:
         """Whether there was any to hash."""
@@ -161,20 +161,31 @@ class Measurement:
                 self._tasks[name].checks, state_before=hashed.state_before, state_after=hashed.state_after
             )
         ranks = max(task.ranks or environment.world_size() for task in tasks)
+        flags = self.flags | (flag("one_rank_only", ranks=ranks) if ranks > 1 else {})
+        precision = next(({"precision": task.precision} for task in tasks if task.precision), {})
+        described = self._environment or environment.describe()
         shared = {
             "pair_id": self._pair_id,
+            "closed_s": now_s,
             "checks": checks,
-            "flags": self.flags | (flag("one_rank_only", ranks=ranks) if ranks > 1 else {}),
             "scope": " ".join(dict.fromkeys(task.options.scope for task in tasks if task.options.scope)) or None,
             "trial": self.trial,
-            "environment": environment.describe(next((task.precision for task in tasks if task.precision), None)),
+            "environment": described | {"settings": described["settings"] | precision},
         }
-        return [
-            meter.segment(
-                now_s, idles.get(meter.sensor) if meter.sensor else None, self.plan, list(self._tasks), **shared
-            )
-            for meter in self.meters
-        ]
+        return [meter.segment(idles, self.plan, list(self._tasks), flags, **shared) for meter in self.meters]
+
+    def _describe(self) -> None:
+        # Before its first call, a function has not set its seed. By the close, the next run may have set another.
+        self._environment = environment.describe()
+
+
+@contextlib.contextmanager
+def _cuda_errors_absorbed() -> Iterator[None]:
+    """The figures up to a CUDA error are still wanted."""
+    try:
+        yield
+    except Exception as error:
+        absorb(error, "timing the GPU")
 
 
 def _hash(task: Task) -> str | None:

@@ -20,7 +20,7 @@ from energy_tracking.capture.timeline import Drained, Timeline
 from energy_tracking.devices import cuda
 from energy_tracking.devices.selection import Target
 from energy_tracking.devices.simulated import SimulatedDevice
-from energy_tracking.measuring.idling import sharpened
+from energy_tracking.measuring.idling import Idles, sharpened
 from energy_tracking.options import IdlePlan
 from energy_tracking.record.segment import Segment
 from energy_tracking.record.trace import TracePart
@@ -66,7 +66,8 @@ class Meter:
     def is_open(self) -> bool:
         return self._pair is not None
 
-    def open(self, now_s: float, idle: Idle | None, plan: IdlePlan) -> None:
+    def open(self, now_s: float, idles: Idles, plan: IdlePlan) -> None:
+        idle = self._own(idles)
         ledger = Ledger(now_s, idle.window.average_power_w if idle else plan.idle_w)
         feed = self.sampler.feed() if self.sampler else None
         self._pair = _Pair(now_s, idle, feed, ledger, TracePart(uuid.uuid4().hex))
@@ -90,11 +91,13 @@ class Meter:
         pair.flags |= quality.sharing(telemetry)
         return Harvest(charges, stamps, telemetry, trace if finished else None)
 
-    def segment(self, now_s: float, idle: Idle | None, plan: IdlePlan, names: Sequence[str], **shared: Any) -> Segment:
+    def segment(
+        self, idles: Idles, plan: IdlePlan, names: Sequence[str], flags: quality.Flags, **shared: Any
+    ) -> Segment:
         """The sums so far. `shared` holds the fields that are the same for all of a measurement's devices."""
-        pair, device = self._pair, self.target.device
+        pair, device, idle = self._pair, self.target.device, self._own(idles)
         assert pair is not None
-        flags = shared.pop("flags") | pair.flags | pair.ledger.flags | self._flags(names)
+        flags = flags | pair.flags | pair.ledger.flags | self._flags(names)
         if self.sensor and plan.measures:
             flags |= quality.idle_faults(pair.idle_before, idle)
         return Segment(
@@ -102,7 +105,6 @@ class Meter:
             device=None if device is None else device.info if self.sensor else replace(device.info, source="none"),
             clock=self.timeline.clock.name,
             opened_s=pair.opened_s,
-            closed_s=now_s,
             idle_before=pair.idle_before,
             idle_after=idle,
             given_idle_w=plan.idle_w,
@@ -116,6 +118,9 @@ class Meter:
 
     def close(self) -> None:
         self._pair = None
+
+    def _own(self, idles: Idles) -> Idle | None:
+        return idles.get(self.sensor) if self.sensor else None
 
     def _flags(self, names: Sequence[str]) -> quality.Flags:
         flags: quality.Flags = {}

@@ -25,7 +25,7 @@ class Run:
     def __init__(self, writer: Writer, tracker: Tracker | None, quiet: bool = False) -> None:
         self.tracker = tracker
         self.segments: list[Segment] = []
-        self.concluded = True  # false while it has figures that have not been shown
+        self.concluded = True  # false from its start until its figures are shown
         self._writer, self._quiet = writer, quiet
         self._unsent = False
         self._keys = Keys()
@@ -42,6 +42,7 @@ class Run:
 
     def start(self) -> None:
         """Has the writer open the store, so that it does so during the opening idle and not during the work."""
+        self.concluded = False
         self._submit(Batch(status="RUNNING"))
 
     def log_harvests(

@@ -13,7 +13,7 @@ from typing import Any
 GIT_TIMEOUT_S = 5
 
 
-def describe(precision: str | None = None) -> dict[str, Any]:
+def describe() -> dict[str, Any]:
     """None stands for what is not installed or not in use."""
     torch, packages = sys.modules.get("torch"), _packages()
     return {
@@ -26,11 +26,7 @@ def describe(precision: str | None = None) -> dict[str, Any]:
             "nvidia_ml_py": packages.get("nvidia-ml-py"),
             "version": getattr(sys.modules["energy_tracking"], "__version__", None),
         },
-        "settings": {
-            "git": _git_commit(),
-            **(_torch_settings(torch) if torch else {}),
-            **({"precision": precision} if precision else {}),
-        },
+        "settings": {"git": _git_commit(), **(_torch_settings(torch) if torch else {})},
         "platform": platform.platform(),
         "packages": packages,
     }

@@ -24,6 +24,6 @@ def test_the_commit_is_recorded_and_no_secret(tmp_path, monkeypatch):
 
 def test_torch_settings_are_read_when_asked_for():
     torch.manual_seed(1234)
-    described = environment.describe(precision="bf16-mixed")
+    described = environment.describe()
     assert described["software"]["torch"] == torch.__version__
-    assert described["settings"].items() >= {"seed": 1234, "precision": "bf16-mixed", "deterministic": False}.items()
+    assert described["settings"].items() >= {"seed": 1234, "precision": "float32", "deterministic": False}.items()

@@ -89,6 +89,17 @@ def test_calls_under_different_runs_go_to_their_own(store):
     assert invocations(store) == [2, 3]
 
 
+@pytest.mark.parametrize("seeded_inside", [True, False])
+def test_each_run_of_a_sweep_is_tagged_with_its_own_seed(store, seeded_inside):
+    train = track_energy(name="train", trackers=["mlflow"])(lambda seed: seeded_inside and torch.manual_seed(seed))
+    for seed in (11, 12):
+        torch.manual_seed(0 if seeded_inside else seed)
+        with mlflow.start_run():
+            train(seed)
+    flush()
+    assert [run.data.tags["energy.seed"] for run in store.runs()] == ["11", "12"]
+
+
 def test_a_users_run_is_joined_from_threads_and_left_running(store):
     step = tracked()
     mlflow.start_run()
