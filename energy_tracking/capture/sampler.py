@@ -54,11 +54,14 @@ class Sampler:
             self._feeds.add(feed := Feed(self._stamps, self._telemetry))
         return feed
 
+    def ask_for_telemetry(self) -> None:
+        self._telemetry_due_s = 0.0
+
     def fresh_telemetry(self, timeout_s: float) -> dict[str, float | None]:
         """Readings taken from now on. All are None if none come in time."""
         asked_s = time.perf_counter()
         with self._changed:
-            self._telemetry_due_s = 0.0
+            self.ask_for_telemetry()
             came = self._changed.wait_for(lambda: self._telemetry and self._telemetry[-1][0] >= asked_s, timeout_s)
             row = self._telemetry[-1] if came else (math.nan,) * len(_COLUMNS)
         return {name: None if math.isnan(value) else value for name, value in zip(_COLUMNS, row, strict=True)}

@@ -17,7 +17,7 @@ PERIOD_S = 0.1
 class SimulatedDevice:
     """Like a real board, it shows its energy only at ticks, so the whole method runs on it."""
 
-    info = DeviceInfo(uuid="simulated", source="simulated", name="Simulated GPU")
+    info = DeviceInfo(uuid="simulated", source="simulated", name="Simulated GPU", driver="simulated", power_limit_w=300)
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self._clock = clock
@@ -45,6 +45,7 @@ class SimulatedDevice:
             "graphics_clock_mhz": 1400 if busy else 1100,
             "memory_clock_mhz": 1200,
             "utilization_pct": 100 if busy else 0,
+            "memory_used_bytes": 2**30,
         }
 
     @property

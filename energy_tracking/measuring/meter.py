@@ -71,6 +71,8 @@ class Meter:
         ledger = Ledger(now_s, idle.window.average_power_w if idle else plan.idle_w)
         feed = self.sampler.feed() if self.sampler else None
         self._pair = _Pair(now_s, idle, feed, ledger, TracePart(uuid.uuid4().hex))
+        if self.sampler:
+            self.sampler.ask_for_telemetry()  # so that the shortest run has a point
 
     def collect(self, drained: Drained, closed_s: float | None = None) -> Harvest:
         pair = self._pair

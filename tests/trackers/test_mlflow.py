@@ -79,6 +79,12 @@ def test_the_trace_is_enough_to_recompute_a_segment(store):
     assert ledger.tasks[0].energy_j == segment["tasks"]["step"]["energy_j"] > 0
 
 
+def test_the_shortest_run_has_telemetry(store):
+    tracked()()
+    flush()
+    assert store.only_run().data.metrics["system/energy_gpu_0/power_w"] in (60, 210)
+
+
 def test_calls_under_different_runs_go_to_their_own(store):
     step = tracked()
     for calls in (2, 3):
