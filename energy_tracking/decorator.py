@@ -127,9 +127,8 @@ class Tracking:
 
     def __exit__(self, *exception: object) -> None:
         # A generator can enter a block on one thread and leave it on another.
-        (self._blocks.get(threading.get_ident()) or next(filter(None, self._blocks.values()))).pop().__exit__(
-            *exception
-        )
+        blocks = self._blocks.get(threading.get_ident()) or next(filter(None, self._blocks.values()))
+        blocks.pop().__exit__(*exception)
 
 
 class _Site:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -13,6 +14,11 @@ class EnergyWarning(UserWarning):
 
 class MeasurementError(RuntimeError):
     """No figure can be had. Raised only under `strict`."""
+
+
+def no_figure(task: str, flags: Mapping[str, str]) -> MeasurementError:
+    """The flags' messages give the cause and the remedy."""
+    return MeasurementError(" ".join([f"{task!r} has no energy figure.", *flags.values()]))
 
 
 class RepeatError(AssertionError):

@@ -13,7 +13,7 @@ from energy_tracking.analysis.attribution import EDGE_S
 from energy_tracking.analysis.series import Point
 from energy_tracking.devices import cuda
 from energy_tracking.devices.selection import Target
-from energy_tracking.errors import MeasurementError, RepeatError, warn_once
+from energy_tracking.errors import MeasurementError, RepeatError, no_figure, warn_once
 from energy_tracking.measuring.boards import check_sensors
 from energy_tracking.measuring.run import Run
 from energy_tracking.measuring.subject import Subject
@@ -170,4 +170,4 @@ def _check(result: Result, name: str, changed: Sequence[str], strict: bool) -> N
             raise RepeatError(f"{message} The figures are in this error's .result.", result)
         warn_once(message)
     if strict and result["summary"]["unadjusted_mj_per_task"]["mean"] is None:
-        raise MeasurementError(" ".join([f"{name!r} has no energy figure.", *result["flags"].values()]))
+        raise no_figure(name, result["flags"])

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from energy_tracking import console
 from energy_tracking.analysis.series import Point, Series, across_devices
 from energy_tracking.devices.base import Device
-from energy_tracking.errors import MeasurementError, RepeatError, warn_once
+from energy_tracking.errors import RepeatError, no_figure, warn_once
 from energy_tracking.measuring.meter import Harvest
 from energy_tracking.measuring.telemetry import TelemetryChart
 from energy_tracking.record.merge import Record, merge
@@ -99,12 +99,14 @@ class Run:
 
     def enforce_strict(self) -> None:
         """Raise for the tasks that asked for it and have closed since the last time."""
+        if not self._strict:
+            return
         record, strict, self._strict = self.record, self._strict, set()
         for name in sorted(shown_name(task, self._names) for task in strict):
             if (figures := record["tasks"].get(name)) is None:
                 continue
             if figures["unadjusted_mj_per_task"] is None:
-                raise MeasurementError(" ".join([f"{name!r} has no energy figure.", *record["flags"].values()]))
+                raise no_figure(name, record["flags"])
             if figures["state_unchanged"] is False:
                 raise RepeatError(f"The state changed during {name!r}, which must leave it as it is.", record)
 

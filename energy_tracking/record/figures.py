@@ -74,6 +74,11 @@ def task_figures(segments: Sequence[Segment], task: str) -> dict[str, float | No
     }
 
 
+def attribution_error_j(totals: Sequence[Totals]) -> float:
+    """The standard deviation of their summed energy, idle aside. Biases recur, so they add and their squares do not."""
+    return math.hypot(math.sqrt(sum(each.variance_j2 for each in totals)), sum(each.bias_j for each in totals))
+
+
 def _parts(segments: Sequence[Segment], task: str) -> list[_Part]:
     pairs = defaultdict(list)
     for segment in segments:
@@ -95,12 +100,9 @@ def _whole_j(totals: Totals) -> float:
 
 def _margin_mj(parts: Sequence[_Part]) -> float:
     everywhere = [totals for part in parts for totals in part.totals]
-    # Biases and idle errors are added, not their squares: neighbouring pairs share a board and an idle.
-    error_j = math.hypot(
-        math.sqrt(sum(totals.variance_j2 for totals in everywhere)),
-        sum(totals.bias_j for totals in everywhere),
-        sum(baseline.error_w * busy_s for part in parts for baseline, busy_s in part.baselines),
-    )
+    # Idle errors are added, not their squares: neighbouring pairs share an idle.
+    idle_error_j = sum(baseline.error_w * busy_s for part in parts for baseline, busy_s in part.baselines)
+    error_j = math.hypot(attribution_error_j(everywhere), idle_error_j)
     missed_j = sum(abs(_whole_j(totals) - totals.energy_j) for totals in everywhere)
     margin_mj = 1000 * (Z_95 * error_j + missed_j) / sum(part.invocations for part in parts)
 

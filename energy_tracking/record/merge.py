@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from energy_tracking.analysis.quality import Flags, flag
-from energy_tracking.record.figures import Z_95, task_figures
+from energy_tracking.record.figures import Z_95, attribution_error_j, task_figures
 from energy_tracking.record.names import shown_name
 from energy_tracking.record.segment import FORMAT_VERSION, Segment
 from energy_tracking.record.text import record_text
@@ -87,8 +87,7 @@ def _coverage_flags(segments: Sequence[Segment], task: str, name: str) -> Flags:
 
 
 def _figure_flags(segments: Sequence[Segment], task: str, name: str, figures: dict[str, Any]) -> Flags:
-    totals = [segment.tasks[task] for segment in segments if task in segment.tasks]
-    sharing_j = Z_95 * (sum(each.variance_j2 for each in totals) + sum(each.bias_j for each in totals) ** 2) ** 0.5
+    sharing_j = Z_95 * attribution_error_j([segment.tasks[task] for segment in segments if task in segment.tasks])
     if figures["energy_j"] and sharing_j > UNRESOLVED_SHARE * figures["energy_j"]:
         return flag("tasks_unresolved", task=name, share=sharing_j / figures["energy_j"])
     energy_mj, margin_mj = figures["idle_adjusted_mj_per_task"], figures["margin_mj_per_task"]
