@@ -16,6 +16,10 @@ class MeasurementError(RuntimeError):
     """No figure can be had. Raised only under `strict`."""
 
 
+class InputError(ValueError):
+    """A file, run or tool that the user named cannot be used. The command line shows the message and exits with 2."""
+
+
 def no_figure(task: str, flags: Mapping[str, str]) -> MeasurementError:
     """The flags' messages give the cause and the remedy."""
     return MeasurementError(" ".join([f"{task!r} has no energy figure.", *flags.values()]))

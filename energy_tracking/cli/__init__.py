@@ -1,24 +1,39 @@
-"""The `energy-tracking` command. Each subcommand imports what it needs only when it runs."""
+"""The `energy-tracking` command."""
 
 from __future__ import annotations
 
-import os
+import importlib
+import pkgutil
+from typing import Any
 
 import click
 
+from energy_tracking.cli import commands
+from energy_tracking.errors import InputError
 
-@click.group()
+
+class _BadInput(click.ClickException):
+    exit_code = 2
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            return None
+        command: click.Command = importlib.import_module(f"{commands.__name__}.{cmd_name}").command
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except InputError as error:
+            raise _BadInput(str(error)) from error
+
+
+@click.group(cls=_Commands)
 @click.version_option(package_name="energy-tracking")
 def main() -> None:
     """GPU energy per training step, prediction or function."""
-
-
-@main.command()
-@click.option("--epochs", type=click.IntRange(min=1), default=30, show_default=True, help="Of each configuration.")
-def demo(epochs: int) -> None:
-    """Train a small model in three configurations, and log their energy to ./mlflow.db."""
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # read when MLflow is imported
-    click.echo("Loading torch, Lightning and MLflow ...", err=True)
-    from energy_tracking.cli.digits_demo import run_demo
-
-    run_demo(epochs)
