@@ -10,16 +10,21 @@ class DeviceError(Exception):
     """A device cannot be found or read. The message is the cause, as a clause."""
 
 
+class DeviceLostError(DeviceError):
+    """The whole device has stopped answering, and not just one of its sensors."""
+
+
 @dataclass(frozen=True)
 class DeviceInfo:
     uuid: str
-    source: str  # where its energy comes from: "counter", "simulated" or "none"
+    source: str  # where its energy comes from: "counter", "power_samples", "simulated" or "none"
     name: str | None = None
     pci_address: str | None = None
     driver: str | None = None
     power_limit_w: float | None = None
     memory_bytes: int | None = None
     mig: bool = False
+    power_window_s: float | None = None  # what its power reading averages over, where that is known
 
 
 class Device(Protocol):
@@ -27,7 +32,10 @@ class Device(Protocol):
     def info(self) -> DeviceInfo: ...
 
     def energy_mj(self) -> float:
-        """The cumulative counter. May be slow, or raise DeviceError."""
+        """The cumulative counter. May be slow, or raise DeviceError, as it does on a device that has none."""
+
+    def power_w(self) -> float:
+        """The latest power reading, which checks the counter and stands in for it. May raise DeviceError."""
 
     def telemetry(self) -> dict[str, float]:
         """Whichever readings are available, under the names of the telemetry columns."""

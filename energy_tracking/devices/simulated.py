@@ -40,7 +40,7 @@ class SimulatedDevice:
     def telemetry(self) -> dict[str, float]:
         busy = self._running > 0
         return {
-            "power_w": self._power_w,
+            "power_w": self.power_w(),
             "temperature_c": 55 if busy else 35,
             "graphics_clock_mhz": 1400 if busy else 1100,
             "memory_clock_mhz": 1200,
@@ -48,14 +48,13 @@ class SimulatedDevice:
             "memory_used_bytes": 2**30,
         }
 
-    @property
-    def _power_w(self) -> float:
+    def power_w(self) -> float:
         return IDLE_W + WORK_W * (self._running > 0)
 
     def _update(self) -> None:
         now_s = self._clock()
         last_tick_s = math.floor(now_s / PERIOD_S) * PERIOD_S
         if last_tick_s > self._updated_s:
-            self._latched_j = self._energy_j + self._power_w * (last_tick_s - self._updated_s)
-        self._energy_j += self._power_w * (now_s - self._updated_s)
+            self._latched_j = self._energy_j + self.power_w() * (last_tick_s - self._updated_s)
+        self._energy_j += self.power_w() * (now_s - self._updated_s)
         self._updated_s = now_s
