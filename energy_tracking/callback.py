@@ -77,6 +77,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         state: Any = None,
         log_every_n_steps: int | None = None,
         hash_predictions: bool = True,
+        breakdown: bool = False,
     ) -> None:
         self._options = Options.checked(
             devices=devices, settle_s=settle_s, idle_s=idle_s, idle_w=idle_w, trackers=trackers, run_id=run_id,
@@ -84,6 +85,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         )  # fmt: skip
         self._every_n_steps = None if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
         self._hash_predictions = check_switch("hash_predictions", hash_predictions)
+        self._breakdown = check_switch("breakdown", breakdown)
         self._own_run: Run | None = None
         self._stage: Stage | None = None
         self.record: Record | None = None
@@ -97,7 +99,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         if is_disabled():
             return
         try:
-            self._stage = Stage(self._main_task(trainer, pl_module, MAIN_TASKS[stage]))
+            self._stage = Stage(self._main_task(trainer, pl_module, MAIN_TASKS[stage]), self._breakdown)
         except Exception as error:
             absorb(error, "setting up", strict=self._options.strict)
 
@@ -110,6 +112,21 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     @_guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._live.start_loop("train")
+
+    @override
+    @_guarded
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._live.enter_phase("forward")
+
+    @override
+    @_guarded
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        self._live.enter_phase("backward")
+
+    @override
+    @_guarded
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        self._live.enter_phase("optimizer")
 
     @override
     @_guarded

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
 from energy_tracking import session
-from energy_tracking.analysis.quality import Flags, flag
+from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.capture.timeline import Tally
 from energy_tracking.errors import absorb, warn_once
 from energy_tracking.measuring import wrappers

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Hashable, Sequence
 
-from energy_tracking.analysis.quality import Flags
+from energy_tracking.analysis.flags import Flags
 from energy_tracking.capture.timeline import Tally
 from energy_tracking.devices import cuda
 from energy_tracking.errors import absorb, warn_once

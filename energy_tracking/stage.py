@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from energy_tracking import session
+from energy_tracking.breakdown import PHASES, Breakdown
 from energy_tracking.measuring.batches import batch_size
 from energy_tracking.measuring.calls import Call
 from energy_tracking.measuring.task import Task
@@ -16,7 +17,7 @@ from energy_tracking.record.segment import Checks
 
 
 class Stage:
-    def __init__(self, main: Task) -> None:
+    def __init__(self, main: Task, with_breakdown: bool = False) -> None:
         assert main.run is not None
         self.main, self.run = main, main.run
         self.broken = False
@@ -25,6 +26,8 @@ class Stage:
         self._loop: str | None = None
         self._outer_loop: str | None = None
         self._call: Call | None = None
+        self._with_breakdown = with_breakdown
+        self._breakdown: Breakdown | None = None
 
     def start_loop(self, name: str) -> None:
         self.end_loop()
@@ -33,20 +36,29 @@ class Stage:
             self._started = True
             self._session.enter_stage(self.run)
             self._session.prepare(self.main)
-        side = replace(self.main, name=name, options=replace(self.main.options, state=None), checks=Checks())
-        self._loop, self._call = name, self._session.begin(self.main if name == self.main.name else side)
+        self._loop, self._call = name, self._session.begin(self._task(name))
+        if self._with_breakdown and name == "train":
+            self._start_breakdown()
+
+    def enter_phase(self, phase: str) -> None:
+        if self._breakdown:
+            self._breakdown.enter(phase)
 
     def end_batch(self, batch: Any, step: float = math.nan, epoch: float = math.nan) -> None:
         if self._call:
             options = self.main.options
             samples = batch_size(batch) if options.samples is None else count_samples(options, (batch,), {})
             self._call.lap((1, samples, step, epoch))
+        if self._breakdown:
+            self._breakdown.end_batch()
 
     def end_loop(self) -> None:
         """What has run since the last batch is part of no batch."""
         if self._call:
             self._call.cancel()
-        self._loop = self._call = None
+        if self._breakdown:
+            self._breakdown.cancel()
+        self._loop = self._call = self._breakdown = None
 
     def start_inner_loop(self, name: str) -> None:
         self._outer_loop = self._loop
@@ -68,3 +80,14 @@ class Stage:
         self._session.enter_stage(None)
         self._session.finish(self.run, failed)
         return self.run.record
+
+    def _task(self, name: str) -> Task:
+        if name == self.main.name:
+            return self.main
+        return replace(self.main, name=name, options=replace(self.main.options, state=None), checks=Checks())
+
+    def _start_breakdown(self) -> None:
+        tasks = {phase: self._task(f"train.{phase}") for phase in PHASES}
+        probes = {phase: probe for phase, task in tasks.items() if (probe := self._session.prepare(task))}
+        if len(probes) == len(PHASES) and (call := self._session.begin(tasks[PHASES[0]])):
+            self._breakdown = Breakdown(call, probes)

@@ -16,6 +16,7 @@ from energy_tracking.analysis import quality
 from energy_tracking.analysis.attribution import ANY_OFFSET, Attribution, attribute, unshared
 from energy_tracking.analysis.curve import Curve
 from energy_tracking.analysis.data import SPAN, STAMP, Floats, Rows, Stamp, between
+from energy_tracking.analysis.flags import Flags
 from energy_tracking.analysis.states import Pieces, by_task
 from energy_tracking.analysis.ticks import fit_ticks
 
@@ -63,7 +64,7 @@ class Ledger:
     def __init__(self, opened_s: float, idle_w: float | None = None, block_s: float = BLOCK_S) -> None:
         self.tasks: defaultdict[int, Totals] = defaultdict(Totals)
         self.total_j = 0.0  # from the first span's start to the last one's end, gaps included
-        self.flags: quality.Flags = {}
+        self.flags: Flags = {}
         self.period_s: float | None = None
         self.idle_w = idle_w  # as known at the opening
         self._least_w = idle_w or math.inf

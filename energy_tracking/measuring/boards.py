@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
-from energy_tracking.analysis.quality import flag
+from energy_tracking.analysis.flags import flag
 from energy_tracking.capture.sampler import Sampler
 from energy_tracking.devices import cuda, nvml, selection
 from energy_tracking.devices.base import Device, DeviceError

@@ -20,10 +20,10 @@ class Gate:
 class Probe:
     """One task's way onto the timelines of its devices."""
 
-    __slots__ = ("_gate", "_task", "_timelines", "_turn")
+    __slots__ = ("_gate", "_timelines", "_turn", "task")
 
     def __init__(self, gate: Gate, timelines: Sequence[Timeline], task: int) -> None:
-        self._gate, self._turn, self._timelines, self._task = gate, gate.turn, timelines, task
+        self._gate, self._turn, self._timelines, self.task = gate, gate.turn, timelines, task
 
     def begin(self) -> Call | None:
         """None if this probe is out of date."""
@@ -31,7 +31,7 @@ class Probe:
         with gate.lock:
             if gate.turn != self._turn:
                 return None
-            return Call(gate, [(timeline, timeline.begin(self._task)) for timeline in self._timelines])
+            return Call(gate, [(timeline, timeline.begin(self.task)) for timeline in self._timelines])
 
 
 class Call:
@@ -53,6 +53,13 @@ class Call:
         with self._gate.lock:
             for timeline, span in self._spans:
                 timeline.lap(span, tally)
+
+    def hand_over(self, tally: Tally, successor: Probe) -> None:
+        """End one invocation, and begin one of another task at the same mark."""
+        with self._gate.lock:
+            for timeline, span in self._spans:
+                timeline.lap(span, tally)
+                span.task = successor.task
 
     def cancel(self) -> None:
         with self._gate.lock:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from energy_tracking.analysis.quality import Flags, flag
+from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.capture.sampler import Sampler
 from energy_tracking.devices.selection import Target
 from energy_tracking.errors import absorb

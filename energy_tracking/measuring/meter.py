@@ -12,6 +12,7 @@ import numpy as np
 
 from energy_tracking.analysis import quality
 from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows, between
+from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import Idle
 from energy_tracking.analysis.ledger import Charges, Ledger
 from energy_tracking.capture.clocks import CudaClock, HostClock
@@ -46,7 +47,7 @@ class _Pair:
     feed: Feed | None
     ledger: Ledger
     trace: TracePart
-    flags: quality.Flags = field(default_factory=dict)
+    flags: Flags = field(default_factory=dict)
 
 
 class Meter:
@@ -93,9 +94,7 @@ class Meter:
         pair.flags |= quality.sharing(telemetry)
         return Harvest(charges, stamps, telemetry, trace if finished else None)
 
-    def segment(
-        self, idles: Idles, plan: IdlePlan, names: Sequence[str], flags: quality.Flags, **shared: Any
-    ) -> Segment:
+    def segment(self, idles: Idles, plan: IdlePlan, names: Sequence[str], flags: Flags, **shared: Any) -> Segment:
         """The sums so far. `shared` holds the fields that are the same for all of a measurement's devices."""
         pair, device, idle = self._pair, self.target.device, self._own(idles)
         assert pair is not None
@@ -124,17 +123,17 @@ class Meter:
     def _own(self, idles: Idles) -> Idle | None:
         return idles.get(self.sensor) if self.sensor else None
 
-    def _flags(self, names: Sequence[str]) -> quality.Flags:
-        flags: quality.Flags = {}
+    def _flags(self, names: Sequence[str]) -> Flags:
+        flags: Flags = {}
         target, timeline = self.target, self.timeline
         if target.no_sensor:
-            return quality.flag("no_sensor", cause=target.no_sensor)
+            return flag("no_sensor", cause=target.no_sensor)
         if target.device and target.device.info.mig:
-            flags |= quality.flag("mig")
+            flags |= flag("mig")
         if target.by_default and timeline.clock.strayed_to is not None:
-            flags |= quality.flag("device_changed", measured=self._ordinal, current=timeline.clock.strayed_to)
+            flags |= flag("device_changed", measured=self._ordinal, current=timeline.clock.strayed_to)
         if timeline.overlap:
-            flags |= quality.flag("tasks_overlap", task=names[timeline.overlap[0]], other=names[timeline.overlap[1]])
+            flags |= flag("tasks_overlap", task=names[timeline.overlap[0]], other=names[timeline.overlap[1]])
         return flags
 
     def _find_clock(self) -> HostClock | None:

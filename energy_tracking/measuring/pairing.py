@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from energy_tracking.analysis.attribution import EDGE_S
-from energy_tracking.analysis.quality import flag
+from energy_tracking.analysis.flags import flag
 from energy_tracking.measuring.idling import Idler, Idles, sleep_until
 from energy_tracking.measuring.measurement import Measurement
 from energy_tracking.measuring.meter import Meter

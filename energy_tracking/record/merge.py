@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from energy_tracking.analysis.quality import Flags, flag
+from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.record.figures import Z_95, attribution_error_j, task_figures
 from energy_tracking.record.names import shown_name
 from energy_tracking.record.segment import FORMAT_VERSION, Segment

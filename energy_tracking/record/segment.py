@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from energy_tracking.analysis.flags import Flags
 from energy_tracking.analysis.idle import Baseline, Idle, pair
 from energy_tracking.analysis.ledger import Totals
-from energy_tracking.analysis.quality import Flags
 from energy_tracking.devices.base import DeviceInfo
 
 FORMAT_VERSION = 1
