@@ -1,0 +1,72 @@
+"""What a stored record must hold before anything is computed or shown from it."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+from typing_extensions import NotRequired, TypedDict
+
+from energy_tracking.errors import InputError
+from energy_tracking.record.merge import Record
+from energy_tracking.record.reading import parsed, read_json
+from energy_tracking.record.segment import FORMAT_VERSION
+
+Figure = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=-1e30, lt=1e30)]
+Amount = Annotated[Figure, Field(ge=0)]
+
+
+class _Task(TypedDict):
+    idle_adjusted_mj_per_task: Figure | None
+    margin_mj_per_task: Amount | None
+    unadjusted_mj_per_task: Figure | None
+    idle_adjusted_mj_per_sample: Figure | None
+    cuda_ms_per_task: Figure | None
+    wall_ms_per_task: Figure | None
+    paired_idle_w: Figure | None
+    invocations: Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+    samples: Amount | None
+    energy_j: Figure | None
+    state_before: str | None
+    state_after: str | None
+    predictions: str | None
+
+
+class _Board(TypedDict):
+    uuid: str
+    name: str | None
+
+
+class _Record(TypedDict):
+    format_version: Annotated[int, Field(strict=True)]
+    source: str
+    quality: str
+    flags: dict[str, str]
+    task: str | None
+    tasks: dict[str, _Task]
+    total_j: Figure | None
+    idle_source: str
+    sensor_gain_error_pct: Amount | None
+    hardware: list[_Board]
+    segments: list[str]
+    software: NotRequired[dict[str, Any]]  # a record of no task has none of these three
+    settings: NotRequired[dict[str, Any]]
+    packages: NotRequired[dict[str, Any]]
+
+
+def read_record(path: Path, origin: object = None) -> Record:
+    return checked_record(read_json(path), origin or path)
+
+
+def checked_record(document: Any, origin: object) -> Record:
+    """The document whole, extra keys and all. `origin` names it in an error."""
+    if not isinstance(document, dict) or "tasks" not in document:
+        raise InputError(f"{origin} is not a record, as it has no tasks. Give a run's energy/record.json.")
+    if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
+        raise InputError(
+            f"{origin} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade "
+            "energy-tracking."
+        )
+    parsed(_Record, document, origin)
+    return Record(document)
