@@ -25,6 +25,8 @@ class DeviceInfo:
     memory_bytes: int | None = None
     mig: bool = False
     power_window_s: float | None = None  # what its power reading averages over, where that is known
+    kind: str = "gpu"  # or "cpu" or "dram", whose energy is never added to a GPU's
+    caveat: str | None = None  # the flag that says what else its sensor covers
 
 
 class Device(Protocol):
