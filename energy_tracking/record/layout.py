@@ -11,7 +11,7 @@ from typing_extensions import NotRequired, TypedDict
 from energy_tracking.errors import InputError
 from energy_tracking.record.merge import Record
 from energy_tracking.record.reading import parsed, read_json
-from energy_tracking.record.segment import FORMAT_VERSION
+from energy_tracking.record.segment import check_version
 
 Figure = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=-1e30, lt=1e30)]
 Amount = Annotated[Figure, Field(ge=0)]
@@ -39,7 +39,6 @@ class _Board(TypedDict):
 
 
 class _Record(TypedDict):
-    format_version: Annotated[int, Field(strict=True)]
     source: str
     quality: str
     flags: dict[str, str]
@@ -63,10 +62,6 @@ def checked_record(document: Any, origin: object) -> Record:
     """The document whole, extra keys and all. `origin` names it in an error."""
     if not isinstance(document, dict) or "tasks" not in document:
         raise InputError(f"{origin} is not a record, as it has no tasks. Give a run's energy/record.json.")
-    if isinstance(version := document.get("format_version"), int) and version > FORMAT_VERSION:
-        raise InputError(
-            f"{origin} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade "
-            "energy-tracking."
-        )
+    check_version(document.get("format_version"), origin)
     parsed(_Record, document, origin)
     return Record(document)

@@ -1,0 +1,61 @@
+"""A table of figures with its title and note, for a terminal, a notebook or a pull request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import NamedTuple
+
+from energy_tracking import console
+
+
+class Sheet(NamedTuple):
+    """The first column holds names, and the others figures."""
+
+    title: str
+    headings: Sequence[str] = ()
+    rows: Sequence[Sequence[str]] = ()
+    note: str = ""
+
+    def text(self) -> str:
+        table = console.table(self.headings, self.rows) if self.rows else ""
+        return "\n".join(filter(None, [self.title, table, self.note]))
+
+    def html(self) -> str:
+        head, body = _html_row("th", self.headings), "".join(_html_row("td", row) for row in self.rows)
+        parts = [
+            f"<p><b>{_html_text(self.title)}</b></p>" if self.title else "",
+            f"<table><thead>{head}</thead><tbody>{body}</tbody></table>" if self.rows else "",
+            f"<p>{_html_text(self.note)}</p>" if self.note else "",
+        ]
+        # Jupyter takes what lies between two dollar signs for mathematics, except under these classes.
+        return f'<div class="sheet tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+    def markdown(self) -> str:
+        rule = "|---" + "|--:" * (len(self.headings) - 1) + "|"
+        table = "\n".join([_markdown_row(self.headings), rule, *map(_markdown_row, self.rows)]) if self.rows else ""
+        title = f"**{markdown_text(self.title)}**" if self.title else ""
+        return "\n\n".join(filter(None, [title, table, markdown_text(self.note)]))
+
+
+def typeset(text: str) -> str:
+    """Terminals and log files get ASCII, and pages the proper sign."""
+    return text.replace(" +- ", " ± ")
+
+
+def markdown_text(text: str) -> str:
+    """One line, in which nothing is markup."""
+    return re.sub(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", typeset(" ".join(text.split())))
+
+
+def _html_text(text: str) -> str:
+    return escape(typeset(text))
+
+
+def _html_row(tag: str, cells: Iterable[str]) -> str:
+    return "<tr>" + "".join(f"<{tag}>{_html_text(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+
+def _markdown_row(cells: Iterable[str]) -> str:
+    return "| " + " | ".join(map(markdown_text, cells)) + " |"
