@@ -7,6 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from energy_tracking.trackers.device_keys import device_tags, gpus_of, host_metrics, peak_metrics
+
 FIGURES = (
     "idle_adjusted_mj_per_task",
     "margin_mj_per_task",
@@ -28,6 +30,9 @@ READINGS = (
 )
 SETTINGS = ("seed", "precision", "deterministic", "git")
 BOARD_TAGS = {"gpu": "name", "gpu_uuid": "uuid", "driver": "driver", "power_limit_w": "power_limit_w"}
+FOLDER, RECORD, REPORT = "energy", "record.json", "report.html"  # of a run's artifacts
+SERIES = re.compile(r"energy_(?P<task>[^/]*)/\w+_by_(?P<axis>step|epoch|trial)")
+MAX_CHARTED_SERIES = 4
 HASH_DIGITS = 12  # a longer value squeezes its key out of MLflow's run page
 MAX_TASK_CHARACTERS = 150
 
@@ -50,18 +55,23 @@ class Keys:
             "energy/sample_mj": _rounded(main.get("idle_adjusted_mj_per_sample")),
             "energy/margin_pct": _rounded(100 * margin_mj / abs(task_mj)) if task_mj else None,
             "energy/total_j": _rounded(record["total_j"]),
+            **{f"energy/{name}": _rounded(_footprint(record).get(name)) for name in ("co2_g", "cost")},
         }
         for task, figures in record["tasks"].items():
             values |= {self.figure(task, name): _rounded(figures[name]) for name in FIGURES}
             values |= {self.figure(task, name): figures[name] for name in COUNTS}
+        values |= {key: _rounded(value) for key, value in host_metrics(record, self.figure).items()}
+        values |= peak_metrics(record)
         return {key: float(value) for key, value in values.items() if value is not None}
 
     def tags(self, record: Mapping[str, Any]) -> dict[str, str]:
-        boards = record["hardware"]
+        boards = gpus_of(record)
         values = {
             **{name: record[name] for name in ("task", "source", "quality")},
             **{tag: _joined(boards, field) for tag, field in BOARD_TAGS.items()},
             "gpu_count": len(boards),
+            **device_tags(record),
+            "footprint": _footprint(record).get("covers"),
             **record["software"],
             **{name: record["settings"].get(name) for name in SETTINGS},
         }
@@ -81,6 +91,25 @@ class Keys:
 
 def reading_key(gpu: int, reading: str) -> str:
     return f"system/energy_gpu_{gpu}/{reading}"
+
+
+def is_reading(key: str) -> bool:
+    """Whether it is logged by time. A peak is under system/ too, but is a whole-run figure."""
+    return key.startswith("system/") and not key.startswith("system/energy_peak/")
+
+
+def charted_series(metrics: Mapping[str, float]) -> dict[str, str]:
+    """The keys of the series by step that a report draws, by task. The tasks that used most come first."""
+
+    def energy_mj(task: str) -> float:
+        return metrics.get(f"energy_{task}/unadjusted_mj_per_task", 0) * metrics.get(f"energy_{task}/invocations", 0)
+
+    keys = {found["task"]: key for key in metrics if (found := SERIES.fullmatch(key)) and found["axis"] == "step"}
+    return {task: keys[task] for task in sorted(keys, key=energy_mj, reverse=True)[:MAX_CHARTED_SERIES]}
+
+
+def _footprint(record: Mapping[str, Any]) -> Mapping[str, Any]:
+    return record.get("footprint") or {}
 
 
 def _rounded(value: float | None) -> float | None:

@@ -7,20 +7,22 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from energy_tracking.errors import InputError
+from energy_tracking.record.folder import SEGMENTS, UNFINISHED
 from energy_tracking.record.layout import read_record
 from energy_tracking.record.merge import Record
+from energy_tracking.report.drawing import Series
 from energy_tracking.trackers import mlflow_runs
+from energy_tracking.trackers.keys import FOLDER, RECORD, charted_series
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities import Run
 
-FOLDER = "energy"
-RECORD = "record.json"
 RUN_ID = re.compile(r"[0-9a-f]{32}")
 MAX_LISTED = 5
 
@@ -49,11 +51,15 @@ class StoredRun:
             self._folder = self.store.download(self.run_id, FOLDER, self._download.name)
         return self._folder
 
+    def series(self) -> Series:
+        """The points by step of its largest tasks. A file has none."""
+        return self.store.series(self.run_id) if self.store and self.run_id else {}
+
 
 def open_run(source: str | os.PathLike[str], tracking_uri: str | None = None) -> StoredRun:
     """`source` is a record file, a folder that holds one, or the id or name of an MLflow run."""
     if file := record_file(source):
-        beside = file.name == RECORD and (file.parent / "segments").is_dir()
+        beside = file.name == RECORD and any((file.parent / part).is_dir() for part in (SEGMENTS, UNFINISHED))
         return StoredRun(str(source), read_record(file), folder=file.parent if beside else None)
     store = Store(tracking_uri)
     return store.opened(store.find(str(source)))
@@ -132,9 +138,20 @@ class Store:
             record = read_record(self.download(run_id, f"{FOLDER}/{RECORD}", folder), f"The record of run {name!r}")
         return StoredRun(name, record, store=self, run_id=run_id, params=run.data.params)
 
+    def series(self, run_id: str) -> Series:
+        with self.asking(f"read the metrics of run {run_id}"):
+            keys = charted_series(self.client.get_run(run_id).data.metrics)
+            histories = {task: self.client.get_metric_history(run_id, key) for task, key in keys.items()}
+        # A step that was redone after a resume has two points, of which the later stands.
+        return {
+            task: sorted({point.step: point.value for point in sorted(points, key=attrgetter("timestamp"))}.items())
+            for task, points in histories.items()
+        }
+
     def download(self, run_id: str, artifact: str, into: str) -> Path:
         try:
-            return Path(self.client.download_artifacts(run_id, artifact, into))
+            with _no_progress_bar():
+                return Path(self.client.download_artifacts(run_id, artifact, into))
         except Exception as error:
             raise InputError(
                 without_secrets(
@@ -162,6 +179,20 @@ def database_file(uri: str) -> Path | None:
 
 def without_secrets(text: str) -> str:
     return re.sub(r"(?<=://)[^/\s]*@", "", text)
+
+
+@contextlib.contextmanager
+def _no_progress_bar() -> Iterator[None]:
+    """MLflow draws one for every download, and only this variable stops it."""
+    name = "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"
+    if name in os.environ:
+        yield
+        return
+    os.environ[name] = "false"
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
 
 
 def _has_energy(run: Run) -> bool:

@@ -1,0 +1,72 @@
+"""What makes a logged run readable in MLflow's UI: its report, a line in its description, and the saved view.
+
+All of it is made from what the store holds, so it is the same after a resume, a `sync` or a second process.
+"""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Mapping
+from typing import Any
+
+from energy_tracking import console
+from energy_tracking.errors import warn_once
+from energy_tracking.record.layout import read_record
+from energy_tracking.record.sheet import markdown_text
+from energy_tracking.record.text import number
+from energy_tracking.report.drawing import draw_apart
+from energy_tracking.trackers.keys import FOLDER, RECORD, REPORT
+from energy_tracking.trackers.stored import Store, without_secrets
+from energy_tracking.trackers.view import add_view, artifact_link, view_link
+
+DESCRIPTION = "mlflow.note.content"
+MAX_DESCRIPTION = 8000  # beyond which MLflow would cut the user's text
+OUR_LINE = re.compile(rf"^\*\*[\w ]+:\*\* .*\[Report\]\(#/\S*/{FOLDER}/{REPORT}\S*\)$", re.MULTILINE)
+
+
+def present(tracking_uri: str, run_id: str) -> None:
+    """For a run that has just ended. Its figures are safe by now, so a failure here only warns."""
+    try:
+        store = Store(tracking_uri)
+        if f"{FOLDER}/{RECORD}" not in [file.path for file in store.client.list_artifacts(run_id, FOLDER)]:
+            return
+        run = store.client.get_run(run_id).info
+        with tempfile.TemporaryDirectory(prefix="energy-") as download:
+            folder = store.download(run_id, FOLDER, download)
+            page = draw_apart(run.run_name or run_id, folder, store.series(run_id))
+            add_report(store, run_id, read_record(folder / RECORD), page.decode())
+        add_view(store.client, run.experiment_id)
+    except Exception as error:
+        message = f"The figures are logged, but their report is not ({error}). Run `energy-tracking report {run_id}`."
+        warn_once(without_secrets(message), key=present)
+    else:
+        if tracking_uri.startswith(("http://", "https://")):
+            console.say(f"See the energy of this experiment's runs at {view_link(tracking_uri, run.experiment_id)}")
+
+
+def add_report(store: Store, run_id: str, record: Mapping[str, Any], page: str) -> None:
+    """Stores the page, and links to it from the first line of the run's description."""
+    store.client.log_text(run_id, page, f"{FOLDER}/{REPORT}")
+    run = store.client.get_run(run_id)
+    line = f"{_summary(record)} [Report]({artifact_link(run.info.experiment_id, run_id, f'{FOLDER}/{REPORT}')})"
+    before = run.data.tags.get(DESCRIPTION, "")
+    after, replaced = OUR_LINE.subn(lambda _: line, before, count=1)
+    if not replaced:
+        after = f"{line}\n\n{before}" if before else line
+    if after != before and len(after) <= MAX_DESCRIPTION:
+        store.client.set_tag(run_id, DESCRIPTION, after)
+
+
+def _summary(record: Mapping[str, Any]) -> str:
+    title = "Simulated energy" if record["source"] == "simulated" else "GPU energy"
+    main = record["tasks"].get(record["task"], {})
+    if (adjusted_mj := main.get("idle_adjusted_mj_per_task")) is not None:
+        figure = f"{number(adjusted_mj, main['margin_mj_per_task'])} mJ above idle for each {record['task']}"
+    elif (unadjusted_mj := main.get("unadjusted_mj_per_task")) is not None:
+        figure = f"{number(unadjusted_mj)} mJ with idle for each {record['task']}"
+    else:
+        figure = "not measured"
+    total = "" if record["total_j"] is None else f", {number(record['total_j'])} J in all"
+    sentence = f"{figure}{total}. Quality: {record['quality']}."
+    return f"**{title}:** {markdown_text(sentence)}"

@@ -1,0 +1,55 @@
+"""The saved view that shows energy in MLflow's table of runs, which by default has no metric or tag column.
+
+The format is internal to MLflow's UI, so a test opens the view in a browser.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import time
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+KEY = "gpu-energy"
+TAG = f"mlflow.sharedViewState.{KEY}"
+METRICS = ("energy/task_mj", "energy/margin_pct", "energy/sample_mj", "energy/total_j")
+TAGS = ("energy.task", "energy.source", "energy.quality")
+CHARTED = ("energy/task_mj", "energy/sample_mj", "energy/total_j")
+WORKFLOW = "workflowType=machine_learning"  # without it, the UI opens on a page that has no runs
+
+
+def add_view(client: MlflowClient, experiment_id: str) -> None:
+    """One that is there already may have been changed by the user, and stays."""
+    if TAG not in client.get_experiment(experiment_id).tags:
+        view = {"name": "GPU energy", "createdAt": round(1000 * time.time()), "state": json.dumps(_state())}
+        client.set_experiment_tag(experiment_id, TAG, json.dumps(view))
+
+
+def view_link(server: str, experiment_id: str) -> str:
+    address = re.sub(r"(?<=://)[^/]*@", "", server).rstrip("/")
+    return f"{address}/#/experiments/{experiment_id}/runs?{WORKFLOW}&viewStateShareKey={KEY}"
+
+
+def artifact_link(experiment_id: str, run_id: str, path: str) -> str:
+    """Relative, so that it holds wherever the store is served."""
+    return f"#/experiments/{experiment_id}/runs/{run_id}/artifacts/{path}?{WORKFLOW}"
+
+
+def _state() -> dict[str, object]:
+    widths = {f"metrics.`{key}`": 150 for key in METRICS} | {f"tags.`{key}`": 125 for key in TAGS}
+    return {
+        "orderByKey": f"metrics.`{METRICS[0]}`",
+        "orderByAsc": True,
+        "selectedColumns": list(widths),
+        "columnOrder": list(widths),  # without which the widths are ignored
+        "columnWidths": widths,
+        "compareRunSections": [{"uuid": KEY, "name": "GPU energy", "display": True, "isReordered": True}],
+        "compareRunCharts": [
+            {"uuid": f"{KEY}-{number}", "type": "BAR", "metricKey": key, "metricSectionId": KEY}
+            for number, key in enumerate(CHARTED)
+        ],
+        "isAccordionReordered": True,
+    }
