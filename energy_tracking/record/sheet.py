@@ -8,6 +8,7 @@ from html import escape
 from typing import NamedTuple
 
 from energy_tracking import console
+from energy_tracking.record.names import STAGES
 
 
 class Sheet(NamedTuple):
@@ -37,6 +38,11 @@ class Sheet(NamedTuple):
         table = "\n".join([_markdown_row(self.headings), rule, *map(_markdown_row, self.rows)]) if self.rows else ""
         title = f"**{markdown_text(self.title)}**" if self.title else ""
         return "\n\n".join(filter(None, [title, table, markdown_text(self.note)]))
+
+
+def invocation(task: str) -> str:
+    """What to call one of a task's invocations in a sentence."""
+    return f"{task} step" if task in STAGES else f"call of {task}"
 
 
 def typeset(text: str) -> str:

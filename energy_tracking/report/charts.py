@@ -63,13 +63,12 @@ def power(history: History, boards: Mapping[str, str], tasks: Sequence[str]) -> 
 def steps(series: Series) -> Figure | None:
     if not (series := {task: points for task, points in series.items() if points}):
         return None
-    columns = min(2, len(series))
-    rows = math.ceil(len(series) / columns)
-    figure = new_figure(2.1 * rows)
-    for place, (task, points) in enumerate(series.items(), start=1):
+    others = [str(place) for place in range(1, len(series))]  # side by side, under the largest task
+    figure = new_figure(3.8 if others else 2.1)
+    panels = figure.subplot_mosaic([["0"] * len(others), others] if others else [["0"]])
+    for axes, (task, points) in zip(panels.values(), series.items(), strict=True):
         pools = np.array_split(np.array(points, float), min(BINS, len(points)))
         step, energy_mj = np.array([(pool[-1, 0], pool[:, 1].mean()) for pool in pools]).T
-        axes = figure.add_subplot(rows, columns, place)
         axes.plot(step, energy_mj, marker="o" if len(step) <= FEW_POINTS else "", markersize=3.5)
         axes.set(title=label(task), xlabel="Step", ylabel="mJ with idle")
         axes.set_xlim(left=min(0, step[0]))
@@ -100,7 +99,7 @@ def by_task(tasks: Mapping[str, Mapping[str, Any]]) -> Figure | None:
             axes.errorbar(above_j, row, xerr=margin_j, color=INK, capsize=3, linewidth=1, zorder=3)
             end_j, text = max(whole_j, above_j + margin_j), f"{number(above_j, margin_j)} J above idle"
         axes.annotate(typeset(text), (end_j, row), (6, 0), textcoords="offset points", va="center")
-    axes.set(xlabel="Energy over the whole run, J", xmargin=0.3)
+    axes.set(xlabel="Energy over the whole run, J", xmargin=0.35)
     axes.legend(legend.values(), legend.keys(), loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
     _name_rows(axes, [name for name, _ in measured])
     return figure

@@ -19,6 +19,11 @@ Series: TypeAlias = Mapping[str, Sequence[tuple[int, float]]]  # each task's poi
 TIMEOUT_S = 120
 
 
+def is_wanted() -> bool:
+    """A sweep of many short runs may rather not wait for each one's report."""
+    return os.environ.get("ENERGY_TRACKING_REPORT", "").lower() not in ("0", "false", "no", "off")
+
+
 def draw_apart(name: str, folder: Path, series: Series) -> bytes:
     """`folder` holds the run's energy/ artifacts."""
     # The package may have been found through the script's folder, and a notebook's backend is not to be had there.

@@ -27,6 +27,7 @@ STYLE = {
     "font.sans-serif": ["Arial", "Helvetica", "Liberation Sans", "DejaVu Sans"],
     "font.size": 9,
     "text.color": INK,
+    "axes.labelcolor": INK,
     "axes.titlesize": 9,
     "axes.titlelocation": "left",
     "axes.edgecolor": GREY,

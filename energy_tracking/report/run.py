@@ -10,6 +10,7 @@ from energy_tracking.analysis.flags import spoiling
 from energy_tracking.record.folder import read_segments
 from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import headline
+from energy_tracking.record.sheet import invocation
 from energy_tracking.record.text import heading, number
 from energy_tracking.report import charts, sheets
 from energy_tracking.report.drawing import Series
@@ -52,12 +53,12 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
 def _headlines(record: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Figures with their units, and what each one is."""
     main = record["tasks"].get(record["task"], {})
-    task = str(record["task"])[: sheets.MAX_NAME]
+    task = invocation(str(record["task"])[: sheets.MAX_NAME])
     task_mj, sample_mj = main.get("idle_adjusted_mj_per_task"), main.get("idle_adjusted_mj_per_sample")
     figures = [
-        (task_mj, main.get("margin_mj_per_task"), "mJ", f"above idle for each {task}"),
-        (sample_mj, None, "mJ", "above idle for each sample"),
-        (main.get("unadjusted_mj_per_task"), None, "mJ", f"with idle for each {task}"),
+        (task_mj, main.get("margin_mj_per_task"), "mJ", f"above idle, each {task}"),
+        (sample_mj, None, "mJ", "above idle, each sample"),
+        (main.get("unadjusted_mj_per_task"), None, "mJ", f"with idle, each {task}"),
         (record["total_j"], None, "J", "in all, idle included"),
     ]
     return [(f"{number(value, margin)} {unit}", what) for value, margin, unit, what in figures if value is not None]

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from energy_tracking.record.host import HOST_KINDS
-from energy_tracking.record.sheet import Sheet
+from energy_tracking.record.sheet import Sheet, invocation
 from energy_tracking.record.text import number
 
 MAX_TASKS = 50
@@ -90,7 +90,7 @@ def _board_sheet(record: Mapping[str, Any]) -> Sheet:
         for board in boards[:MAX_BOARDS]
     ]
     notes = [
-        f"Energy and time are for each {record['task']}, and the readings are means.",
+        f"Energy and time are for each {invocation(record['task'])}, and the readings are means.",
         "A straggler keeps the others waiting, and a hungry board uses more energy than they do for a step."
         if boards[0]["stands_out"]
         else "No board stands out.",

@@ -13,9 +13,9 @@ from typing import Any
 from energy_tracking import console
 from energy_tracking.errors import warn_once
 from energy_tracking.record.layout import read_record
-from energy_tracking.record.sheet import markdown_text
+from energy_tracking.record.sheet import invocation, markdown_text
 from energy_tracking.record.text import number
-from energy_tracking.report.drawing import draw_apart
+from energy_tracking.report.drawing import draw_apart, is_wanted
 from energy_tracking.trackers.keys import FOLDER, RECORD, REPORT
 from energy_tracking.trackers.stored import Store, without_secrets
 from energy_tracking.trackers.view import add_view, artifact_link, view_link
@@ -29,13 +29,12 @@ def present(tracking_uri: str, run_id: str) -> None:
     """For a run that has just ended. Its figures are safe by now, so a failure here only warns."""
     try:
         store = Store(tracking_uri)
-        if f"{FOLDER}/{RECORD}" not in [file.path for file in store.client.list_artifacts(run_id, FOLDER)]:
-            return
         run = store.client.get_run(run_id).info
-        with tempfile.TemporaryDirectory(prefix="energy-") as download:
-            folder = store.download(run_id, FOLDER, download)
-            page = draw_apart(run.run_name or run_id, folder, store.series(run_id))
-            add_report(store, run_id, read_record(folder / RECORD), page.decode())
+        if is_wanted() and f"{FOLDER}/{RECORD}" in [file.path for file in store.client.list_artifacts(run_id, FOLDER)]:
+            with tempfile.TemporaryDirectory(prefix="energy-") as download:
+                folder = store.download(run_id, FOLDER, download)
+                page = draw_apart(run.run_name or run_id, folder, store.series(run_id))
+                add_report(store, run_id, read_record(folder / RECORD), page.decode())
         add_view(store.client, run.experiment_id)
     except Exception as error:
         message = f"The figures are logged, but their report is not ({error}). Run `energy-tracking report {run_id}`."
@@ -62,9 +61,11 @@ def _summary(record: Mapping[str, Any]) -> str:
     title = "Simulated energy" if record["source"] == "simulated" else "GPU energy"
     main = record["tasks"].get(record["task"], {})
     if (adjusted_mj := main.get("idle_adjusted_mj_per_task")) is not None:
-        figure = f"{number(adjusted_mj, main['margin_mj_per_task'])} mJ above idle for each {record['task']}"
+        figure = (
+            f"{number(adjusted_mj, main['margin_mj_per_task'])} mJ above idle for each {invocation(record['task'])}"
+        )
     elif (unadjusted_mj := main.get("unadjusted_mj_per_task")) is not None:
-        figure = f"{number(unadjusted_mj)} mJ with idle for each {record['task']}"
+        figure = f"{number(unadjusted_mj)} mJ with idle for each {invocation(record['task'])}"
     else:
         figure = "not measured"
     total = "" if record["total_j"] is None else f", {number(record['total_j'])} J in all"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import MutableMapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from energy_tracking.devices.selection import Target
@@ -25,7 +25,7 @@ class TrainerMirror:
     def __init__(self, trainer: Any, targets: Sequence[Target], *, loggers: bool, progress_bar: bool) -> None:
         others = [logger for logger in trainer.loggers if not _is_a(logger, "MLFlowLogger", "WandbLogger")]
         self._trainer, self._loggers = trainer, others if loggers else []
-        self._progress_bar: MutableMapping[str, Any] = trainer.progress_bar_metrics if progress_bar else {}
+        self._progress_bar = progress_bar
         self._simulated = any(target.device and target.device.info.source == "simulated" for target in targets)
         self._points: deque[Metric] = deque()
         self._whole_run: dict[str, float] = {}
@@ -44,8 +44,9 @@ class TrainerMirror:
         while self._points:
             point = self._points.popleft()
             self._log({point.key: point.value}, point.step)
-            if point.key == STEP_SERIES:
-                self._progress_bar["mJ/step (simulated)" if self._simulated else "mJ/step"] = point.value
+            if self._progress_bar and point.key == STEP_SERIES:
+                name = "mJ/step (simulated)" if self._simulated else "mJ/step"
+                self._trainer.progress_bar_metrics[name] = point.value
 
     def hand_over_all(self) -> None:
         """Whole-run figures go once a stage, as these loggers cannot replace a value."""

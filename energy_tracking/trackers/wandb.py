@@ -20,7 +20,7 @@ from typing import Any
 
 from energy_tracking import console
 from energy_tracking.errors import absorb, warn_once
-from energy_tracking.report.drawing import draw_apart
+from energy_tracking.report.drawing import draw_apart, is_wanted
 from energy_tracking.trackers.base import Batch, Metric
 from energy_tracking.trackers.keys import FOLDER, RECORD, REPORT, SERIES, charted_series, is_reading
 
@@ -136,6 +136,8 @@ class WandbMirror:
         # A row of the user's holds one point of a series, and several may have come while it was open.
         if rows := [[key, step, value] for key, points in self._points.items() for step, value in points]:
             self.run.summary["energy/points"] = wandb.Table(columns=["series", "step", "mj"], data=rows)
+        if not is_wanted():
+            return
         series = {task: self._points[key] for task, key in charted_series(self._latest).items()}
         page = draw_apart(self._name, Path(self.run.dir, FOLDER), series)
         self._attach(f"{FOLDER}/{REPORT}", page)
