@@ -1,4 +1,4 @@
-"""Probes and calls that also mark NVTX ranges. With no profiler attached none is made, so the plain ones pay nothing."""
+"""Probes and calls that also mark NVTX ranges. Only under a profiler are any made, so the plain ones pay nothing."""
 
 from __future__ import annotations
 
