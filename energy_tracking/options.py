@@ -23,7 +23,7 @@ PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(
 _UUID = re.compile(r"(GPU|MIG)-[\w/-]+|[0-9a-f]{8}(-[0-9a-f]+){4}", re.IGNORECASE)
 _DEVICE_CHOICES = (
     'a CUDA ordinal (0, "cuda:0"), a UUID ("GPU-..."), a PCI address ("0000:1A:00.0"), a list of those, "all" or '
-    '"simulated"'
+    '"simulated", and with or in place of any of them "cpu"'
 )
 
 
@@ -150,14 +150,15 @@ def check_function(name: str, value: Callable[[Any], object] | None) -> Callable
 def _devices(choice: object) -> tuple[int | str, ...]:
     entries = choice.split(",") if isinstance(choice, str) else choice if isinstance(choice, Sequence) else [choice]
     texts = [str(entry).strip() for entry in entries]
-    if texts in (["all"], ["simulated"]):
-        return tuple(texts)
+    host, texts = ("cpu",) * ("cpu" in texts), [text for text in texts if text != "cpu"]
+    if texts in (["all"], ["simulated"]) or (host and not texts):
+        return (*texts, *host)
     names = [text.removeprefix("cuda:") for text in texts]
     if not names or not all(name.isdecimal() or _UUID.fullmatch(name) or PCI_ADDRESS.fullmatch(name) for name in names):
         raise ValueError(
             f"devices={choice!r} is not valid. Give {_DEVICE_CHOICES}, here or in ENERGY_TRACKING_DEVICES."
         )
-    return tuple(int(name) if name.isdecimal() else name for name in names)
+    return (*(int(name) if name.isdecimal() else name for name in names), *host)
 
 
 def _trackers(choice: object) -> tuple[str, ...]:

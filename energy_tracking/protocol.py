@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from energy_tracking import console, session
@@ -39,6 +39,7 @@ from energy_tracking.record.text import number
 
 DEFAULT_SCOPE = "The GPU board's energy during the task's repeats. Warm-up, calibration and the host are left out."
 TELEMETRY_TIMEOUT_S = 0.5
+MAX_SECONDS = 300.0
 
 
 def measure(
@@ -58,11 +59,14 @@ def measure(
     run_id: str | None = None,
     scope: str | None = None,
     strict: bool = True,
+    precision: float | None = None,
+    max_seconds: float = MAX_SECONDS,
 ) -> Result:
     """Repeat `task` for `target_seconds` in each trial, and return its energy above paired idle.
 
     `task` is a callable, or has `run()` and `outputs() -> (predictions, metadata)`. If the predictions, or metadata
     whose key contains "sha256" or "hash", differ after the trials, RepeatError is raised and carries the result.
+    With `precision`, trials are added until the margin is within that share of the figure, or `max_seconds` run out.
     The options are described in docs/options.md.
     """
     options = Options.checked(
@@ -71,7 +75,10 @@ def measure(
     )  # fmt: skip
     if check_amount("target_seconds", target_seconds) == 0:
         raise ValueError("target_seconds=0 is not valid. Give a number above 0.")
-    trials, name = check_count("trials", trials), check_text("name", name) or "task"
+    goal = _Goal(
+        check_count("trials", trials), _check_precision(precision, options), check_amount("max_seconds", max_seconds)
+    )
+    name = check_text("name", name) or "task"
     subject = Subject(task, options.state if options.has_state else None, check_function("synchronize", synchronize))
     current = session.current()
 
@@ -88,19 +95,21 @@ def measure(
     once = replace(options, state=None, strict=False, samples=count_samples(options, (), {}))
     tracked = Task(stored_name(name), once, run, targets, before.checks(None))
     done: list[Trial] = []
+    stopped_by = None
     try:
         current.close(run)  # what was tracked earlier in this run is no part of a trial
-        for trial in range(trials):
-            current.prepare(tracked, trial)
+        while stopped_by is None:
+            current.prepare(tracked, len(done))
             telemetry_before = _telemetry(current, targets)
             _run_trial(current, tracked, subject, repeats, target_seconds)
             telemetry_after = _telemetry(current, targets)
-            if trial == trials - 1:
+            if len(done) + 1 >= goal.trials:  # this one may be the last
                 time.sleep(EDGE_S)  # the GPU work of fetching outputs must stay out of the trial's last ticks
                 tracked.checks = before.checks(after := subject.outputs())
             segments = [segment for segment in current.close(run) if tracked.name in segment.tasks]
             done.append(Trial(segments, telemetry_before, telemetry_after))
-            _show_trial(run, tracked.name, done, trials)
+            _show_trial(run, tracked.name, done, goal)
+            stopped_by = goal.reached(tracked.name, done)
     except BaseException:
         current.finish(run, failed=True)
         raise
@@ -112,12 +121,42 @@ def measure(
         calibration_ms=1000 * calibration_s,
         repeats_per_trial=repeats,
         scope=scope or DEFAULT_SCOPE,
+        stopped_by=stopped_by,
         **before.comparison(after),
     )
     changed = before.changes(after)
     current.finish(run, failed=bool(changed) and strict, table=result)
     _check(result, name, changed, strict)
     return result
+
+
+@dataclass(frozen=True)
+class _Goal:
+    trials: int
+    precision: float | None
+    max_seconds: float
+    started_s: float = field(default_factory=time.perf_counter)
+
+    def reached(self, task: str, done: Sequence[Trial]) -> str | None:
+        """The option that ends the trials. None if there is to be another."""
+        if len(done) < self.trials:
+            return None
+        figures = task_figures([segment for trial in done for segment in trial.segments], task)
+        energy_mj, margin_mj = figures["idle_adjusted_mj_per_task"], figures["margin_mj_per_task"]
+        if self.precision is None or energy_mj is None or margin_mj is None:
+            return "trials"
+        if margin_mj <= self.precision * abs(energy_mj):
+            return "precision"
+        with_another_s = (time.perf_counter() - self.started_s) * (len(done) + 1) / len(done)
+        return "max_seconds" if with_another_s > self.max_seconds else None
+
+
+def _check_precision(precision: float | None, options: Options) -> float | None:
+    if precision is not None and not 0 < check_amount("precision", precision) < 1:
+        raise ValueError(f"precision={precision!r} is not valid. Give a share of the figure, such as 0.01 for 1%.")
+    if precision is not None and not options.idle.measures and options.idle.idle_w is None:
+        raise ValueError("precision is about the idle-adjusted figure, which idle_s=0 leaves out. Drop one of the two.")
+    return precision
 
 
 def _run(current: session.Session, options: Options) -> Run:
@@ -151,13 +190,15 @@ def _telemetry(current: session.Session, targets: Sequence[Target]) -> Mapping[s
     return current.boards.sampler(device).fresh_telemetry(TELEMETRY_TIMEOUT_S) if device else {}
 
 
-def _show_trial(run: Run, task: str, done: Sequence[Trial], trials: int) -> None:
+def _show_trial(run: Run, task: str, done: Sequence[Trial], goal: _Goal) -> None:
     segments = done[-1].segments
-    if (energy_mj := task_figures(segments, task)["idle_adjusted_mj_per_task"]) is not None:
+    figures = task_figures(segments, task)
+    if (energy_mj := figures["idle_adjusted_mj_per_task"]) is not None:
         run.log_points(task, [Point("idle_adjusted_mj_by_trial", len(done) - 1, energy_mj)])
     simulated = " (simulated)" if segments[0].source == "simulated" else ""
-    figure = "done" if energy_mj is None else f"{number(energy_mj)} mJ above idle"
-    console.say(f"energy-tracking: trial {len(done)} of {trials}: {figure}{simulated}")
+    figure = "done" if energy_mj is None else f"{number(energy_mj, figures['margin_mj_per_task'])} mJ above idle"
+    out_of = f" of {goal.trials}" if goal.precision is None else ""
+    console.say(f"energy-tracking: trial {len(done)}{out_of}: {figure}{simulated}")
 
 
 def _check(result: Result, name: str, changed: Sequence[str], strict: bool) -> None:

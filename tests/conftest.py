@@ -32,6 +32,8 @@ def fresh_process(tmp_path, monkeypatch):
     for name in list(os.environ):
         if name.startswith(("ENERGY_TRACKING_", "CUDA_", "MLFLOW_TRACKING_", "MLFLOW_EXPERIMENT_", "MLFLOW_RUN_")):
             del os.environ[name]
+    # This machine's own sensors stay out, and no test shares a journal.
+    os.environ |= {"ENERGY_TRACKING_SYSFS": str(tmp_path / "no-sysfs"), "XDG_STATE_HOME": str(tmp_path / "state")}
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(errors, "_warned", set())
     yield

@@ -7,8 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY
+from energy_tracking.analysis.idle import measure_idle
 from energy_tracking.analysis.ledger import Ledger
-from energy_tracking.capture.schedule import read_gaps_s
+from energy_tracking.analysis.quality import idle_faults
+from energy_tracking.capture.schedule import read_gaps_s, sample_gaps_s
+from energy_tracking.devices.base import DeviceInfo
+from energy_tracking.record.segment import Segment
 
 NO_TELEMETRY = np.empty(0, TELEMETRY)
 
@@ -29,6 +33,12 @@ class Trace:
     missed_reads: float = 0.0
     idle_w: float = 67.0
     awake_w: float = 17.0  # during work and for two seconds after it
+    warming_w: float = 0.0  # what idle power gains in the end, from the start of the work
+    warming_s: float = 10.0  # the time constant of that
+    read_j: float = 0.0  # what each read adds to the counter
+    read_loss_s: float = 0.0  # what each read keeps it from counting
+    source: str = "counter"  # with "power_samples", there is no counter
+    power_window_s: float = 0.025
     now_s: float = 6.0
     bursts: list = field(default_factory=list)
     rows: list = field(default_factory=list)
@@ -67,7 +77,16 @@ class Trace:
         asleep_s = np.minimum(end_s + 2 * (end_s > 0), np.r_[start_s[1:], np.inf])
         knots_s = np.column_stack([start_s, end_s, asleep_s]).ravel()
         steps_j = [0 * watts, (watts + self.awake_w) * (end_s - start_s), self.awake_w * (asleep_s - end_s)]
-        return self.idle_w * time_s + np.interp(time_s, knots_s, np.cumsum(np.column_stack(steps_j)))
+        return self.idle_j(time_s) + np.interp(time_s, knots_s, np.cumsum(np.column_stack(steps_j)))
+
+    def idle_j(self, time_s):
+        warm_s = np.maximum(np.subtract(time_s, 6), 0)
+        return self.idle_w * time_s + self.warming_w * (warm_s + self.warming_s * np.expm1(-warm_s / self.warming_s))
+
+    def true_adjusted_mj(self, task):
+        spans = self.spans()[self.spans()["task"] == task]
+        edges_s = np.array([spans["start_s"], spans["end_s"]])
+        return 1000 * np.diff(self.true_j(edges_s) - self.idle_j(edges_s), axis=0).mean()
 
     def true_task_j(self):
         joules, spans = defaultdict(float), self.spans()
@@ -90,15 +109,66 @@ class Trace:
 
     def stamps(self):
         chance = np.random.default_rng([self.seed, 2])
-        asked_s = 0.05 + np.cumsum(np.fromiter(read_gaps_s(), float, int(self.closed_s * 17)))
-        asked_s = asked_s[(asked_s < self.closed_s - 0.01) & (chance.random(len(asked_s)) >= self.missed_reads)]
-        latency_s = 0.003 * np.exp(chance.uniform(-0.3, 0.3, len(asked_s)))
+        gaps_s = read_gaps_s() if self.source == "counter" or self.power_window_s >= 0.1 else sample_gaps_s()
+        asked_s = 0.05 + np.cumsum(np.fromiter(gaps_s, float, int(self.closed_s * 75)))
+        asked_s = asked_s[asked_s < self.closed_s - 0.01]
+        asked_s = asked_s[chance.random(len(asked_s)) >= self.missed_reads]
+        latency_s = (0.003 if self.source == "counter" else 1e-5) * np.exp(chance.uniform(-0.3, 0.3, len(asked_s)))
         tick_s, counter_mj = self.ticks()
         seen = np.searchsorted(tick_s, asked_s + latency_s * chance.uniform(0.1, 0.9, len(asked_s))) - 1
-        return np.array(list(zip(asked_s + latency_s / 2, latency_s, counter_mj[seen], strict=True)), STAMP)
+        reads = np.bincount(seen, minlength=len(tick_s))[:-1]
+        effect_mj = reads * (1000 * self.read_j - np.diff(counter_mj) * self.read_loss_s / self.period_s)
+        counter_mj = counter_mj + np.r_[0, np.cumsum(effect_mj)] if self.source == "counter" else np.nan * counter_mj
+        window_s = tick_s - self.delay_s - np.array([[self.power_window_s], [0]])
+        power_w = np.diff(self.true_j(window_s), axis=0)[0] / self.power_window_s
+        power_w *= chance.normal(1, self.noise, len(power_w))
+        columns = asked_s + latency_s / 2, latency_s, counter_mj[seen], power_w[seen]
+        return np.array(list(zip(*columns, strict=True)), STAMP)
 
     def ledger(self, stamps=None, **options):
-        ledger = Ledger(self.opened_s, **options)
+        ledger = Ledger(self.opened_s, source=self.source, **options)
         ledger.add(self.stamps() if stamps is None else stamps, self.spans())
         ledger.close(self.closed_s)
         return ledger
+
+    def segment(self, **changes):
+        """What a meter makes of it, with the usual idles. Tasks are named by their numbers."""
+        stamps = self.stamps()
+        before, after = (
+            measure_idle(stamps[stamps["time_s"] < end_s], NO_TELEMETRY, end_s - 3, end_s, 3, self.source)
+            for end_s in (self.opened_s, self.closed_s)
+        )
+        ledger = self.ledger(stamps, idle_w=before.window.average_power_w)
+        fields = {
+            "id": "s", "pair_id": "p", "device": DeviceInfo("GPU-a", self.source, "A100"), "clock": "cuda",
+            "opened_s": self.opened_s, "closed_s": self.closed_s, "idle_before": before, "idle_after": after,
+            "given_idle_w": None, "opening_idle_w": ledger.idle_w, "tick_period_s": ledger.period_s,
+            "total_j": ledger.total_j, "tasks": {str(task): totals for task, totals in ledger.tasks.items()},
+            "checks": {}, "flags": ledger.flags | idle_faults(before, after), "scope": None, "trial": None,
+            "environment": {},
+        }  # fmt: skip
+        return Segment(**fields | changes)
+
+
+def random_trace(seed, **settings):
+    """Any board on record or between, and any of four kinds of job, with tasks of 1 ms to 2 s."""
+    chance = np.random.default_rng([seed, 3])
+    period_s = chance.uniform(0.02, 0.11)
+    board = {
+        "period_s": period_s,
+        "delay_s": chance.uniform(0, 0.02),
+        "jitter_s": period_s * chance.uniform(0.001, 0.008),
+        "noise": chance.uniform(0.001, 0.006),
+        "missed_reads": chance.choice([0, 0.05, 0.25]),
+        "idle_w": chance.uniform(25, 120),
+        "awake_w": chance.uniform(0, 25),
+        "warming_w": chance.choice([0, chance.uniform(-1, 4)]),
+        "warming_s": chance.uniform(2, 40),
+        "read_j": chance.choice([0, 0.08]),
+    }
+    trace = Trace(seed, **board | settings)
+    loads = [(task, chance.uniform(20, 300), math.exp(chance.uniform(-6.9, 0.69))) for task in (0, 1, None)]
+    kind, seconds = seed % 4, chance.uniform(3, 12)
+    if kind == 0:
+        return trace.run(*loads[0])  # a single call
+    return trace.cycle({1: loads[:1], 2: loads[:2], 3: loads[::2]}[kind], seconds)

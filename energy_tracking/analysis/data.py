@@ -23,7 +23,7 @@ def _columns(*names: str) -> np.dtype[np.void]:
     return np.dtype([(name, np.float64) for name in names])
 
 
-STAMP = _columns("time_s", "query_latency_s", "energy_mj")
+STAMP = _columns("time_s", "query_latency_s", "energy_mj", "power_w")
 SPAN = _columns("task", "start_s", "end_s", "host_start_s", "host_end_s", "invocations", "samples", "step", "epoch")
 TELEMETRY = _columns(
     "time_s",
@@ -34,6 +34,11 @@ TELEMETRY = _columns(
     "utilization_pct",
     "memory_used_bytes",
     "contexts",
+    "power_throttled",
+    "thermal_throttled",
+    "own_memory_bytes",
+    "own_sm_pct",
+    "own_memory_controller_pct",
 )
 
 

@@ -9,8 +9,18 @@ Flags: TypeAlias = dict[str, str]  # a flag's name, and its message
 
 # With one of these, the truth may lie outside a figure's margin.
 SPOILING = {
-    "counter_disagrees": "At idle the energy counter rose at {counter_w:.0f} W while the power reading was "
-    "{reading_w:.0f} W. All figures come from the counter, and may be as far off. Measure on another board or driver.",
+    "sensor_unresponsive": "The GPU read {load_w:.1f} W under load and {idle_w:.1f} W idle, so its sensor looks "
+    "broken. Run `energy-tracking doctor`, or measure on another board.",
+    "counter_disagrees": "The energy counter rose at {counter_w:.0f} W while the power reading was {reading_w:.0f} W, "
+    "so one of them is wrong. {then} Run `energy-tracking doctor`, or measure on another board.",
+    "partly_measured": "The sensor covered {share:.0%} of the time of {task!r}. Its figures are estimated from that "
+    "part, and the total holds only that part. Check the GPU with nvidia-smi, and measure again.",
+    "partial": "{missing} of the job's {ranks} ranks did not report to the end, so the figures lack some of their "
+    "energy. See those ranks' logs, and call flush() on every rank.",
+    "idle_busy": "The GPU was {utilization_pct:.0f}% busy, at {power_w:.0f} W, while its idle power was measured, so "
+    "too much is subtracted. Stop its other work, or pass idle_w.",
+    "idle_unsettled": "Idle power read both {low_w:.0f} and {high_w:.0f} W, so the GPU had not settled. Raise "
+    "settle_s, stop its other work, or pass idle_w.",
     "gpu_shared": "{contexts:.0f} processes had the GPU open, and the figures hold the energy of all of them. Measure "
     "on a GPU that nothing else uses.",
     "tasks_overlap": "{task!r} and {other!r} ran at the same time, and each is charged for all the energy meanwhile. "
@@ -22,21 +32,37 @@ SPOILING = {
 
 # With these, a figure is absent or its margin holds, but there is something to know about it.
 QUALIFYING = {
-    "no_sensor": "No GPU energy is measured: {cause}. Times, hashes and tags are still recorded. To try the package "
+    "no_sensor": "No energy is measured: {cause}. Times, hashes and tags are still recorded. To try the package "
     'without a sensor, pass devices="simulated".',
-    "counter_reset": "The energy counter fell by {fall_j:.0f} J, as it does when the driver reloads. The seconds "
-    "around that are left out. Measure again for a whole figure.",
-    "counter_frozen": "The energy counter stood still for {still_s:.1f} s or more, and that time is left out. Measure "
-    "again, on another board if it recurs.",
-    "partly_measured": "The sensor covered {share:.0%} of the time of {task!r}. Its figures are estimated from that "
-    "part, and the total holds only that part. Check the GPU with nvidia-smi, and measure again.",
+    "counter_reset": "The energy counter fell by {fall_j:,.0f} J, as it does when the driver reloads. The gap is "
+    "bridged at the power just before it, and the margin is wider. Check the system log if it recurs.",
+    "counter_frozen": "The energy counter stood still for {still_s:.1f} s or more. {then} Run `energy-tracking "
+    "doctor`, or measure on another board.",
+    "counter_failing": "The energy counter could not be read for {silent_s:.1f} s or more. {then} Check the GPU with "
+    "nvidia-smi.",
+    "counter_drained": "Reading the energy counter drains it, by {lost:.0%}, as on GeForce under Windows and WSL2. "
+    "Figures come from power readings, which are coarser. Measure for longer, or on Linux.",
+    "device_lost": "The GPU gave no reading of any kind for {silent_s:.1f} s or more, and that time may be left out. "
+    "Check it with nvidia-smi, and the system log for a fault.",
+    "driver_hanging": "The driver did not answer for {silent_s:.0f} s or more, and that time may be left out. Check "
+    "the GPU with nvidia-smi, and the system log for a fault.",
+    "thermal_throttling": "The GPU was slowed by heat in {throttled} of {readings} readings, so a cooler one would "
+    "give other figures. Improve its cooling, or compare only with runs as hot.",
+    "power_throttling": "The GPU was slowed by its power limit in {throttled} of {readings} readings, so another limit "
+    "would give other figures. Compare only with runs at the same limit.",
     "mig": "The GPU is split into MIG slices, and the figures are the whole board's. Leave the other slices idle.",
+    "includes_cpu": "The GPU is part of an APU, whose sensor covers the CPU too. Compare it only with runs on the same "
+    "machine, and do not add the CPU's energy to it.",
+    "includes_other_die": "The GPU is one of an MI250's two dies, which have one sensor, and the figures are both "
+    "dies'. Leave the other idle, or use both.",
     "idle_unpaired": "Idle power was measured on one side of the work only, so its drift is unknown and the margin is "
     "wider. Let the job and its closing wait finish.",
-    "idle_missing": "The counter gave no idle power, so there are no idle-adjusted figures. Raise idle_s, or pass "
+    "idle_missing": "The sensor gave no idle power, so there are no idle-adjusted figures. Raise idle_s, or pass "
     "idle_w.",
-    "interrupted": "The job ended with an exception, and the figures cover the work up to it. Run it to its end for "
-    "whole ones.",
+    "interrupted": "The job ended with an exception or a signal, and the figures cover the work up to it. Run it to "
+    "its end for whole ones.",
+    "killed": "A process was killed, or is still running, and up to 30 s of its work are left out. Let it end, or stop "
+    "it with SIGTERM.",
     "tasks_unresolved": "The sensor cannot tell {task!r} from the work around it: its margin is {share:.0%} of its "
     "energy. Run it more often, or track a longer block.",
     "not_above_idle": "{task!r} read {energy_mj:.3g} +- {margin_mj:.2g} mJ above idle, which may be nothing. Check "

@@ -12,13 +12,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from energy_tracking.analysis import quality
-from energy_tracking.analysis.attribution import ANY_OFFSET, Attribution, attribute, unshared
+from energy_tracking.analysis import sensor
+from energy_tracking.analysis.attribution import ANY_OFFSET, EDGE_S, Attribution, attribute, attribute_samples, unshared
 from energy_tracking.analysis.curve import Curve
 from energy_tracking.analysis.data import SPAN, STAMP, Floats, Rows, Stamp, between
-from energy_tracking.analysis.flags import Flags
+from energy_tracking.analysis.flags import Flags, flag
+from energy_tracking.analysis.readout import COUNTER, Readout, unbroken
+from energy_tracking.analysis.samples import WINDOWS_S, possible_windows, ticks_of
 from energy_tracking.analysis.states import Pieces, by_task
-from energy_tracking.analysis.ticks import fit_ticks
+from energy_tracking.analysis.ticks import Ticks
 
 BLOCK_S = 10.0
 CONTEXT_S = 3.0  # with the block, about as long as one period and phase hold on a real board
@@ -61,7 +63,14 @@ class Charges:
 
 
 class Ledger:
-    def __init__(self, opened_s: float, idle_w: float | None = None, block_s: float = BLOCK_S) -> None:
+    def __init__(
+        self,
+        opened_s: float,
+        idle_w: float | None = None,
+        source: str = COUNTER,
+        power_window_s: float | None = None,
+        block_s: float = BLOCK_S,
+    ) -> None:
         self.tasks: defaultdict[int, Totals] = defaultdict(Totals)
         self.total_j = 0.0  # from the first span's start to the last one's end, gaps included
         self.flags: Flags = {}
@@ -71,13 +80,18 @@ class Ledger:
         self._block_s, self._settled_s = block_s, opened_s
         self._stamps: list[Rows] = [np.empty(0, STAMP)]
         self._spans: list[Rows] = [NO_SPANS]
+        self._readout = Readout(source)
         self._offset_chances = ANY_OFFSET
+        self._windows = possible_windows(power_window_s)
         self._resume: Stamp | None = None  # where the last block's curve stopped
         self._trailing_j: float | None = None  # since the last span's end; it counts only if another follows
 
-    def add(self, stamps: Rows, spans: Rows) -> None:
+    def add(self, stamps: Rows, spans: Rows) -> Rows:
+        """Returns the stamps as they will be used: an unbroken count of energy."""
+        stamps = self._readout.mend(stamps)
         self._stamps += [stamps] if len(stamps) else []
         self._spans += [spans] if len(spans) else []
+        return stamps
 
     def advance(self, known_until_s: float, running: Rows = NO_SPANS) -> list[Charges]:
         """Settle every block that is wholly known. `running` are the spans that have begun and not ended."""
@@ -107,15 +121,16 @@ class Ledger:
                 self.tasks[task].count(pieces.spans[rows][ended[rows]])
                 self.tasks[task].busy_s += float(busy_s[rows].sum())
 
+        self._doubt_resets(pieces, end_s)
         fit = self._fit(between(stamps, start_s - CONTEXT_S, end_s + CONTEXT_S), pieces, start_s, end_s)
         resume, self._resume = self._resume, None
         if fit is None:
             return []
-        curve = fit.curve.continuing(resume) if resume else fit.curve
+        curve = fit.curve.continuing(resume) if resume and fit.curve.tick_s[0] <= start_s else fit.curve
         start_s, end_s = max(start_s, float(curve.tick_s[0])), min(end_s, float(curve.tick_s[-1]))
         if start_s >= end_s:
             return []
-        if end_s == self._settled_s:
+        if end_s == self._settled_s and self._readout.source == COUNTER:
             self._resume = curve.stamp(end_s)
         pieces = pieces.clipped(start_s, end_s)
         self._add_to_total(curve, pieces, start_s, end_s)
@@ -123,18 +138,38 @@ class Ledger:
         return self._charge(fit, curve, pieces, invocations)
 
     def _fit(self, stamps: Rows, pieces: Pieces, start_s: float, end_s: float) -> Attribution | None:
-        if faults := quality.counter_faults(stamps):
-            self.flags = faults | self.flags
-            return None
+        stretches, still_s = unbroken(stamps, source := self._readout.source)
+        if still_s:
+            self.flags = flag("counter_frozen", still_s=still_s, then=sensor.LEFT_OUT) | self.flags
+        stamps = max(stretches, key=lambda stretch: len(between(stretch, start_s, end_s)))
         edges_s = np.r_[pieces.start_s, pieces.end_s]
         if not (np.abs(edges_s - (start_s + end_s) / 2) <= (end_s - start_s) / 2 + CONTEXT_S).any():
             return unshared(stamps, pieces, self._offset_chances)  # a night's pause is caught up in seconds
-        if (ticks := fit_ticks(stamps)) is None:
+        if (ticks := ticks_of(stamps, source)) is None:
             return None
-        self._least_w = min(self._least_w, float(ticks.power_w.min()))
+        self._least_w, self.period_s = min(self._least_w, float(ticks.power_w.min())), ticks.period_s
+        if source != COUNTER:
+            return self._fit_samples(ticks, pieces, start_s, end_s)
+        self.flags = sensor.counter_doubts(stamps, ticks) | self.flags
         fit = attribute(ticks, pieces, start_s, end_s, self._offset_chances, FLOOR_SHARE * self._least_w)
-        self._offset_chances, self.period_s = fit.offset_chances, ticks.period_s
+        self._offset_chances = fit.offset_chances
         return fit
+
+    def _fit_samples(self, ticks: Ticks, pieces: Pieces, start_s: float, end_s: float) -> Attribution | None:
+        # Earlier readings may average over spans that are forgotten by now.
+        ticks, floor_w = ticks.between(start_s - CONTEXT_S + WINDOWS_S[-1], math.inf), FLOOR_SHARE * self._least_w
+        if len(ticks.time_s) < 3:
+            return None
+        fit, self._windows = attribute_samples(ticks, pieces, start_s, end_s, self._windows, floor_w)
+        return fit
+
+    def _doubt_resets(self, pieces: Pieces, end_s: float) -> None:
+        resets = self._readout.resets
+        while resets and resets[0].time_s <= end_s:
+            time_s, fall_j, error_j = resets.pop(0)
+            for task in np.unique(pieces.task[pieces.clipped(time_s - EDGE_S, time_s + EDGE_S).duration_s > 0]):
+                self.tasks[int(task)].variance_j2 += error_j**2
+                self.flags = flag("counter_reset", fall_j=fall_j) | self.flags
 
     def _charge(self, fit: Attribution, curve: Curve, pieces: Pieces, invocations: Floats) -> list[Charges]:
         duration_s = pieces.duration_s

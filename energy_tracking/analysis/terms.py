@@ -7,7 +7,9 @@ total time tells the number of steps in a tick better than the steps' own time d
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -39,10 +41,9 @@ class Terms:
         mean_length_s = np.bincount(states.state, length_s) / occurrences
         return cls(states, state, works, mean_length_s, mean_length_s[states.state] / length_s)
 
-    def seconds(self, tick_s: Floats) -> Floats:
-        """How much of each term lies between each of those ticks and the next. The terms are the last axis."""
-        rates = (self.rate_w(one) for one in np.eye(len(self.state)))
-        return np.stack([np.diff(self.states.integral(rate, tick_s)) for rate in rates], axis=-1)
+    def integrals(self) -> list[Callable[[Floats], Floats]]:
+        """For each term, how much of it there has been by given times."""
+        return [partial(self.states.integral, self.rate_w(one)) for one in np.eye(len(self.state))]
 
     def rate_w(self, power_w: Floats) -> Floats:
         """The board's power from each knot to the next, given each term's."""

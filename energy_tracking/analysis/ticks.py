@@ -7,7 +7,8 @@ answers pin down their period and phase, and with those every tick, to about a m
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ class Ticks:
     energy_j: Floats
     period_s: float
     error_s: float  # the standard deviation of a tick's placement
+    window_s: float | None = None  # what each tick's power is the mean of, if not the whole time since the last
 
     @property
     def power_w(self) -> Floats:
@@ -39,34 +41,47 @@ class Ticks:
 
     def between(self, start_s: float, end_s: float) -> Ticks:
         inside = (self.time_s >= start_s) & (self.time_s <= end_s)
-        return Ticks(self.time_s[inside], self.energy_j[inside], self.period_s, self.error_s)
+        return replace(self, time_s=self.time_s[inside], energy_j=self.energy_j[inside])
+
+    def seen(self, integral: Callable[[Floats], Floats], tick_s: Floats) -> Floats:
+        """What each tick would add, if the ticks fell at `tick_s` and measured what has that running integral."""
+        if self.window_s is None:
+            return np.diff(integral(tick_s))
+        mean = (integral(tick_s[..., 1:]) - integral(tick_s[..., 1:] - self.window_s)) / self.window_s
+        return mean * np.diff(tick_s)
+
+
+class Changes(NamedTuple):
+    time_s: Floats
+    values: Floats
+    period_s: float
+    error_s: float
 
 
 def fit_ticks(stamps: Rows) -> Ticks | None:
     """Place the ticks behind up to about 30 s of stamps. None if the counter moved less than twice."""
-    reads = _Reads(stamps)
-    if reads.moved.sum() < 2:
-        return None
-    plausible_s = _plausible_periods_s(reads)
-    if not reads.moved.all() and (rhythm := _fit_rhythm(reads, _candidate_periods_s(reads, plausible_s))):
-        ticks = _periodic_ticks(reads, *rhythm)
-        if len(ticks.time_s) > 2:
-            return ticks
-    return _bracketed_ticks(reads, float(np.median(plausible_s)))
+    reads = _Reads(stamps, stamps["energy_mj"] / 1000)
+    return Ticks(*(_periodic(reads) or _bracketed(reads))) if reads.moved.sum() > 1 else None
+
+
+def periodic_changes(stamps: Rows, values: Floats) -> Changes | None:
+    """Likewise for any reading that takes a new value at every tick. None if it keeps no rhythm."""
+    reads = _Reads(stamps, values)
+    return _periodic(reads) if reads.moved.sum() > 1 else None
 
 
 class _Reads:
     """Stamps as pairs of neighbouring reads, timed from the middle of the series."""
 
-    def __init__(self, stamps: Rows) -> None:
+    def __init__(self, stamps: Rows, values: Floats) -> None:
         self.origin_s = float(stamps["time_s"].mean()) if len(stamps) else 0.0
         self.time_s: Floats = stamps["time_s"] - self.origin_s
-        self.energy_j: Floats = stamps["energy_mj"] / 1000
+        self.values = values
         # The driver looks at the counter at an unknown moment within the call.
         self.blur_s: Floats = np.hypot(stamps["query_latency_s"] / math.sqrt(12), JITTER_S)
         self.gap_s = np.diff(self.time_s)
         self.middle_s = self.time_s[:-1] + self.gap_s / 2
-        self.moved = np.diff(self.energy_j) != 0
+        self.moved = np.diff(values) != 0
 
     def chances(self, period_s: Floats | float, phase_s: Floats | float, slack_s: float) -> Floats:
         """How likely each pair's answer is, if ticks fall at `phase_s` plus whole periods."""
@@ -87,6 +102,15 @@ class _Rhythm(NamedTuple):
     period_s: float
     phase_s: float
     error_s: float
+
+
+def _periodic(reads: _Reads) -> Changes | None:
+    if reads.moved.all() or not (
+        rhythm := _fit_rhythm(reads, _candidate_periods_s(reads, _plausible_periods_s(reads)))
+    ):
+        return None
+    changes = _on_rhythm(reads, *rhythm)
+    return changes if len(changes.time_s) > 2 else None
 
 
 def _plausible_periods_s(reads: _Reads) -> Floats:
@@ -133,7 +157,7 @@ def _fit_rhythm(reads: _Reads, candidates_s: Floats) -> _Rhythm | None:
     return _Rhythm(period_s, phase_s, math.hypot(error_s, JITTER_S))
 
 
-def _periodic_ticks(reads: _Reads, period_s: float, phase_s: float, error_s: float) -> Ticks:
+def _on_rhythm(reads: _Reads, period_s: float, phase_s: float, error_s: float) -> Changes:
     """Tie each counter value to a tick. One that could belong to either of two is left out."""
     first = np.flatnonzero(np.r_[True, reads.moved])  # the first and last read of each value
     last = np.r_[first[1:], len(reads.time_s)] - 1
@@ -152,12 +176,13 @@ def _periodic_ticks(reads: _Reads, period_s: float, phase_s: float, error_s: flo
     certain = (best > 1e-6) & (best >= CERTAINTY * chances.sum(axis=0))
     tick_s = np.choose(chances.argmax(axis=0), candidates_s)[certain]
     rising = np.diff(np.maximum.accumulate(np.r_[-np.inf, tick_s])) > period_s / 2
-    return Ticks(reads.origin_s + tick_s[rising], reads.energy_j[first][certain][rising], period_s, error_s)
+    return Changes(reads.origin_s + tick_s[rising], reads.values[first][certain][rising], period_s, error_s)
 
 
-def _bracketed_ticks(reads: _Reads, period_s: float) -> Ticks:
+def _bracketed(reads: _Reads) -> Changes:
     """With no period to lean on, a tick is somewhere shortly before the read that saw it."""
+    period_s = float(np.median(_plausible_periods_s(reads)))
     bracket_s = np.minimum(reads.gap_s, period_s)[reads.moved]
     time_s = reads.origin_s + reads.time_s[1:][reads.moved] - bracket_s / 2
     error_s = math.sqrt(np.mean(bracket_s**2) / 12)
-    return Ticks(time_s, reads.energy_j[1:][reads.moved], period_s, error_s)
+    return Changes(time_s, reads.values[1:][reads.moved], period_s, error_s)

@@ -7,18 +7,21 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows
-from energy_tracking.capture.schedule import read_gaps_s
+from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows, between
+from energy_tracking.analysis.flags import Flags
+from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES, USUAL_PERIOD_S
+from energy_tracking.analysis.sensor import unfit_counter
+from energy_tracking.capture.schedule import read_gaps_s, sample_gaps_s
 from energy_tracking.devices.base import Device, DeviceError
 
 TELEMETRY_EVERY_S = 1.0
 TELEMETRY_NEEDS_S = 0.05  # of the gap to the next read
 HISTORY_S = 60
-READS_PER_S = 16
+JUDGED_S = 3.0  # of the latest stamps, by which the counter is judged
 
 _Row = tuple[float, ...]
 
@@ -40,8 +43,10 @@ class Feed:
 class Sampler:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.failure: str | None = "the driver does not answer"  # why the counter has never been read
-        self._stamps: deque[_Row] = deque(maxlen=HISTORY_S * READS_PER_S)
+        self.failure: str | None = "the driver does not answer"  # why the sensor has never been read
+        self.source = COUNTER  # until the counter turns out to be missing or unfit
+        self.flags: Flags = {}  # why it is unfit
+        self._stamps: deque[_Row] = deque()
         self._telemetry: deque[_Row] = deque(maxlen=int(HISTORY_S / TELEMETRY_EVERY_S))
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._telemetry_due_s = 0.0
@@ -53,6 +58,12 @@ class Sampler:
         with self._changed:
             self._feeds.add(feed := Feed(self._stamps, self._telemetry))
         return feed
+
+    def judge_counter(self) -> None:
+        """Go over to power readings for good, if the counter has just shown itself unfit."""
+        if self.source == COUNTER:
+            self.flags = unfit_counter(between(self.feed().drain()[0], time.perf_counter() - JUDGED_S, math.inf))
+            self.source = POWER_SAMPLES if self.flags else COUNTER
 
     def ask_for_telemetry(self) -> None:
         self._telemetry_due_s = 0.0
@@ -70,30 +81,45 @@ class Sampler:
         self._stopped.set()
 
     def _run(self) -> None:
-        due_s = time.perf_counter()
-        for gap_s in read_gaps_s():
-            self._read_counter()
-            if gap_s > TELEMETRY_NEEDS_S and time.perf_counter() >= self._telemetry_due_s:
+        due_s, usual_gaps_s, brief_gaps_s = time.perf_counter(), read_gaps_s(), sample_gaps_s()
+        brief_readings = (self.device.info.power_window_s or 0) < USUAL_PERIOD_S
+        while True:
+            self._stamp()
+            hurried = brief_readings and self.source == POWER_SAMPLES
+            gap_s = next(brief_gaps_s if hurried else usual_gaps_s)
+            if (hurried or gap_s > TELEMETRY_NEEDS_S) and time.perf_counter() >= self._telemetry_due_s:
                 self._read_telemetry()
             # A late read does not lower the rate, but after a stall there is no burst to catch up.
             now_s = time.perf_counter()
-            due_s = max(due_s + gap_s, now_s - TELEMETRY_NEEDS_S)
+            due_s = max(due_s + gap_s, now_s - min(gap_s, TELEMETRY_NEEDS_S))
             if self._stopped.wait(due_s - now_s):
                 return
 
-    def _read_counter(self) -> None:
+    def _stamp(self) -> None:
+        """A read that fails is a stamp too, with NaN for what is missing."""
         before_s = time.perf_counter()
-        try:
-            energy_mj = self.device.energy_mj()
-        except DeviceError as error:
-            self.failure = self.failure and str(error)
-            return
+        # The made-up board has no second readout by which to check its first.
+        power_w = math.nan if self.device.info.source == "simulated" else self._read(self.device.power_w)
+        energy_mj = math.nan
+        if self.source == COUNTER:
+            before_s = time.perf_counter()
+            energy_mj = self._read(self.device.energy_mj)
         after_s = time.perf_counter()
-        self.failure = None
-        stamp = ((before_s + after_s) / 2, after_s - before_s, energy_mj)
+        if self.failure and not (math.isnan(energy_mj) and math.isnan(power_w)):
+            self.source, self.failure = POWER_SAMPLES if math.isnan(energy_mj) else COUNTER, None
+        stamp = ((before_s + after_s) / 2, after_s - before_s, energy_mj, power_w)
         with self._changed:
             for queue in (self._stamps, *(feed.stamps for feed in self._feeds)):
                 queue.append(stamp)
+            while self._stamps[0][0] < stamp[0] - HISTORY_S:
+                self._stamps.popleft()
+
+    def _read(self, sensor: Callable[[], float]) -> float:
+        try:
+            return sensor()
+        except DeviceError as error:
+            self.failure = self.failure and str(error)
+            return math.nan
 
     def _read_telemetry(self) -> None:
         now_s = time.perf_counter()

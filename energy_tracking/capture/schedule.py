@@ -1,4 +1,4 @@
-"""When the sampler reads the counter."""
+"""When the sampler reads the sensor."""
 
 from __future__ import annotations
 
@@ -17,3 +17,10 @@ def read_gaps_s() -> Iterator[float]:
         yield chance.uniform(0.070, 0.098)
         yield chance.uniform(0.005, 0.020)
         yield chance.uniform(0.070, 0.098)
+
+
+def sample_gaps_s() -> Iterator[float]:
+    """For power readings that may be brief: what is not read is lost, and the fastest boards tick every 20 ms."""
+    chance = random.Random(0)
+    while True:
+        yield chance.uniform(0.010, 0.018)

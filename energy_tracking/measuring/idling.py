@@ -43,10 +43,14 @@ class Idler:
         feeds = {sampler: sampler.feed() for sampler in samplers}
         start_s = max(quiet_from_s + plan.settle_s, time.perf_counter())
         end_s = start_s + max(plan.idle_s, MIN_IDLE_S)
-        kind = "simulated GPU's" if samplers[0].device.info.source == "simulated" else "GPU's"
+        info = samplers[0].device.info
+        kind = "simulated GPU's" if info.source == "simulated" else f"{info.kind.upper()}'s"
         console.say(f"energy-tracking: waiting {end_s - time.perf_counter():.1f} s for the {kind} idle power {purpose}")
         sleep_until(end_s)
-        idles = {sampler: measure_idle(*feed.drain(), start_s, end_s, plan.settle_s) for sampler, feed in feeds.items()}
+        idles: Idles = {}
+        for sampler, feed in feeds.items():
+            sampler.judge_counter()
+            idles[sampler] = measure_idle(*feed.drain(), start_s, end_s, plan.settle_s, sampler.source)
         return self._remember(idles, plan)
 
     def _remember(self, idles: Idles, plan: IdlePlan) -> Idles:
@@ -58,7 +62,8 @@ def sharpened(idle: Idle, sampler: Sampler) -> Idle:
     """A short first idle, measured again now that later stamps have shown the board's period."""
     if idle.error_w <= ROUGH_IDLE * idle.window.average_power_w:
         return idle
-    again = measure_idle(*sampler.feed().drain(), idle.window.start.time_s, idle.window.end.time_s, idle.settle_s)
+    start_s, end_s = idle.window.start.time_s, idle.window.end.time_s
+    again = measure_idle(*sampler.feed().drain(), start_s, end_s, idle.settle_s, idle.source)
     return again if again and again.error_w < idle.error_w else idle
 
 
@@ -76,6 +81,7 @@ def _quiet_idle(sampler: Sampler, plan: IdlePlan, busy_until_s: float) -> Idle |
     unused = (between(telemetry, quiet_from_s, end_s)["utilization_pct"] == 0).all()
     if not unused or quiet_from_s < max(busy_until_s, telemetry["time_s"][0]):
         return None
-    idle = measure_idle(stamps, telemetry, start_s, end_s, plan.settle_s)
-    # Utilisation is read only now and then. The counter misses nothing.
+    sampler.judge_counter()
+    idle = measure_idle(stamps, telemetry, start_s, end_s, plan.settle_s, sampler.source)
+    # Utilisation is read only now and then. The stamps miss nothing.
     return idle if idle and idle.swing_w <= MAX_QUIET_SWING * idle.window.average_power_w else None

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
-from energy_tracking.analysis.idle import Baseline
+from energy_tracking.analysis.idle import Baseline, subtracted_error_j
 from energy_tracking.analysis.ledger import Totals
+from energy_tracking.record.host import headline
 from energy_tracking.record.segment import Segment
 
 Z_95 = 1.96
+MAX_MISSED = 0.05  # of a task's time. So much goes wholly into its margin, and more spoils its figure
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class _Part:
 
 def task_figures(segments: Sequence[Segment], task: str) -> dict[str, float | None]:
     """A figure that cannot be had is None."""
-    parts = _parts(segments, task)
+    parts = _parts(headline(segments), task)
     invocations = sum(part.invocations for part in parts)
     counted = [part.totals[0].samples for part in parts]
     samples = None if None in counted else math.fsum(filter(None, counted))
@@ -70,6 +72,7 @@ def task_figures(segments: Sequence[Segment], task: str) -> dict[str, float | No
         "paired_idle_w": sum(part.idle_j for part in adjusted) / adjusted_s if adjusted else None,
         "invocations": invocations,
         "samples": int(samples) if samples is not None and samples.is_integer() else samples,
+        "busy_s": sum(statistics.fmean(totals.busy_s for totals in part.totals) for part in parts),
         "energy_j": sum(part.energy_j for part in measured) if measured else None,
     }
 
@@ -100,10 +103,10 @@ def _whole_j(totals: Totals) -> float:
 
 def _margin_mj(parts: Sequence[_Part]) -> float:
     everywhere = [totals for part in parts for totals in part.totals]
-    # Idle errors are added, not their squares: neighbouring pairs share an idle.
-    idle_error_j = sum(baseline.error_w * busy_s for part in parts for baseline, busy_s in part.baselines)
+    idle_error_j = subtracted_error_j([baseline for part in parts for baseline in part.baselines])
     error_j = math.hypot(attribution_error_j(everywhere), idle_error_j)
-    missed_j = sum(abs(_whole_j(totals) - totals.energy_j) for totals in everywhere)
+    whole_j = sum(_whole_j(totals) for totals in everywhere)
+    missed_j = min(abs(whole_j - sum(totals.energy_j for totals in everywhere)), MAX_MISSED * whole_j)
     margin_mj = 1000 * (Z_95 * error_j + missed_j) / sum(part.invocations for part in parts)
 
     trials = [part for part in parts if part.segments[0].trial is not None and part.invocations]

@@ -12,6 +12,7 @@ import numpy as np
 from energy_tracking.analysis.data import Stamp, Window
 from energy_tracking.analysis.idle import Idle
 from energy_tracking.record.figures import task_figures
+from energy_tracking.record.host import HOST_KINDS, headline
 from energy_tracking.record.merge import merge
 from energy_tracking.record.segment import FORMAT_VERSION, Segment
 from energy_tracking.record.text import result_text
@@ -43,7 +44,7 @@ def build_result(task: str, trials: Sequence[Trial], cuda_pci_address: str | Non
     board = record["hardware"][0] if record["hardware"] else {}
     return Result(
         format_version=FORMAT_VERSION,
-        **{key: record[key] for key in ("source", "quality", "flags", "idle_source")},
+        **{key: record[key] for key in ("source", "quality", "flags", "idle_source", *HOST_KINDS) if key in record},
         trials=rows,
         summary=summary,
         hardware={
@@ -56,6 +57,7 @@ def build_result(task: str, trials: Sequence[Trial], cuda_pci_address: str | Non
             "nvml_pci_bus_id": board.get("pci_address"),
             "nvml_handle_selected_by_cuda_pci_bus_id": bool(cuda_pci_address and board),
             "gpu_count": len(record["hardware"]),
+            "kind": board.get("kind", "gpu"),
         },
         software={name: record["software"][name] for name in SOFTWARE},
         **rest,
@@ -76,17 +78,17 @@ def plain(value: Any) -> Any:
 
 
 def _trial(task: str, number: int, trial: Trial) -> dict[str, Any]:
-    figures = task_figures(trial.segments, task)
-    totals = [segment.tasks[task] for segment in trial.segments]
+    segments = headline(trial.segments)
+    figures, totals = task_figures(segments, task), [segment.tasks[task] for segment in segments]
     active = _window(
         [Window.starting(t.first, t.measured_s, t.energy_j) if t.first else None for t in totals], totals[0].busy_s
     )
     return {
         "trial": number,
         "invocations": figures["invocations"],
-        "idle_before": _idle([segment.idle_before for segment in trial.segments]),
+        "idle_before": _idle([segment.idle_before for segment in segments]),
         "active": active,
-        "idle_after": _idle([segment.idle_after for segment in trial.segments]),
+        "idle_after": _idle([segment.idle_after for segment in segments]),
         "telemetry_before": {name: trial.telemetry_before.get(name) for name in READINGS},
         "telemetry_after": {name: trial.telemetry_after.get(name) for name in READINGS},
         "paired_idle_w": figures["paired_idle_w"],

@@ -1,12 +1,18 @@
+import itertools
+
 from pytest import approx
 
 from energy_tracking.analysis.data import Stamp, Window
-from energy_tracking.analysis.idle import Idle, measure_idle, pair
+from energy_tracking.analysis.idle import Idle, measure_idle, pair, subtracted_error_j
 from traces import NO_TELEMETRY, Trace
+
+MOMENTS_S = itertools.count(step=10)
 
 
 def idle_at(watts):
-    return Idle(Window.starting(Stamp(0, 0), 3, 3 * watts), 3, error_w=0.01, swing_w=0.1, power_reading_w=None)
+    return Idle(
+        Window.starting(Stamp(next(MOMENTS_S), 0), 3, 3 * watts), 3, error_w=0.01, swing_w=0.1, power_reading_w=None
+    )
 
 
 def test_idle_power_does_not_depend_on_how_many_ticks_the_window_holds():
@@ -28,10 +34,10 @@ def test_a_window_with_no_whole_tick_has_no_idle():
 def test_paired_idle_is_the_mean_and_drift_widens_its_error():
     steady, warming = pair(idle_at(62), idle_at(62)), pair(idle_at(60), idle_at(64))
     assert steady.power_w == warming.power_w == approx(62)
-    assert warming.error_w > 1 > 0.01 > steady.error_w
+    assert subtracted_error_j([(warming, 1)]) > 1 > 0.01 > subtracted_error_j([(steady, 1)])
 
 
 def test_one_idle_alone_is_used_with_a_wider_error():
     assert pair(idle_at(60), None).power_w == approx(60)
-    assert pair(idle_at(60), None).error_w > 1
+    assert subtracted_error_j([(pair(idle_at(60), None), 1)]) > 1
     assert pair(None, None) is None

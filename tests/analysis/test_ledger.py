@@ -137,17 +137,37 @@ def test_margins_hold_the_truth_and_are_not_far_wider():
     assert np.median(misses) > 0.1
 
 
-@pytest.mark.parametrize(("flag", "value_after"), [("counter_reset", lambda mj: mj - 7e10), ("counter_frozen", np.min)])
-def test_the_time_around_a_counter_fault_is_left_out(flag, value_after):
-    trace = Trace().cycle([(0, 200, 0.02)], 45)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_reset_is_bridged(seed):
+    trace = Trace(seed).cycle([(0, 200, 0.02)], 20)
     stamps = trace.stamps()
-    stamps["energy_mj"][stamps["time_s"] > 30] = value_after(stamps["energy_mj"][stamps["time_s"] > 30])
+    stamps["energy_mj"][stamps["time_s"] > 14 + seed] -= 7e10
     ledger = trace.ledger(stamps)
     totals = ledger.tasks[0]
-    assert list(ledger.flags) == [flag]
-    assert totals.invocations == len(trace.rows)
-    assert totals.measured_s < totals.busy_s - 5
+    assert (list(ledger.flags), totals.measured_s) == (["counter_reset"], approx(totals.busy_s))
+    assert abs(totals.energy_j - trace.true_task_j()[0]) < margin_j(totals) < 0.01 * totals.energy_j
+
+
+@pytest.mark.parametrize("frozen_s", [0.6, 5, 100])
+def test_the_time_for_which_a_counter_stood_still_is_left_out(frozen_s):
+    trace = Trace().cycle([(0, 200, 0.02)], 45)
+    stamps = trace.stamps()
+    rise_mj = np.diff(stamps["energy_mj"], prepend=0)
+    stamps["energy_mj"] = np.cumsum(rise_mj * ((stamps["time_s"] < 30) | (stamps["time_s"] > 30 + frozen_s)))
+    ledger = trace.ledger(stamps)
+    totals = ledger.tasks[0]
+    assert (list(ledger.flags), totals.invocations) == (["counter_frozen"], len(trace.rows))
+    assert 23 < totals.measured_s < totals.busy_s - min(frozen_s, 20)
     assert totals.energy_j / totals.measured_s == approx(284, rel=0.005)
+
+
+def test_a_counter_that_pauses_and_catches_up_loses_nothing():
+    trace = Trace().cycle([(0, 200, 0.02)], 10)
+    stamps = trace.stamps()
+    paused = (stamps["time_s"] > 10) & (stamps["time_s"] < 10.8)
+    stamps["energy_mj"][paused] = stamps["energy_mj"][paused][0]
+    ledger = trace.ledger(stamps)
+    assert (ledger.flags, ledger.tasks[0].energy_j) == ({}, approx(trace.true_task_j()[0], rel=0.005))
 
 
 def test_with_no_stamps_there_are_counts_and_no_energy():

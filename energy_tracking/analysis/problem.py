@@ -1,0 +1,126 @@
+"""One block's ticks as a regression on its terms, and the errors of the shares that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy.ndimage import gaussian_filter1d, maximum_filter1d
+from scipy.special import logsumexp, softmax
+
+from energy_tracking.analysis.data import Floats, Mask
+from energy_tracking.analysis.powers import Powers, Prior, fit_powers
+from energy_tracking.analysis.states import MAX_STATES, Pieces, States
+from energy_tracking.analysis.terms import Terms
+from energy_tracking.analysis.ticks import Ticks
+
+MAX_SENSOR_NOISE = 0.01  # of a tick's energy; scatter beyond it is the work varying
+
+
+class Fit(NamedTuple):
+    prior: Prior
+    powers: Powers
+    evidence: float
+    chances: Floats  # of each offset
+    best: int  # the offset
+
+
+def median(chances: Floats) -> int:
+    return int(np.searchsorted(np.cumsum(chances), 0.5))
+
+
+@dataclass(frozen=True)
+class Problem:
+    seconds: Floats  # [offset, tick, term]
+    seen: Floats  # `seconds` as the sensor weighs them: the same for a counter
+    counted: Floats  # the part of `seconds` whose errors are wanted
+    energy_j: Floats  # [tick]
+    window: Floats  # [tick]: what the sensor averaged over, as a multiple of the time since the last tick
+    membership: Floats  # [task, term]
+    pooled: Mask  # [term]
+
+    @classmethod
+    def of(
+        cls,
+        rivals: Sequence[Ticks],
+        shifted_s: Floats,
+        used: Mask,
+        terms: Terms,
+        pieces: Pieces,
+        start_s: float,
+        end_s: float,
+    ) -> Problem:
+        """`rivals` differ in their window alone. The first axis holds every offset of `shifted_s` for each in turn."""
+        ticks, integrals = rivals[0], terms.integrals()
+        both_s = np.array([shifted_s, shifted_s.clip(start_s, end_s)])
+        both = np.stack([np.diff(integral(both_s))[..., used] for integral in integrals], axis=-1)
+        seconds, counted = np.tile(both, (1, len(rivals), 1, 1))
+        seen, window = seconds, np.ones(len(ticks.time_s) - 1)
+        if ticks.window_s:
+            by_term = [np.concatenate([each.seen(integral, shifted_s) for each in rivals]) for integral in integrals]
+            seen, window = np.stack(by_term, axis=-1)[:, used], ticks.window_s / np.diff(ticks.time_s)
+        membership = _membership(terms.states, pieces, start_s, end_s)[:, terms.state]
+        pooled = terms.state == MAX_STATES - 1
+        return cls(seconds, seen, counted, np.diff(ticks.energy_j)[used], window[used], membership, pooled)
+
+    def fit(self, prior: Prior, offset_chances: Floats, placement_offsets: float) -> Fit:
+        powers = fit_powers(self.seen, self.energy_j, prior)
+        evidence = powers.evidence + np.log(offset_chances)
+        chances = softmax(evidence)
+        # However sharply the fit picks an offset, each tick is placed only so well.
+        blurred = gaussian_filter1d(chances, placement_offsets) if placement_offsets else chances
+        return Fit(prior, powers, float(logsumexp(evidence)), blurred, median(chances))
+
+    def task_j(self, fit: Fit) -> Floats:
+        """Each task's energy, at each offset."""
+        unseen_j = ((self.seconds - self.seen) * fit.powers.power_w[:, None, :]).sum(axis=2, keepdims=True)
+        term_j = ((self.energy_j[:, None] + unseen_j) * self._term_shares(fit)).sum(axis=1)
+        return np.asarray(term_j @ self.membership.T)
+
+    def spread_j(self, fit: Fit) -> Floats:
+        """The standard deviation that not knowing the offset gives each task's energy."""
+        task_j = self.task_j(fit)
+        return np.asarray(np.sqrt(fit.chances @ (task_j - task_j[fit.best]) ** 2))
+
+    def errors(self, fit: Fit) -> tuple[Floats, Floats]:
+        """Each task's variance and bias."""
+        seen, counted_s = self.seen[fit.best], self.counted[fit.best].sum(axis=0)
+        share = self._term_shares(fit)[fit.best] @ self.membership.T  # [tick, task]
+
+        scatter_j = fit.powers.scatter_j[fit.best]
+        noise_j2 = np.minimum(scatter_j, MAX_SENSOR_NOISE * self.energy_j) ** 2 @ share**2
+        # What the fit leaves unexplained in a shared tick could be any sharer's, and a short window may not be typical.
+        unexplained_j = np.maximum(scatter_j, np.abs(self.energy_j - seen @ fit.powers.power_w[fit.best]))
+        unseen = (1 - self.window[:, None]).clip(0)
+        contested = share * (1 - share)
+        if self.seen is not self.seconds:  # a reading may show work from beyond its own tick
+            contested = maximum_filter1d(contested, 3, axis=0)
+        unexplained_j2 = unexplained_j**2 @ (contested + unseen * share**2)
+
+        j_per_w = self.membership * counted_s - share.T @ seen
+        pull = j_per_w @ fit.powers.covariance_w2[fit.best]
+        fit_j2 = (pull * j_per_w).sum(axis=1)
+        # The part of that which is the prior's guess recurs in every block, and so does a pooled state's.
+        guess_j2 = ((pull / fit.prior.error_w) ** 2).sum(axis=1)
+        pooled_j = self.membership @ (self.pooled * counted_s * fit.prior.error_w)
+        overlap = max(1.0, float(np.median(self.window)))  # so many ticks show each moment, and are one witness
+        variance_j2 = noise_j2 + overlap * (unexplained_j2.clip(0) + (fit_j2 - guess_j2).clip(0))
+        return variance_j2, np.sqrt(self.spread_j(fit) ** 2 + guess_j2 + pooled_j**2)
+
+    def _term_shares(self, fit: Fit) -> Floats:
+        power_w = fit.powers.power_w[:, None, :]
+        return np.asarray(self.counted * power_w / (self.seconds * power_w).sum(axis=2, keepdims=True))
+
+
+def _membership(states: States, pieces: Pieces, start_s: float, end_s: float) -> Floats:
+    """The share of each state's time in which each task runs: 0 or 1, but for the state that pools the rarest."""
+    pieces = pieces.clipped(start_s, end_s)
+    edges_s = np.array([np.r_[pieces.start_s, start_s], np.r_[pieces.end_s, end_s]])
+    columns = []
+    for state in range(len(states)):
+        before_s, after_s = states.integral((states.state == state).astype(float), edges_s)
+        seconds = after_s - before_s
+        columns.append(np.bincount(pieces.task, seconds[:-1]) / max(seconds[-1], 1e-12))
+    return np.stack(columns, axis=1).clip(0, 1)

@@ -1,0 +1,54 @@
+"""Ticks from power readings, for a board whose counter is missing or unfit.
+
+A reading is the mean power over a window that ends at its tick. The window may be a quarter of the time between ticks,
+or ten times that time, so attribution learns it.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import TypeAlias
+
+import numpy as np
+
+from energy_tracking.analysis.data import Rows
+from energy_tracking.analysis.readout import COUNTER, USUAL_PERIOD_S
+from energy_tracking.analysis.ticks import Changes, Ticks, fit_ticks, periodic_changes
+
+Windows: TypeAlias = dict[float, float]  # the log likelihood of each length, in seconds
+
+WINDOWS_S = (0.01, 0.025, 0.1, 0.25, 0.5, 1.0)  # those on record, and two between
+STATED = 5.0  # the log likelihood that a device's own word for its window is worth
+MAX_PERIOD_S = 1.0
+MIN_CHANGES = 8  # from which to learn the period
+LATE = 0.3  # of a period: how overdue a change must be before the reading is taken to have repeated
+
+
+def possible_windows(stated_s: float | None) -> Windows:
+    return dict.fromkeys(WINDOWS_S, 0.0) | ({stated_s: STATED} if stated_s else {})
+
+
+def ticks_of(stamps: Rows, source: str) -> Ticks | None:
+    return fit_ticks(stamps) if source == COUNTER else sample_ticks(stamps)
+
+
+def sample_ticks(stamps: Rows) -> Ticks | None:
+    """None if there are not three."""
+    if len(stamps) < 2:
+        return None
+    tick_s, power_w, period_s, error_s = periodic_changes(stamps, stamps["power_w"]) or _changes(stamps)
+    energy_j = np.r_[0, np.cumsum(power_w[1:] * np.diff(tick_s))]
+    return Ticks(tick_s, energy_j, period_s, error_s, window_s=period_s) if len(tick_s) > 2 else None
+
+
+def _changes(stamps: Rows) -> Changes:
+    """For readings that repeat or keep no rhythm: a tick for each new one, and for each period that it lasts."""
+    time_s, power_w = stamps["time_s"], stamps["power_w"]
+    changed, gap_s = np.r_[True, np.diff(power_w) != 0], np.diff(time_s, prepend=time_s[0])
+    learned = changed.sum() > MIN_CHANGES
+    period_s = min(float(np.median(np.diff(time_s[changed]))), MAX_PERIOD_S) if learned else USUAL_PERIOD_S
+    bracket_s = np.minimum(gap_s, period_s)[changed]
+    changed_s = (time_s[changed] - bracket_s / 2)[np.cumsum(changed) - 1]
+    repeats = np.floor((time_s - changed_s) / period_s - LATE).clip(0)
+    tick_s, first = np.unique(changed_s + repeats * period_s, return_index=True)
+    return Changes(tick_s, power_w[first], period_s, math.sqrt(np.mean(bracket_s**2) / 12))

@@ -1,0 +1,100 @@
+"""Holds the energy counter against the power reading, and against the act of reading it."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from energy_tracking.analysis.data import Rows
+from energy_tracking.analysis.flags import Flags, flag
+from energy_tracking.analysis.readout import COUNTER, USUAL_PERIOD_S, Readout, unbroken
+from energy_tracking.analysis.ticks import Ticks, fit_ticks
+
+MAX_DISAGREEMENT = 0.08  # healthy boards are within 4%
+READING_COST_W = 3.0  # what reading may add to a healthy counter
+MAX_DRAIN = 0.04  # of the energy
+SURE = 4.0  # standard errors
+MIN_TICKS = 8
+MIN_SECONDS = 0.5
+LEFT_OUT = "That time is left out."
+REPLACED = "Figures come from power readings, which are coarser."
+
+
+class Powers(NamedTuple):
+    counter_w: float
+    reading_w: float
+    slack_w: float  # how far apart a sound board's two may be, over and above their gains
+
+
+class Effect(NamedTuple):
+    """What being read adds to the counter, as a share of its energy. Below 0, it drains."""
+
+    share: float
+    error: float
+
+    @property
+    def drains(self) -> bool:
+        return self.share < -max(MAX_DRAIN, SURE * self.error)
+
+
+def unfit_counter(raw: Rows) -> Flags:
+    """Why the board's power readings should be used and not its counter. Empty if they should not."""
+    if np.isnan(raw["power_w"]).all():
+        return {}
+    if not len(stamps := Readout(COUNTER).mend(raw)):
+        return flag("counter_failing", silent_s=np.ptp(raw["time_s"]), then=REPLACED)
+    stretches, still_s = unbroken(stamps, COUNTER)
+    if still_s and len(stretches[-1]) < MIN_TICKS:
+        return flag("counter_frozen", still_s=still_s, then=REPLACED)
+    if (ticks := fit_ticks(stretches[-1])) and (effect := reading_effect(stretches[-1], ticks)) and effect.drains:
+        return flag("counter_drained", lost=-effect.share)
+    return disagreement(stretches[-1], REPLACED)
+
+
+def counter_doubts(stamps: Rows, ticks: Ticks) -> Flags:
+    """Of a counter from which figures are being made."""
+    effect = reading_effect(stamps, ticks)
+    return disagreement(stamps, "Figures come from the counter.", certain=effect is not None and effect.drains)
+
+
+def disagreement(stamps: Rows, then: str, certain: bool = False) -> Flags:
+    if (powers := both_powers(stamps)) is None:
+        return {}
+    counter_w, reading_w, slack_w = powers
+    slack_w += MAX_DISAGREEMENT * reading_w
+    if not certain and reading_w - slack_w <= counter_w <= reading_w + slack_w + READING_COST_W:
+        return {}
+    return flag("counter_disagrees", counter_w=counter_w, reading_w=reading_w, then=then)
+
+
+def both_powers(stamps: Rows) -> Powers | None:
+    """The mean power by each readout, between the counter's first tick and its last."""
+    moved = np.flatnonzero(np.diff(stamps["energy_mj"]) > 0) + 1
+    if len(moved) < 2 or (duration_s := float(np.ptp(stamps["time_s"][moved]))) < MIN_SECONDS:
+        return None
+    readings_w = stamps["power_w"][moved[0] : moved[-1] + 1]
+    if not len(readings_w := readings_w[readings_w > 0]):
+        return None
+    counter_w = float(np.ptp(stamps["energy_mj"][moved])) / 1000 / duration_s
+    reading_w = float(readings_w.mean())
+    # Readings may lag by a second, or sample only part of a varying load. Each end of the counter is a little stale.
+    slack_w = max(readings_w.std(), np.ptp(readings_w) / duration_s) + reading_w * USUAL_PERIOD_S / duration_s
+    return Powers(counter_w, reading_w, float(slack_w))
+
+
+def reading_effect(stamps: Rows, ticks: Ticks) -> Effect | None:
+    """Reads come at random, so ticks that held more of them differ from the others by the reads' effect alone."""
+    duration_s, power_w = np.diff(ticks.time_s), ticks.power_w
+    # The reads that saw a tick's value are those that came before the next tick.
+    reads = np.diff(np.searchsorted(stamps["energy_mj"] / 1000, ticks.energy_j))
+    rate_hz = reads / duration_s
+    spread_hz = rate_hz - np.average(rate_hz, weights=duration_s)
+    if len(power_w) < MIN_TICKS or not (leverage := float(duration_s @ spread_hz**2)):
+        return None
+    mean_w, read_j = np.average(power_w, weights=duration_s), (duration_s * spread_hz) @ power_w / leverage
+    scatter = duration_s @ (power_w - mean_w - read_j * spread_hz) ** 2 / (len(power_w) - 2)
+    mean_hz = reads.sum() / duration_s.sum()
+    unread_w = max(mean_w - read_j * mean_hz, mean_w / 2)
+    return Effect(float(read_j * mean_hz / unread_w), float(math.sqrt(scatter / leverage) * mean_hz / unread_w))
