@@ -10,13 +10,29 @@ from energy_tracking.errors import EnergyWarning, MeasurementError, RepeatError
 if TYPE_CHECKING:
     from energy_tracking.callback import EnergyCallback
     from energy_tracking.decorator import flush, track_energy
+    from energy_tracking.profiling.block import profile
     from energy_tracking.protocol import measure
 
 __version__ = "0.1.0"
-__all__ = ["EnergyCallback", "EnergyWarning", "MeasurementError", "RepeatError", "flush", "measure", "track_energy"]
+__all__ = [
+    "EnergyCallback",
+    "EnergyWarning",
+    "MeasurementError",
+    "RepeatError",
+    "flush",
+    "measure",
+    "profile",
+    "track_energy",
+]
 
 # Loaded on first use: the callback alone brings seconds of torch and Lightning imports.
-_MODULES = {"EnergyCallback": "callback", "flush": "decorator", "track_energy": "decorator", "measure": "protocol"}
+_MODULES = {
+    "EnergyCallback": "callback",
+    "flush": "decorator",
+    "track_energy": "decorator",
+    "measure": "protocol",
+    "profile": "profiling.block",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -24,6 +40,11 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     return globals()[name]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """For `%load_ext energy_tracking`."""
+    importlib.import_module(f"{__name__}.magics").register(shell)
 
 
 def __dir__() -> list[str]:

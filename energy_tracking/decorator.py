@@ -55,6 +55,9 @@ def track_energy(
     run_id: str | None = ...,
     scope: str | None = ...,
     strict: bool = ...,
+    grams_co2_per_kwh: float | None = ...,
+    price_per_kwh: float | None = ...,
+    pue: float | None = ...,
 ) -> Tracking: ...
 def track_energy(
     function: Any = None,
@@ -72,6 +75,9 @@ def track_energy(
     run_id: str | None = None,
     scope: str | None = None,
     strict: bool = False,
+    grams_co2_per_kwh: float | None = None,
+    price_per_kwh: float | None = None,
+    pue: float | None = None,
 ) -> Any:
     """Track the GPU energy of each call of a function, or of each pass through a `with` block.
 
@@ -84,6 +90,7 @@ def track_energy(
     options = Options.checked(
         devices=devices, settle_s=settle_s, idle_s=idle_s, idle_w=idle_w, trackers=trackers, run_id=run_id,
         scope=scope, strict=strict, samples=samples, state=state,
+        grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue,
     )  # fmt: skip
     tracking = Tracking(check_text("name", name), options, check_function("synchronize", synchronize))
     return tracking if function is None else tracking(function)

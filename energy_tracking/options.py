@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 import os
 import re
@@ -18,7 +19,7 @@ Samples: TypeAlias = float | Callable[..., float] | None
 
 SETTLE_S = 3.0
 IDLE_S = 3.0
-TRACKERS = ("mlflow",)
+TRACKERS = ("mlflow", "wandb")
 PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.[0-7])?", re.IGNORECASE)
 _UUID = re.compile(r"(GPU|MIG)-[\w/-]+|[0-9a-f]{8}(-[0-9a-f]+){4}", re.IGNORECASE)
 _DEVICE_CHOICES = (
@@ -39,6 +40,15 @@ class IdlePlan:
 
 
 @dataclass(frozen=True)
+class Tariff:
+    """The user's own rates, for carbon and cost."""
+
+    grams_co2_per_kwh: float | None = None
+    price_per_kwh: float | None = None
+    pue: float | None = None
+
+
+@dataclass(frozen=True)
 class Options:
     devices: tuple[int | str, ...] | None
     idle: IdlePlan
@@ -48,6 +58,7 @@ class Options:
     strict: bool
     samples: Samples
     state: Any
+    tariff: Tariff | None = None
 
     @classmethod
     def checked(
@@ -63,6 +74,9 @@ class Options:
         strict: bool,
         samples: Samples,
         state: Any,
+        grams_co2_per_kwh: float | None = None,
+        price_per_kwh: float | None = None,
+        pue: float | None = None,
     ) -> Options:
         if devices is None:
             devices = os.environ.get("ENERGY_TRACKING_DEVICES") or None
@@ -85,8 +99,9 @@ class Options:
             strict=check_switch("strict", strict),
             samples=samples,
             state=list(state) if isinstance(state, Iterator) else state,  # it is hashed twice
+            tariff=_tariff(grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue),
         )
-        if options.run_id and not options.logs:
+        if options.run_id and not options.uses("mlflow"):
             raise ValueError('run_id names an MLflow run, but trackers leaves out "mlflow". Drop one of the two.')
         return options
 
@@ -97,6 +112,9 @@ class Options:
     @property
     def logs(self) -> bool:
         return self.trackers != ()
+
+    def uses(self, tracker: str) -> bool:
+        return self.trackers is None or tracker in self.trackers
 
 
 def count_samples(options: Options, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
@@ -165,4 +183,13 @@ def _trackers(choice: object) -> tuple[str, ...]:
     names = [choice] if isinstance(choice, str) else choice
     if not isinstance(names, Sequence) or any(name not in TRACKERS for name in names):
         raise ValueError(f"trackers={choice!r} is not valid. Give a list from {list(TRACKERS)}, or [] to log nowhere.")
+    if "wandb" in names and importlib.util.find_spec("wandb") is None:
+        raise ValueError('trackers names "wandb", which is not installed. Run: pip install "energy-tracking[wandb]"')
     return tuple(dict.fromkeys(names))
+
+
+def _tariff(**rates: float | None) -> Tariff | None:
+    given = {name: check_amount(name, rate) for name, rate in rates.items() if rate is not None}
+    if given.get("pue", 1) < 1:
+        raise ValueError(f"pue={rates['pue']!r} is not valid. Give the site's power over its computers', 1 or more.")
+    return Tariff(**given) if given else None

@@ -59,6 +59,9 @@ def measure(
     run_id: str | None = None,
     scope: str | None = None,
     strict: bool = True,
+    grams_co2_per_kwh: float | None = None,
+    price_per_kwh: float | None = None,
+    pue: float | None = None,
     precision: float | None = None,
     max_seconds: float = MAX_SECONDS,
 ) -> Result:
@@ -72,6 +75,7 @@ def measure(
     options = Options.checked(
         devices=devices, settle_s=settle_s, idle_s=idle_s, idle_w=idle_w, trackers=trackers, run_id=run_id,
         scope=scope, strict=strict, samples=samples, state=state,
+        grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue,
     )  # fmt: skip
     if check_amount("target_seconds", target_seconds) == 0:
         raise ValueError("target_seconds=0 is not valid. Give a number above 0.")

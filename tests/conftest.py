@@ -34,6 +34,7 @@ def fresh_process(tmp_path, monkeypatch):
             del os.environ[name]
     # This machine's own sensors stay out, and no test shares a journal.
     os.environ |= {"ENERGY_TRACKING_SYSFS": str(tmp_path / "no-sysfs"), "XDG_STATE_HOME": str(tmp_path / "state")}
+    os.environ["ENERGY_TRACKING_REPORT"] = "0"  # it takes seconds to draw, so only its own tests do
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(errors, "_warned", set())
     yield

@@ -15,7 +15,7 @@ from energy_tracking.record.figures import task_figures
 from energy_tracking.record.host import HOST_KINDS, headline
 from energy_tracking.record.merge import merge
 from energy_tracking.record.segment import FORMAT_VERSION, Segment
-from energy_tracking.record.text import result_text
+from energy_tracking.record.text import result_sheet
 
 FIGURES = ("idle_adjusted_mj_per_task", "unadjusted_mj_per_task", "cuda_ms_per_task", "wall_ms_per_task")
 READINGS = ("temperature_c", "power_w", "graphics_clock_mhz", "memory_clock_mhz")
@@ -26,7 +26,10 @@ class Result(dict[str, Any]):
     """The trials and their summary. It prints as a short table."""
 
     def __repr__(self) -> str:
-        return result_text(self)
+        return result_sheet(self).text()
+
+    def _repr_html_(self) -> str:
+        return result_sheet(self).html()
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ def build_result(task: str, trials: Sequence[Trial], cuda_pci_address: str | Non
     return Result(
         format_version=FORMAT_VERSION,
         **{key: record[key] for key in ("source", "quality", "flags", "idle_source", *HOST_KINDS) if key in record},
+        footprint=record.get("footprint"),
         trials=rows,
         summary=summary,
         hardware={

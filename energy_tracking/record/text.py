@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from energy_tracking import console
 from energy_tracking.analysis.flags import spoiling
+from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import HOST_KINDS
+from energy_tracking.record.sheet import Sheet
 
 MAX_ROWS = 12
 MISSING = "-"
@@ -47,9 +48,13 @@ def quality_note(record: Mapping[str, Any]) -> str:
 
 
 def record_text(record: Mapping[str, Any]) -> str:
+    return record_sheet(record).text()
+
+
+def record_sheet(record: Mapping[str, Any]) -> Sheet:
     tasks, devices = record["tasks"], record["hardware"]
     if not tasks:
-        return "No task was tracked."
+        return Sheet("", note="No task was tracked.")
     names = sorted(tasks, key=lambda name: (name != record["task"], -(tasks[name]["energy_j"] or 0)))
     rows = [(name, *_task_cells(tasks[name])) for name in names[:MAX_ROWS]]
     notes = [
@@ -57,18 +62,18 @@ def record_text(record: Mapping[str, Any]) -> str:
         f"Total {number(record['total_j'])} J, idle included." if record["total_j"] is not None else "",
         "Idle power was given, not measured." if record["idle_source"] == "given" else "",
         quality_note(record),
+        footprint_text(record.get("footprint")),
     ]
-    return "\n".join(
-        [
-            heading(record["source"], [device["name"] for device in devices], _kind(devices[0] if devices else {})),
-            console.table(("task", "invocations", "mJ above idle", "mJ/sample", "mJ with idle", "ms"), rows),
-            " ".join(filter(None, notes)),
-            *_host_lines(record, record["task"], devices[0] if devices else {}),
-        ]
+    first = devices[0] if devices else {}
+    return Sheet(
+        heading(record["source"], [device["name"] for device in devices], _kind(first)),
+        ("task", "invocations", "mJ above idle", "mJ/sample", "mJ with idle", "ms"),
+        rows,
+        _note(notes, _host_lines(record, record["task"], first)),
     )
 
 
-def result_text(result: Mapping[str, Any]) -> str:
+def result_sheet(result: Mapping[str, Any]) -> Sheet:
     summary, board = result["summary"], result["hardware"]
     adjusted, unadjusted, wall = "idle_adjusted_mj_per_task", "unadjusted_mj_per_task", "wall_ms_per_task"
     margin_mj = summary[adjusted]["margin"]
@@ -85,14 +90,17 @@ def result_text(result: Mapping[str, Any]) -> str:
     rows.append(
         ("mean", "", number(means[adjusted], margin_mj), digits(means[unadjusted], margin_mj), digits(means[wall]))
     )
-    return "\n".join(
-        [
-            heading(result["source"], [board["gpu"]], _kind(board)),
-            console.table(("trial", "invocations", "mJ above idle", "mJ with idle", "ms"), rows),
-            " ".join(filter(None, [STOPPED.get(result["stopped_by"]), quality_note(result)])),
-            *_host_lines(result, None, board),
-        ]
+    notes = [STOPPED.get(result["stopped_by"], ""), quality_note(result), footprint_text(result["footprint"])]
+    return Sheet(
+        heading(result["source"], [board["gpu"]], _kind(board)),
+        ("trial", "invocations", "mJ above idle", "mJ with idle", "ms"),
+        rows,
+        _note(notes, _host_lines(result, None, board)),
     )
+
+
+def _note(sentences: Iterable[str], lines: Iterable[str]) -> str:
+    return "\n".join([" ".join(filter(None, sentences)), *lines])
 
 
 def _task_cells(figures: Mapping[str, Any]) -> tuple[str, ...]:
