@@ -18,6 +18,11 @@ def started() -> Any:
     return cuda if cuda is not None and cuda.is_initialized() else None
 
 
+def is_rocm() -> bool:
+    """Whether torch is built for AMD's boards, which it calls CUDA devices too."""
+    return bool(getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None))
+
+
 def is_capturing() -> bool:
     return (cuda := started()) is not None and bool(cuda.is_current_stream_capturing())
 
@@ -36,6 +41,10 @@ def pci_address(ordinal: int) -> str | None:
 def is_board(ordinal: int, board: DeviceInfo) -> bool:
     """Never by index: CUDA puts the fastest board first and obeys a mask, and NVML does neither."""
     uuid = str(getattr(started().get_device_properties(ordinal), "uuid", ""))
+    if is_rocm():
+        if address := pci_address(ordinal):
+            return same_pci_address(address, board.pci_address)
+        return uuid.replace("-", "") == bare_uuid(board.uuid).encode().hex()  # its UUID's bytes are the serial's digits
     # A MIG slice has a UUID of its own, and the PCI address of its board.
     return bare_uuid(uuid) == bare_uuid(board.uuid) or same_pci_address(pci_address(ordinal), board.pci_address)
 
@@ -50,7 +59,10 @@ def bare_uuid(uuid: str) -> str:
 
 
 def same_pci_address(one: str | None, other: str | None) -> bool:
-    # CUDA writes 0000:50:00.0 where NVML writes 00000000:50:00.0.
-    matches = [PCI_ADDRESS.fullmatch(address or "") for address in (one, other)]
-    numbers = [[int(part or "0", 16) for part in match.groups()] for match in matches if match]
-    return len(numbers) == 2 and numbers[0] == numbers[1]
+    return (numbers := pci_numbers(one)) is not None and numbers == pci_numbers(other)
+
+
+def pci_numbers(address: str | None) -> tuple[int, ...] | None:
+    """The domain, bus and device. CUDA writes 0000:50:00.0 where NVML writes 00000000:50:00.0."""
+    match = PCI_ADDRESS.fullmatch(address or "")
+    return tuple(int(part or "0", 16) for part in match.groups()) if match else None

@@ -3,34 +3,68 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pynvml
 
+from energy_tracking.devices import nvidia
 from energy_tracking.devices.base import DeviceError, DeviceInfo, DeviceLostError
+from energy_tracking.devices.gpu import CHARTED, Gpu
+from energy_tracking.devices.processes import Process
+from energy_tracking.devices.values import Readings
 from energy_tracking.errors import warn_once
 
-_POWER_THROTTLES = 0x4 | 0x80  # the power cap, and the power brake
-_THERMAL_THROTTLES = 0x20 | 0x40  # by software, and by hardware
 _LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _AMPERE = 7
+_PROCESS_SAMPLES_S = 2.0  # how far back a process's utilisation may be from
 
-_READINGS: dict[str, Callable[[Any], float]] = {
+_Calls = Mapping[str, Callable[[Any], Any]]
+
+
+def _ecc(kind: int, counter: int) -> Callable[[Any], Any]:
+    return lambda handle: pynvml.nvmlDeviceGetTotalEccErrors(handle, kind, counter)
+
+
+def _pcie_throughput(direction: int) -> Callable[[Any], Any]:
+    return lambda handle: 1024 * pynvml.nvmlDeviceGetPcieThroughput(handle, direction)  # it blocks for 20 ms
+
+
+_READINGS: _Calls = {
     "power_w": lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
     "temperature_c": lambda handle: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
     "graphics_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_GRAPHICS),
     "memory_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM),
     "utilization_pct": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
-    "memory_used_bytes": lambda handle: pynvml.nvmlDeviceGetMemoryInfo(handle).used,
-    "contexts": lambda handle: len(pynvml.nvmlDeviceGetComputeRunningProcesses(handle)),
-    "power_throttled": lambda handle: bool(_throttles(handle) & _POWER_THROTTLES),
-    "thermal_throttled": lambda handle: bool(_throttles(handle) & _THERMAL_THROTTLES),
+    "memory_used_bytes": lambda handle: _memory(handle).used,
+    "throttle_reasons": lambda handle: nvidia.throttle_reasons(
+        pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
+    ),
 }
-_UNCHARTED = ("contexts", "power_throttled", "thermal_throttled")
+_STATUS: _Calls = {
+    **_READINGS,
+    "memory_controller_pct": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).memory,
+    "memory_free_bytes": lambda handle: _memory(handle).free,
+    "fan_pct": lambda handle: pynvml.nvmlDeviceGetFanSpeed(handle),
+    "sm_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_SM),
+    "pcie_generation": lambda handle: pynvml.nvmlDeviceGetCurrPcieLinkGeneration(handle),
+    "pcie_max_generation": lambda handle: pynvml.nvmlDeviceGetMaxPcieLinkGeneration(handle),
+    "pcie_width": lambda handle: pynvml.nvmlDeviceGetCurrPcieLinkWidth(handle),
+    "pcie_max_width": lambda handle: pynvml.nvmlDeviceGetMaxPcieLinkWidth(handle),
+    "pcie_sent_bytes_per_s": _pcie_throughput(pynvml.NVML_PCIE_UTIL_TX_BYTES),
+    "pcie_received_bytes_per_s": _pcie_throughput(pynvml.NVML_PCIE_UTIL_RX_BYTES),
+    "ecc_volatile_corrected": _ecc(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_VOLATILE_ECC),
+    "ecc_volatile_uncorrected": _ecc(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_VOLATILE_ECC),
+    "ecc_aggregate_corrected": _ecc(pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_AGGREGATE_ECC),
+    "ecc_aggregate_uncorrected": _ecc(pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, pynvml.NVML_AGGREGATE_ECC),
+    "mig": lambda handle: bool(pynvml.nvmlDeviceGetMigMode(handle)[0]),
+}
 
 
-class NvmlDevice:
+class NvmlDevice(Gpu):
+    vendor, backend = "NVIDIA", "nvml"
+
     def __init__(self, handle: Any) -> None:
         self._handle = handle
         self.info = DeviceInfo(
@@ -40,7 +74,7 @@ class NvmlDevice:
             pci_address=_optional(lambda: pynvml.nvmlDeviceGetPciInfo(handle).busId),
             driver=_optional(pynvml.nvmlSystemGetDriverVersion),
             power_limit_w=_optional(lambda: pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000),
-            memory_bytes=_optional(lambda: pynvml.nvmlDeviceGetMemoryInfo(handle).total),
+            memory_bytes=_optional(lambda: _memory(handle).total),
             mig=bool(_optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0])),
             power_window_s=_optional(lambda: _power_window_s(handle)),
         )
@@ -57,20 +91,53 @@ class NvmlDevice:
         except pynvml.NVMLError as error:
             raise self._failure("power reading", error) from error
 
-    def telemetry(self) -> dict[str, float]:
-        readings, unsupported = {}, []
-        for name, read in _READINGS.items():
-            try:
-                readings[name] = float(read(self._handle))
-            except pynvml.NVMLError as error:
-                if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED and name not in _UNCHARTED:
-                    unsupported.append(name)
-        if unsupported:
+    def readings(self) -> Readings:
+        readings, unsupported = self._read(_READINGS)
+        if missed := [name for name in unsupported if name in CHARTED]:
             warn_once(
-                f"{self.info.name} does not support reading {', '.join(unsupported)}, so the telemetry leaves that "
-                "out. Energy comes from its counter and is not affected."
+                f"{self.info.name} does not support reading {', '.join(missed)}, so the telemetry leaves that out."
             )
         return readings
+
+    def status(self) -> Readings:
+        return self._read(_STATUS)[0]
+
+    def processes(self) -> list[Process] | None:
+        if (compute := _optional(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle))) is None:
+            return None
+        graphics = _optional(lambda: pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handle)) or []
+        compute_pids, graphics_pids = {each.pid for each in compute}, {each.pid for each in graphics}
+        # Not by id: in some containers every process has the same one.
+        listed = [(each, True) for each in compute] + [
+            (each, False) for each in graphics if each.pid not in compute_pids
+        ]
+        samples = self._process_samples() if listed else {}
+        return [
+            Process(
+                each.pid,
+                type=nvidia.process_type(computes, each.pid in graphics_pids),
+                memory_bytes=each.usedGpuMemory,
+                sm_pct=samples[each.pid].smUtil if each.pid in samples else None,
+                memory_controller_pct=samples[each.pid].memUtil if each.pid in samples else None,
+            )
+            for each, computes in listed
+        ]
+
+    def _process_samples(self) -> dict[int, Any]:
+        """Each one's latest. A process that has been idle has none."""
+        since_us = int(1e6 * (time.time() - _PROCESS_SAMPLES_S))
+        samples = _optional(lambda: pynvml.nvmlDeviceGetProcessUtilization(self._handle, since_us)) or []
+        return {sample.pid: sample for sample in sorted(samples, key=lambda sample: sample.timeStamp)}
+
+    def _read(self, calls: _Calls) -> tuple[Readings, list[str]]:
+        readings, unsupported = {}, []
+        for name, read in calls.items():
+            try:
+                readings[name] = read(self._handle)
+            except pynvml.NVMLError as error:
+                if error.value == pynvml.NVML_ERROR_NOT_SUPPORTED:
+                    unsupported.append(name)
+        return readings, unsupported
 
     def _failure(self, sensor: str, error: Any) -> DeviceError:
         kind = DeviceLostError if error.value in _LOST else DeviceError
@@ -87,16 +154,18 @@ def open_boards() -> list[NvmlDevice | None]:
     return [_optional(lambda at=at: NvmlDevice(pynvml.nvmlDeviceGetHandleByIndex(at))) for at in range(count)]
 
 
-def _throttles(handle: Any) -> int:
-    return int(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle))
+def _memory(handle: Any) -> Any:
+    """The second version does not count what the driver reserves as used, and so agrees with nvidia-smi."""
+    try:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+    except pynvml.NVMLError:
+        return pynvml.nvmlDeviceGetMemoryInfo(handle)
 
 
 def _power_window_s(handle: Any) -> float | None:
-    """NVIDIA documents a mean over a second from Ampere on, except for the A100's chip, whose capability is 8.0."""
-    averages = pynvml.nvmlDeviceGetArchitecture(handle) > _AMPERE or (
-        pynvml.nvmlDeviceGetCudaComputeCapability(handle) > (8, 0)
-    )
-    return 1.0 if averages else None
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    averages = major + minor / 10 > nvidia.LAST_INSTANT_CAPABILITY or pynvml.nvmlDeviceGetArchitecture(handle) > _AMPERE
+    return nvidia.AVERAGE_S if averages else None
 
 
 def _optional(read: Callable[..., Any]) -> Any:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
+import contextlib
 from dataclasses import dataclass
 
-from energy_tracking.devices import cuda
+from energy_tracking.devices import cuda, masks
 from energy_tracking.devices.base import Device, DeviceError
-
-Boards = Sequence[Device | None]  # in NVML's order; None does not answer
+from energy_tracking.devices.gpu import Gpu
+from energy_tracking.devices.masks import Boards
 
 
 @dataclass(frozen=True)
@@ -24,77 +23,67 @@ class Target:
 
 def select(devices: tuple[int | str, ...] | None, boards: Boards) -> list[Target]:
     if not any(boards):
-        raise DeviceError("NVIDIA's driver lists no working GPU")
+        raise DeviceError("the driver lists no working GPU")
     if devices is None and (ordinal := cuda.current_ordinal()) is not None:
-        return [Target(_by_ordinal(ordinal, boards), ordinal, by_default=True)]
+        board = _by_ordinal(ordinal, boards)
+        return [Target(board.stand_in or board, ordinal, by_default=True)]
     if devices is None or devices == ("all",):
-        chosen = _visible(boards)
+        chosen = _visible(boards, any_vendor=devices is not None)
     else:
-        chosen = [_by_ordinal(name, boards) if isinstance(name, int) else _by_name(name, boards) for name in devices]
+        chosen = [_by_ordinal(name, boards) if isinstance(name, int) else masks.named(name, boards) for name in devices]
     if not chosen:
-        raise DeviceError(f"CUDA_VISIBLE_DEVICES={os.environ.get('CUDA_VISIBLE_DEVICES')!r} shows no GPU")
-    return [Target(board, cuda.ordinal_of(board.info), by_default=devices is None) for board in dict.fromkeys(chosen)]
+        raise DeviceError(f"{masks.settings()} shows no GPU")
+    return [Target(board, cuda.ordinal_of(board.info), by_default=devices is None) for board in _distinct(chosen)]
 
 
-def _by_ordinal(ordinal: int, boards: Boards) -> Device:
+def ordinals(boards: Boards) -> dict[Gpu, int]:
+    """The CUDA ordinal that each board has in this process, where it has one and that can be known."""
+    if cuda.started():
+        return {board: at for board in boards if board and (at := cuda.ordinal_of(board.info)) is not None}
+    known: dict[Gpu, int] = {}
+    for visible in (masks.cuda_visible, masks.hip_visible):
+        with contextlib.suppress(DeviceError):
+            known |= {board: ordinal for ordinal, board in enumerate(visible(boards))}
+    return known
+
+
+def _by_ordinal(ordinal: int, boards: Boards) -> Gpu:
     if (torch_cuda := cuda.started()) is None:
-        found = _visible(boards, in_order=True)[ordinal : ordinal + 1]
+        found = (masks.hip_visible if _means_amd(boards) else masks.cuda_visible)(boards)[ordinal : ordinal + 1]
     else:
         known = ordinal < torch_cuda.device_count()
         found = [board for board in boards if known and board and cuda.is_board(ordinal, board.info)]
     if not found:
-        raise DeviceError(f"cuda:{ordinal} is not among the GPUs, which are {_listing(boards)}")
+        raise DeviceError(f"cuda:{ordinal} is not among the GPUs, which are {masks.listing(boards)}")
     return found[0]
 
 
-def _by_name(name: str, boards: Boards) -> Device:
-    """A UUID or the start of one, a PCI address, or a MIG slice."""
-    working = [board for board in boards if board]
-    if name.upper().startswith("MIG-GPU-"):  # the older spelling, MIG-<board>/<instance>/<instance>
-        name = name[len("MIG-") :].split("/")[0]
-    if name.upper().startswith("MIG-"):
-        found = [board for board in working if board.info.mig]
-    else:
-        found = [
-            board
-            for board in working
-            if cuda.bare_uuid(board.info.uuid).startswith(cuda.bare_uuid(name))
-            or cuda.same_pci_address(name, board.info.pci_address)
-        ]
-    if len(found) != 1:
-        raise DeviceError(f"{name} does not name exactly one of the GPUs, so pass devices= one of {_listing(boards)}")
-    return found[0]
-
-
-def _visible(boards: Boards, in_order: bool = False) -> list[Device]:
-    """The boards that CUDA shows this process: torch's word for it, or else the mask read as CUDA reads it."""
+def _visible(boards: Boards, any_vendor: bool) -> list[Gpu]:
+    """The boards that this process is shown: torch's word for it, or else the masks read as the runtimes read them."""
     if torch_cuda := cuda.started():
         return [_by_ordinal(ordinal, boards) for ordinal in range(torch_cuda.device_count())]
-    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if mask is None:
-        return [board for board in (_in_cuda_order(boards) if in_order else boards) if board]
-    visible: list[Device | None] = []
-    for entry in (entry.strip() for entry in mask.split(",")):
-        if entry.isdecimal() and int(entry) < len(boards):
-            visible.append(_in_cuda_order(boards)[int(entry)])
-        elif entry.startswith(("GPU-", "MIG-")):
-            visible.append(_by_name(entry, boards))
-        else:
-            break  # CUDA stops at the first bad entry
-    working = [board for board in visible if board]
-    return working if len(set(working)) == len(working) else []  # and shows nothing if one repeats
+    means_amd = _means_amd(boards)
+    nvidia = masks.cuda_visible(boards, in_order=False) if any_vendor or not means_amd else []
+    amd = masks.hip_visible(boards) if any_vendor or means_amd else []
+    # Beside a real card, an APU or a board with no sensor is there for the display, and would only spoil the sum.
+    cards = [
+        board
+        for board in amd
+        if board.stand_in or (board.info.source != "none" and board.info.caveat != "includes_cpu")
+    ]
+    return nvidia + cards or amd
 
 
-def _in_cuda_order(boards: Boards) -> Boards:
-    """NVML lists by PCI address. CUDA lists the fastest first, which is the same order only if the boards are alike."""
-    alike = len({board.info.name for board in boards if board}) == 1
-    if not alike and os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
-        raise DeviceError(
-            "the GPUs differ and CUDA has not started, so its order for them is unknown; set "
-            f"CUDA_DEVICE_ORDER=PCI_BUS_ID, or pass devices= one of {_listing(boards)}"
-        )
-    return boards
+def _means_amd(boards: Boards) -> bool:
+    """Whose boards the ordinals count."""
+    return cuda.is_rocm() or all(board and board.vendor == "AMD" for board in boards)
 
 
-def _listing(boards: Boards) -> str:
-    return ", ".join(f"{board.info.uuid} ({board.info.name})" for board in boards if board)
+def _distinct(chosen: list[Gpu]) -> list[Gpu]:
+    """One device for each sensor, which an MI250's two dies share."""
+    uuids = {board.info.uuid for board in chosen}
+    return [
+        board.stand_in or board
+        for board in dict.fromkeys(chosen)
+        if not (board.stand_in and board.stand_in.info.uuid in uuids)
+    ]

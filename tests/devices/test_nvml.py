@@ -1,11 +1,14 @@
+import os
+import subprocess
 import time
 
 import pytest
 from pytest import approx
 
 import rig
-from energy_tracking.devices import nvml
-from energy_tracking.devices.base import DeviceError, DeviceInfo
+from energy_tracking.devices import nvml, processes
+from energy_tracking.devices.base import DeviceError, DeviceInfo, DeviceLostError
+from energy_tracking.devices.processes import Process
 from support import energy_warnings
 
 
@@ -28,6 +31,8 @@ def test_readings_are_in_the_units_of_their_names(board):
         "utilization_pct": 0,
         "memory_used_bytes": 2**30,
         "contexts": 1,
+        "power_throttled": 0,
+        "thermal_throttled": 0,
     }
     assert board["setter_calls"] == 0
 
@@ -59,3 +64,79 @@ def test_a_driver_that_does_not_start_gives_the_cause(board):
     board.set(init_error=9)
     with pytest.raises(DeviceError, match="Driver Not Loaded"):
         nvml.open_boards()
+
+
+def test_a_board_that_is_lost_later_is_told_from_one_that_lacks_a_sensor(board):
+    (device,) = nvml.open_boards()
+    time.sleep(0.15)
+    assert device.power_w() == approx(67.3, rel=0.01)
+    board.set(power_error=3)
+    with pytest.raises(DeviceError) as caught:
+        device.power_w()
+    assert caught.type is DeviceError
+    board.set(device_error=15)
+    for read in (device.power_w, device.energy_mj):
+        with pytest.raises(DeviceLostError):
+            read()
+    assert (device.telemetry(), device.processes()) == ({}, None)
+
+
+@pytest.mark.parametrize(("model", "window_s"), [("a100", None), ("v100", None), ("h100", 1), ("rtx4090", 1)])
+def test_the_power_reading_is_a_mean_from_ampere_on_but_for_the_a100(model, window_s):
+    rig.add_board(model)
+    assert nvml.open_boards()[0].info.power_window_s == window_s
+
+
+@pytest.mark.parametrize(
+    ("mask", "reasons", "power", "thermal"),
+    [
+        (0, [], 0, 0),
+        (0x4, ["power_cap"], 1, 0),
+        (0x48, ["hardware_slowdown", "hardware_thermal"], 0, 1),
+        (0x4A0, ["software_thermal", "power_brake", "0x400"], 1, 1),
+    ],
+)
+def test_throttling_is_named(board, mask, reasons, power, thermal):
+    board.set(throttle_reasons=mask)
+    board.launch(100, 5)
+    (device,) = nvml.open_boards()
+    assert device.status()["throttle_reasons"] == reasons
+    assert (device.telemetry()["power_throttled"], device.telemetry()["thermal_throttled"]) == (power, thermal)
+
+
+def test_compute_and_graphics_processes_are_listed_with_what_is_known_of_each(board):
+    board.add_process(101, 2**30, sm_percent=60)
+    board.add_process(101, 2**30, graphics=True)
+    board.add_process(102, None)
+    board.add_process(103, 2**20, sm_percent=3, graphics=True)
+    (device,) = nvml.open_boards()
+    assert device.processes() == [
+        Process(101, None, "compute+graphics", 2**30, 60, 20),
+        Process(102, None, "compute"),
+        Process(103, None, "graphics", 2**20, 3, 1),
+    ]
+    assert device.telemetry()["contexts"] == 2
+
+
+def own_use():
+    return {name: value for name, value in nvml.open_boards()[0].telemetry().items() if name.startswith("own_")}
+
+
+def test_our_own_use_is_that_of_this_process_and_its_descendants(board):
+    with subprocess.Popen(["sh", "-c", "sh -c 'echo $$; read line'; :"], stdin=-1, stdout=-1) as child:
+        board.add_process(os.getpid(), 100, sm_percent=30)
+        board.add_process(int(child.stdout.readline()), 20, sm_percent=6)
+        board.add_process(os.getppid(), 4000, sm_percent=60)
+        assert own_use() == {"own_memory_bytes": 120, "own_sm_pct": 36, "own_memory_controller_pct": 12}
+
+
+@pytest.mark.parametrize("pid", [1, 2**22 + 1, 2**32 - 1])
+def test_our_own_use_is_unknown_where_the_ids_are_not_this_machines(board, pid):
+    board.add_process(pid, 2**30, sm_percent=90)
+    assert own_use() == {}
+
+
+@pytest.mark.parametrize(("contained", "expected"), [(True, set()), (False, {0})])
+def test_an_empty_list_proves_nothing_inside_a_container(board, monkeypatch, contained, expected):
+    monkeypatch.setattr(processes, "_in_container", lambda: contained)
+    assert set(own_use().values()) == expected

@@ -1,0 +1,133 @@
+"""AMD boards through amd-smi or rocm-smi, the last resort. Neither can be followed as JSON, so they are run anew.
+
+Their energy counters are not used: a value is up to a second old when it arrives, and so cannot be placed in time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from energy_tracking.devices import programs
+from energy_tracking.devices.amd import documents
+from energy_tracking.devices.amd.board import AmdGpu, Identity, arranged
+from energy_tracking.devices.base import DeviceError
+from energy_tracking.devices.processes import Process
+from energy_tracking.devices.values import Readings, warn_unparsed
+
+READINGS_PAUSE_S, PROCESSES_PAUSE_S = 0.25, 2.0  # a run takes a few tenths of a second more
+POWER_WINDOW_S = 1.0  # about how old a reading gets
+STALE_S = 5.0
+
+AMD_SMI_READINGS = ("amd-smi", "metric", "--power", "--usage", "--temperature", "--clock", "--mem-usage", "--json")
+ROCM_SMI_READINGS = ("rocm-smi", "--showpower", "--showtemp", "--showuse", "--showclocks", "--showmeminfo", "vram")
+ROCM_SMI_STATUS = (
+    *ROCM_SMI_READINGS,
+    *("--showproductname", "--showid", "--showuniqueid", "--showbus", "--showdriverversion"),
+    *("--showmaxpower", "--showmemuse", "--showfan"),
+)
+
+_T = TypeVar("_T")
+
+
+class _Polled(Generic[_T]):
+    """Something for each board. It is read when asked for until `start`, and from then on in the background."""
+
+    def __init__(self, tool: str, read: Callable[[], Mapping[int, _T]], pause_s: float) -> None:
+        self.latest = programs.Latest[Mapping[int, _T]](tool, STALE_S + pause_s)
+        self.repeater = programs.Repeater(lambda: self.latest.set(read()), pause_s)
+        self._read = read
+
+    def get(self, index: int) -> _T | None:
+        return (self.latest.get() if self.repeater.started else self._read()).get(index)
+
+
+class ToolDevice(AmdGpu):
+    def __init__(
+        self,
+        tool: str,
+        index: int,
+        who: Identity,
+        status: Readings,
+        readings: _Polled[Readings],
+        processes: _Polled[list[Process] | None],
+    ) -> None:
+        self.backend, self._index, self._found = tool, index, status
+        self._polled_readings, self._polled_processes = readings, processes
+        super().__init__(who, status, has_counter=False, power_window_s=POWER_WINDOW_S)
+
+    def start(self) -> None:
+        self._polled_readings.repeater.start()
+        self._polled_processes.repeater.start()
+        self._polled_readings.latest.wait()
+
+    def stop(self) -> None:
+        self._polled_readings.repeater.stop()
+        self._polled_processes.repeater.stop()
+
+    def processes(self) -> list[Process] | None:
+        try:
+            return self._polled_processes.get(self._index)
+        except DeviceError:
+            return None
+
+    def _status(self) -> Readings:
+        return self._found
+
+    def _readings(self) -> Readings:
+        polled = self._polled_readings
+        return polled.get(self._index) or {} if polled.repeater.started else self._found
+
+
+def open_amd_smi() -> list[AmdGpu]:
+    def each(parse: Callable[[Any], _T], *command: str) -> dict[int, _T]:
+        return {index: parse(gpu) for index, gpu in documents.amd_smi_gpus(_run(command)).items()}
+
+    metrics = each(documents.amd_smi_readings, "amd-smi", "metric", "--json")
+    try:
+        statics = each(lambda gpu: gpu, "amd-smi", "static", "--json")
+    except DeviceError:
+        statics = {}  # which costs the names, and no readings
+    readings = _Polled("amd-smi", lambda: each(documents.amd_smi_readings, *AMD_SMI_READINGS), READINGS_PAUSE_S)
+    processes = _Polled(
+        "amd-smi", lambda: each(documents.amd_smi_processes, "amd-smi", "process", "--json"), PROCESSES_PAUSE_S
+    )
+    boards = []
+    for index, metric in metrics.items():
+        who, limits = documents.amd_smi_identity(statics.get(index)), documents.amd_smi_limits(statics.get(index))
+        boards.append(ToolDevice("amd-smi", index, who, limits | metric, readings, processes))
+    return arranged(boards)
+
+
+def open_rocm_smi() -> list[AmdGpu]:
+    def each(parse: Callable[[Any], _T], *command: str) -> dict[int, _T]:
+        return {index: parse(card) for index, card in documents.rocm_smi_cards(_run([*command, "--json"])).items()}
+
+    def on_the_only_board() -> Mapping[int, list[Process] | None]:
+        return each(documents.rocm_smi_processes, "rocm-smi", "--showuse", "--showpids") if len(cards) == 1 else {}
+
+    cards = each(lambda card: card, *ROCM_SMI_STATUS)
+    readings = _Polled("rocm-smi", lambda: each(documents.rocm_smi_readings, *ROCM_SMI_READINGS), READINGS_PAUSE_S)
+    processes = _Polled("rocm-smi", on_the_only_board, PROCESSES_PAUSE_S)
+    return arranged(
+        [
+            ToolDevice(
+                "rocm-smi",
+                index,
+                documents.rocm_smi_identity(card),
+                documents.rocm_smi_readings(card),
+                readings,
+                processes,
+            )
+            for index, card in cards.items()
+        ]
+    )
+
+
+def _run(command: Sequence[str]) -> Any:
+    output = programs.run(command)
+    if (parsed := documents.document(output.text)) is None:
+        if output.text.lstrip().startswith(("[", "{")):  # anything else is the tool saying that it has nothing
+            warn_unparsed(command[0], output.text)
+        raise DeviceError(output.complaint)
+    return parsed

@@ -1,0 +1,37 @@
+"""The kernel's files about devices."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import platform
+from pathlib import Path
+
+STAND_IN = "host-"
+
+
+def sysfs() -> Path:
+    return Path(os.environ.get("ENERGY_TRACKING_SYSFS") or "/sys").absolute()
+
+
+def read_bytes(path: Path) -> bytes:
+    """Empty if it cannot be read, as a file can be that the card does not support, or while the card sleeps."""
+    try:
+        return path.read_bytes()
+    except OSError:
+        return b""
+
+
+def read(path: Path) -> str:
+    return read_bytes(path).decode(errors="replace").strip("\0 \r\n")
+
+
+def pairs(path: Path, separator: str) -> dict[str, str]:
+    """A file with a name and a value on each line."""
+    lines = (line.partition(separator) for line in read(path).splitlines())
+    return {name.strip(): value.strip() for name, _, value in lines}
+
+
+def stand_in_uuid(place: str) -> str:
+    """For a device that has none. It tells this machine's from another's, without giving the machine's name away."""
+    return f"{STAND_IN}{hashlib.sha256(platform.node().encode()).hexdigest()[:12]}-{place}"

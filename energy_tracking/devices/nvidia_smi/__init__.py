@@ -1,0 +1,1 @@
+"""NVIDIA boards through nvidia-smi, for where NVML cannot be loaded."""

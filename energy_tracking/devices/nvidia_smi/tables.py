@@ -1,0 +1,154 @@
+"""Reads nvidia-smi's tables, by their headers: the columns differ from one driver to the next."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+from energy_tracking.devices import nvidia
+from energy_tracking.devices.processes import Process
+from energy_tracking.devices.values import (
+    CELSIUS,
+    MEBIBYTES,
+    MEGAHERTZ,
+    PERCENT,
+    WATTS,
+    Readings,
+    first,
+    number,
+    present,
+    text,
+    warn_unparsed,
+    whole,
+)
+
+Row: TypeAlias = dict[str, str]
+
+LOST = "Unable to determine the device handle"  # begins the line that stands for a lost board
+
+
+def _throttles(cell: str) -> list[str] | None:
+    return nvidia.throttle_reasons(int(cell, 16)) if re.fullmatch(r"0x[0-9A-Fa-f]{16}", cell) else None
+
+
+_percent, _mebibytes = partial(number, units=PERCENT), partial(number, units=MEBIBYTES)
+_watts, _megahertz = partial(number, units=WATTS), partial(number, units=MEGAHERTZ)
+
+# Each reading's parser, and the fields that may hold it, the best first.
+FIELDS: Mapping[str, tuple[Callable[[str], Any], Sequence[str]]] = {
+    "index": (whole, ["index"]),
+    "uuid": (text, ["uuid"]),
+    "name": (text, ["name"]),
+    "pci_address": (text, ["pci.bus_id"]),
+    "driver": (text, ["driver_version"]),
+    "compute_capability": (number, ["compute_cap"]),
+    "power_w": (_watts, ["power.draw", "power.draw.average", "power.draw.instant"]),
+    "power_limit_w": (_watts, ["power.limit", "enforced.power.limit"]),
+    "temperature_c": (partial(number, units=CELSIUS), ["temperature.gpu"]),
+    "utilization_pct": (_percent, ["utilization.gpu"]),
+    "memory_controller_pct": (_percent, ["utilization.memory"]),
+    "memory_used_bytes": (_mebibytes, ["memory.used"]),
+    "memory_free_bytes": (_mebibytes, ["memory.free"]),
+    "memory_total_bytes": (_mebibytes, ["memory.total"]),
+    "fan_pct": (partial(number, units=dict(PERCENT)), ["fan.speed"]),  # which may pass 100
+    "graphics_clock_mhz": (_megahertz, ["clocks.current.graphics"]),
+    "sm_clock_mhz": (_megahertz, ["clocks.current.sm"]),
+    "memory_clock_mhz": (_megahertz, ["clocks.current.memory"]),
+    "throttle_reasons": (_throttles, ["clocks_event_reasons.active", "clocks_throttle_reasons.active"]),
+    "pcie_generation": (whole, ["pcie.link.gen.gpucurrent", "pcie.link.gen.current"]),
+    "pcie_max_generation": (whole, ["pcie.link.gen.max"]),
+    "pcie_width": (whole, ["pcie.link.width.current"]),
+    "pcie_max_width": (whole, ["pcie.link.width.max"]),
+    "ecc_volatile_corrected": (whole, ["ecc.errors.corrected.volatile.total"]),
+    "ecc_volatile_uncorrected": (whole, ["ecc.errors.uncorrected.volatile.total"]),
+    "ecc_aggregate_corrected": (whole, ["ecc.errors.corrected.aggregate.total"]),
+    "ecc_aggregate_uncorrected": (whole, ["ecc.errors.uncorrected.aggregate.total"]),
+    "mig": ({"Enabled": True, "Disabled": False}.get, ["mig.mode.current"]),
+}
+_HEADERS = {field for _, fields in FIELDS.values() for field in fields} | {"pid"}
+
+
+class Table:
+    """Takes output line by line, so that it serves a child that never ends as well as one that has."""
+
+    def __init__(self) -> None:
+        self._header: list[str] = []
+
+    def rows(self, output: str) -> list[Row]:
+        return [row for line in re.findall(r".*\n?", output) if (row := self.row(line))]
+
+    def row(self, line: str) -> Row | None:
+        """None for a line that is not a row of readings."""
+        if not line.strip() or line.startswith(LOST):
+            return None
+        cells = self._cells(line)
+        if header := self._as_header(cells):
+            self._header = header
+            return None
+        return self._named(cells, line) if self._header else None  # before the header come notices and errors
+
+    def _cells(self, line: str) -> list[str]:
+        return [cell.strip() for cell in line.split(", ")]
+
+    def _as_header(self, cells: list[str]) -> list[str] | None:
+        names = [re.sub(r" \[.*", "", cell) for cell in cells]  # without their units
+        return names if _HEADERS.intersection(names) else None
+
+    def _named(self, cells: list[str], line: str, free: str = "process_name", separator: str = ", ") -> Row | None:
+        header = self._header
+        if (extra := len(cells) - len(header)) > 0 and free in header:  # nothing is quoted
+            at = header.index(free)
+            cells = [*cells[:at], separator.join(cells[at : at + extra + 1]), *cells[at + extra + 1 :]]
+        if not line.endswith("\n") and len(cells) <= len(header):
+            # Cut off, perhaps within a number. One that has its unit is whole, and so is a last count of 0.
+            is_whole = len(cells) == len(header) and re.fullmatch(r".* (W|%|MiB|MHz)|0", cells[-1])
+            return dict(zip(header, cells if is_whole else cells[:-1], strict=False))
+        if len(cells) == len(header):
+            return dict(zip(header, cells, strict=True))
+        warn_unparsed("nvidia-smi", line)
+        return None
+
+
+class Pmon(Table):
+    """`nvidia-smi pmon`, whose columns are set apart by spaces."""
+
+    def row(self, line: str) -> Row | None:
+        cells = line.lstrip("# ").split()
+        if line.lstrip().startswith("#"):
+            self._header = cells if "pid" in cells else self._header  # the other such line holds units
+            return None
+        return self._named(cells, line, free="command", separator=" ") if self._header and cells else None
+
+
+def gpu(row: Row) -> Readings:
+    return present(
+        **{
+            name: first(*(parse(row[each]) for each in fields if each in row))
+            for name, (parse, fields) in FIELDS.items()
+        }
+    )
+
+
+def monitored_process(row: Row) -> Process | None:
+    """From pmon, which gives an idle board a row with no process."""
+    if (pid := whole(row.get("pid"))) is None:
+        return None
+    letters = row.get("type", "").split("+")
+    return Process(
+        pid,
+        name=text(row.get("command")),
+        type=nvidia.process_type("C" in letters or "M" in letters, "G" in letters),
+        memory_bytes=_mebibytes(row.get("fb")),
+        sm_pct=_percent(row.get("sm")),
+        memory_controller_pct=_percent(row.get("mem")),
+    )
+
+
+def compute_process(row: Row) -> Process | None:
+    """From --query-compute-apps."""
+    if (pid := whole(row.get("pid"))) is None:
+        return None
+    memory = row.get("used_gpu_memory", row.get("used_memory"))
+    return Process(pid, name=text(row.get("process_name")), memory_bytes=_mebibytes(memory))

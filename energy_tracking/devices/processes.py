@@ -1,0 +1,65 @@
+"""The processes on a GPU, and which of them are this one's own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import psutil
+
+_HOST_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
+_OWN_READINGS = ("memory_bytes", "sm_pct", "memory_controller_pct")
+
+
+@dataclass(frozen=True)
+class Process:
+    pid: int
+    name: str | None = None
+    type: str | None = "compute"  # or "graphics", or "compute+graphics"
+    memory_bytes: float | None = None
+    sm_pct: float | None = None
+    memory_controller_pct: float | None = None
+
+    @property
+    def computes(self) -> bool:
+        return self.type != "graphics"
+
+
+def own_use(processes: Sequence[Process]) -> dict[str, float]:
+    """What this process and its descendants use. A reading that cannot be known is left out."""
+    if own := [process for process in processes if _is_own(process.pid)]:
+        known = {
+            name: [each for process in own if (each := getattr(process, name)) is not None] for name in _OWN_READINGS
+        }
+        return {f"own_{name}": sum(values) for name, values in known.items() if values}
+    # Inside a container the driver lists the host's ids, or 1 for every process, or nothing.
+    if any(name_of(process.pid) is None for process in processes):
+        return {}
+    return {} if not processes and _in_container() else {f"own_{name}": 0 for name in _OWN_READINGS}
+
+
+def name_of(pid: int) -> str | None:
+    try:
+        return psutil.Process(pid).name() if pid > 1 else None
+    except psutil.Error:
+        return None
+
+
+def _is_own(pid: int) -> bool:
+    """Upwards from the process, as listing our descendants would read every process of the machine."""
+    seen = set()
+    while pid > 0 and pid != os.getpid() and pid not in seen:
+        seen.add(pid)
+        try:
+            pid = psutil.Process(pid).ppid()
+        except psutil.Error:
+            return False
+    return pid == os.getpid()
+
+
+def _in_container() -> bool:
+    try:
+        return os.readlink("/proc/self/ns/pid") != _HOST_NAMESPACE
+    except OSError:
+        return False
