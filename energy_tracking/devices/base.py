@@ -10,10 +10,6 @@ class DeviceError(Exception):
     """A device cannot be found or read. The message is the cause, as a clause."""
 
 
-class DeviceLostError(DeviceError):
-    """The whole device has stopped answering, and not just one of its sensors."""
-
-
 @dataclass(frozen=True)
 class DeviceInfo:
     uuid: str

@@ -5,9 +5,11 @@ from __future__ import annotations
 import hashlib
 import os
 import platform
+import time
 from pathlib import Path
 
 STAND_IN = "host-"
+REREADS = 3
 
 
 def sysfs() -> Path:
@@ -17,9 +19,18 @@ def sysfs() -> Path:
 def read_bytes(path: Path) -> bytes:
     """Empty if it cannot be read, as a file can be that the card does not support, or while the card sleeps."""
     try:
-        return path.read_bytes()
+        return contents(path)
     except OSError:
         return b""
+
+
+def contents(path: Path) -> bytes:
+    # Under another root a program may keep the files, and one is empty while it is being written again.
+    for _ in range(REREADS):
+        if found := path.read_bytes():
+            return found
+        time.sleep(0.001)
+    return b""
 
 
 def read(path: Path) -> str:

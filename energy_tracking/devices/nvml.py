@@ -10,13 +10,12 @@ from typing import Any
 import pynvml
 
 from energy_tracking.devices import nvidia
-from energy_tracking.devices.base import DeviceError, DeviceInfo, DeviceLostError
+from energy_tracking.devices.base import DeviceError, DeviceInfo
 from energy_tracking.devices.gpu import CHARTED, Gpu
 from energy_tracking.devices.processes import Process
 from energy_tracking.devices.values import Readings
 from energy_tracking.errors import warn_once
 
-_LOST = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _AMPERE = 7
 _PROCESS_SAMPLES_S = 2.0  # how far back a process's utilisation may be from
 
@@ -140,8 +139,7 @@ class NvmlDevice(Gpu):
         return readings, unsupported
 
     def _failure(self, sensor: str, error: Any) -> DeviceError:
-        kind = DeviceLostError if error.value in _LOST else DeviceError
-        return kind(f"the {sensor} of {self.info.name} cannot be read ({error})")
+        return DeviceError(f"the {sensor} of {self.info.name} cannot be read ({error})")
 
 
 def open_boards() -> list[NvmlDevice | None]:

@@ -18,7 +18,7 @@ class _Zone:
 
     def energy_mj(self) -> float:
         try:
-            count = whole(self._file.read_text(errors="replace"))
+            count = whole(files.contents(self._file).decode(errors="replace"))
         except PermissionError as error:
             raise DeviceError(
                 f"only root may read {self._file}; to let every user do so until the next boot, run `sudo chmod a+r "
