@@ -83,18 +83,12 @@ class Table:
         """None for a line that is not a row of readings."""
         if not line.strip() or line.startswith(LOST):
             return None
-        cells = self._cells(line)
-        if header := self._as_header(cells):
-            self._header = header
+        cells = [cell.strip() for cell in line.split(", ")]
+        names = [cell.partition(" [")[0] for cell in cells]  # without their units
+        if _HEADERS.intersection(names) and not any(map(whole, cells)):
+            self._header = names
             return None
         return self._named(cells, line) if self._header else None  # before the header come notices and errors
-
-    def _cells(self, line: str) -> list[str]:
-        return [cell.strip() for cell in line.split(", ")]
-
-    def _as_header(self, cells: list[str]) -> list[str] | None:
-        names = [re.sub(r" \[.*", "", cell) for cell in cells]  # without their units
-        return names if _HEADERS.intersection(names) else None
 
     def _named(self, cells: list[str], line: str, free: str = "process_name", separator: str = ", ") -> Row | None:
         header = self._header
@@ -102,9 +96,7 @@ class Table:
             at = header.index(free)
             cells = [*cells[:at], separator.join(cells[at : at + extra + 1]), *cells[at + extra + 1 :]]
         if not line.endswith("\n") and len(cells) <= len(header):
-            # Cut off, perhaps within a number. One that has its unit is whole, and so is a last count of 0.
-            is_whole = len(cells) == len(header) and re.fullmatch(r".* (W|%|MiB|MHz)|0", cells[-1])
-            return dict(zip(header, cells if is_whole else cells[:-1], strict=False))
+            return dict(zip(header, _surely_whole(cells, header, free), strict=False))
         if len(cells) == len(header):
             return dict(zip(header, cells, strict=True))
         warn_unparsed("nvidia-smi", line)
@@ -120,6 +112,15 @@ class Pmon(Table):
             self._header = cells if "pid" in cells else self._header  # the other such line holds units
             return None
         return self._named(cells, line, free="command", separator=" ") if self._header and cells else None
+
+
+def _surely_whole(cells: list[str], header: list[str], free: str) -> list[str]:
+    """Of a line with no end, which may have been cut within a number."""
+    if len(cells) == len(header) and re.fullmatch(r".* (W|%|MiB|MHz)", cells[-1]):
+        return cells
+    if free in header:  # how many cells are its own cannot be told
+        return cells[:-1][: header.index(free)]
+    return cells if len(cells) == len(header) and cells[-1] == "0" else cells[:-1]  # no count goes on from a 0
 
 
 def gpu(row: Row) -> Readings:
