@@ -8,7 +8,7 @@ from typing import Any
 from energy_tracking.devices.backends import discover
 from energy_tracking.errors import warn_once
 from energy_tracking.inventory import text
-from energy_tracking.inventory.entries import entries
+from energy_tracking.inventory.entries import describe
 
 
 class Inventory(list[dict[str, Any]]):
@@ -24,7 +24,7 @@ class Inventory(list[dict[str, Any]]):
 
 def look() -> Inventory:
     found = discover()
-    return Inventory(entries(found.gpus), found.tried)
+    return Inventory(describe(found.gpus), found.tried)
 
 
 def gpus() -> Inventory:

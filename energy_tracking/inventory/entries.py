@@ -34,7 +34,7 @@ _NOTES = {
 _LOST = "It does not answer, and may have fallen off the bus."
 
 
-def entries(boards: Boards) -> list[dict[str, Any]]:
+def describe(boards: Boards) -> list[dict[str, Any]]:
     """The boards are read side by side, as some readings take a while and any may hang."""
     read = {board: in_background(_readings, board) for board in boards if board}
     futures.wait(read.values(), TIMEOUT_S)

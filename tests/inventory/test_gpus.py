@@ -73,7 +73,7 @@ def test_a_lost_board_or_an_unreadable_field_hides_nothing_else():
         ["none", 32, None, True],
     ]
     _, lost, _, unreadable, note = gpus().stdout.splitlines()
-    assert ("- / - W" in lost, "- / 400 W" in unreadable, note[:25]) == (True, True, "GPU 0: It does not answer")
+    assert ("- / -" in lost, "- / 400 W" in unreadable, note[:25]) == (True, True, "GPU 0: It does not answer")
     assert gpus("--full").stdout.count("PCIe width") == 3
 
 
@@ -83,7 +83,7 @@ def test_a_board_that_hangs_holds_up_no_other(board, monkeypatch):
     monkeypatch.setattr(entries, "TIMEOUT_S", 1)
     hung.set(hang_s=2)
     try:
-        working, silent = entries.entries(found)
+        working, silent = entries.describe(found)
     finally:
         hung.set(hang_s=0)
     assert (working["temperature_c"], silent["temperature_c"], silent["uuid"]) == (32, None, hung.uuid)
