@@ -23,7 +23,7 @@ class Request:
     folder: str  # private to the command, which removes it
     task: str | None = None  # by default, the whole program is captured
     steps: str = ":"
-    by_cell: bool = False  # nothing is captured until the program asks
+    on_demand: bool = False  # nothing is captured until the program asks
     tool_path: str | None = None
 
     def environment(self) -> dict[str, str]:
