@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,7 +11,8 @@ from scipy.special import logsumexp, softmax
 
 from energy_tracking.analysis.curve import Curve
 from energy_tracking.analysis.data import Floats, Mask, Rows
-from energy_tracking.analysis.problem import Problem, median
+from energy_tracking.analysis.powers import fit_powers
+from energy_tracking.analysis.problem import Fit, Problem, median
 from energy_tracking.analysis.samples import Windows
 from energy_tracking.analysis.states import Pieces, States
 from energy_tracking.analysis.terms import Terms, with_empty
@@ -20,8 +22,11 @@ OFFSET_STEP_S = 0.001
 OFFSETS_S = OFFSET_STEP_S * np.arange(-30, 31)  # how late a tick may show the work in it
 ANY_OFFSET = np.full(len(OFFSETS_S), 1 / len(OFFSETS_S))
 EDGE_S = 0.4  # how much of a long gap, at either end, shows the power next to a task
-COARSE = 3  # one offset in so many is enough to choose a window by
-MAX_EVIDENCE = 100.0  # keeps a chance above 0
+COARSE, CHOOSING_TICKS = 3, 100  # one offset in so many, and the ticks that change most, are enough to choose a window
+CAUTION = 0.1  # a rival may lose for falling between the coarse offsets, so its evidence counts for this much
+RULED_OUT = 12.0  # the log likelihood by which a window must trail to be tried no more
+PARTS, MAX_SHAPE_SHIFT_S = 4, 0.007  # into which a state is cut to show its shape, and the shift that they may leave
+TELLING = 1.5  # log likelihood a term: three times what a needless one gains
 DECISIVE = 0.7  # log likelihood a tick: what halving the scatter gains
 
 
@@ -45,23 +50,28 @@ def attribute(
     if not near_work.any():
         return _evenly(ticks.time_s - offsets_s[median(offset_chances)], ticks.energy_j, pieces, offset_chances)
 
-    terms, shifted_s = Terms.of(states), ticks.time_s - offsets_s[:, None]
-    problem = Problem.of([ticks], shifted_s, near_work, terms, pieces, start_s, end_s)
-    prior, placement = terms.prior(floor_w, ticks.power_w[near_work]), ticks.error_s / (offsets_s[1] - offsets_s[0])
+    shifted_s, step_s = ticks.time_s - offsets_s[:, None], offsets_s[1] - offsets_s[0]
 
-    fit = free = problem.fit(prior, offset_chances, placement)
-    if (gaps := terms.brief_gaps(ticks.period_s)).any():
-        # Power varies within a real step, and at a wrong offset a gap can pass for the step's busiest part. So gaps are
-        # taken to be empty unless work in them explains the ticks far better, and the doubt goes into the margin.
-        empty = problem.fit(with_empty(gaps, prior), offset_chances, placement)
-        ticks_with_gaps = np.count_nonzero(problem.seconds[free.best][:, gaps].any(axis=1))
-        fit = free if free.evidence - empty.evidence > DECISIVE * ticks_with_gaps else empty
+    def fitted(states: States, blur_s: float) -> Fit:
+        problem = Problem.of([ticks], shifted_s, near_work, terms := Terms.of(states), pieces, start_s, end_s)
+        return problem.fit(terms.prior(floor_w, ticks.power_w[near_work]), offset_chances, blur_s / step_s)
+
+    free = fitted(states, ticks.error_s)  # however sharply the fit picks an offset, each tick is placed only so well
+    if (rivals := free.problem.terms.rivals()).any():
+        # Between states that take turns, a shape within each would pass for a shift of the line between them. Parts
+        # only approximate a shape, so some doubt about that line remains.
+        part_s = min(float(free.problem.terms.length_s[rivals].min()) / PARTS, MAX_SHAPE_SHIFT_S)
+        shaped = fitted(states.cut(rivals, PARTS), math.hypot(ticks.error_s, part_s))
+        more_terms = len(shaped.prior.error_w) - len(free.prior.error_w)
+        free = shaped if shaped.evidence - free.evidence > TELLING * more_terms else free
+    fit, problem, terms = _with_gaps_judged(free, offset_chances, ticks.period_s), free.problem, free.problem.terms
     variance_j2, bias_j = problem.errors(free)
+    chosen_j, free_j = (problem.task_j(each.powers)[each.best] for each in (fit, free))
     return Attribution(
-        _curve(ticks, shifted_s[fit.best], states, terms.rate_w(fit.powers.power_w[fit.best])),
+        _curve(ticks, shifted_s[fit.best], terms.states, terms.rate_w(fit.powers.power_w[fit.best])),
         offset_chances=0.99 * fit.chances + 0.01 * ANY_OFFSET,
         variance_j2=variance_j2,
-        bias_j=np.hypot(bias_j, (problem.task_j(fit)[fit.best] - problem.task_j(free)[free.best]) / 2),
+        bias_j=np.hypot(bias_j, (chosen_j - free_j) / 2),
     )
 
 
@@ -74,12 +84,15 @@ def attribute_samples(
     if near_work.any():
         terms, shifted_s = Terms.of(states), ticks.time_s - _offsets_s(ticks)[::COARSE, None]
         rivals = [replace(ticks, window_s=window_s) for window_s in windows]
-        problem = Problem.of(rivals, shifted_s, near_work, terms, pieces, start_s, end_s)
-        known = np.repeat(list(windows.values()), len(shifted_s))
-        fit = problem.fit(terms.prior(floor_w, ticks.power_w[near_work]), softmax(known.clip(-MAX_EVIDENCE)), 0.0)
-        evidence = logsumexp((fit.powers.evidence + known).reshape(len(windows), -1), axis=1)
-        windows = dict(zip(windows, evidence - evidence.max(), strict=True))
-        doubt_j = problem.spread_j(fit)
+        change_w = near_work * np.abs(np.diff(ticks.power_w, prepend=ticks.power_w[0]))
+        some = near_work & (np.argsort(np.argsort(-change_w - near_work)) < CHOOSING_TICKS)
+        problem = Problem.of(rivals, shifted_s, some, terms, pieces, start_s, end_s)
+        powers = fit_powers(problem.seen, problem.energy_j, terms.prior(floor_w, ticks.power_w[near_work]))
+        joint = CAUTION * powers.evidence + np.repeat(list(windows.values()), len(shifted_s))
+        evidence = logsumexp(joint.reshape(len(windows), -1), axis=1)
+        by_window = zip(windows, evidence - evidence.max(), strict=True)
+        windows = {window_s: its_own for window_s, its_own in by_window if its_own > -RULED_OUT}
+        doubt_j = problem.spread_j(powers, softmax(joint), int(joint.argmax())) * near_work.sum() / some.sum()
     likeliest = replace(ticks, window_s=max(windows, key=lambda window_s: windows[window_s]))
     found = attribute(likeliest, pieces, start_s, end_s, ANY_OFFSET, floor_w)
     return replace(found, bias_j=np.hypot(found.bias_j, doubt_j)), windows
@@ -96,6 +109,18 @@ def _evenly(time_s: Floats, energy_j: Floats, pieces: Pieces, offset_chances: Fl
     return Attribution(Curve(one_state, np.ones(1), time_s, energy_j), offset_chances, no_error, no_error)
 
 
+def _with_gaps_judged(free: Fit, offset_chances: Floats, period_s: float) -> Fit:
+    """At a wrong offset, a brief gap can pass for the busiest part of a step.
+
+    So gaps are taken to be empty unless work in them explains the ticks far better.
+    """
+    if not (gaps := free.problem.terms.brief_gaps(period_s)).any():
+        return free
+    empty = free.problem.fit(with_empty(gaps, free.prior), offset_chances, free.blur_offsets)
+    ticks_with_gaps = np.count_nonzero(free.problem.seconds[free.best][:, gaps].any(axis=1))
+    return free if free.evidence - empty.evidence > DECISIVE * ticks_with_gaps else empty
+
+
 def _states(ticks: Ticks, pieces: Pieces, window_s: float) -> tuple[States, Mask]:
     """The states, and which ticks are near enough to a task to tell of its power."""
     edge_s = max(EDGE_S, 3 * ticks.period_s) + window_s
@@ -105,8 +130,8 @@ def _states(ticks: Ticks, pieces: Pieces, window_s: float) -> tuple[States, Mask
 
 
 def _offsets_s(ticks: Ticks) -> Floats:
-    # A power reading may reach us through a tool that polls, up to a whole period late.
-    return OFFSETS_S if ticks.window_s is None else OFFSETS_S * max(1.0, ticks.period_s / OFFSETS_S[-1])
+    # A power reading may reach us through a tool that polls, half a period late on average.
+    return OFFSETS_S if ticks.window_s is None else OFFSETS_S * max(1.0, ticks.period_s / 2 / OFFSETS_S[-1])
 
 
 def _curve(ticks: Ticks, tick_s: Floats, states: States, rate_w: Floats) -> Curve:

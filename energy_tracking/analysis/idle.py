@@ -56,11 +56,12 @@ def measure_idle(
     window = Window(*(Stamp(float(ticks.time_s[at]), float(1000 * ticks.energy_j[at])) for at in (0, -1)))
     power_w, telemetry = ticks.power_w, between(telemetry, start_s, end_s)
     noise_w = float(power_w.std()) / math.sqrt(len(power_w))
-    placement_w = window.average_power_w * math.sqrt(2) * ticks.error_s / window.duration_s if source == COUNTER else 0
+    # Most of a tick's misplacement is common to both ends, and the rest shows as noise, if there are ticks enough.
+    placement_w = window.average_power_w * ticks.error_s / 2 / window.duration_s if source == COUNTER else 0
     return Idle(
         window,
         settle_s,
-        error_w=math.hypot(noise_w, placement_w),
+        error_w=max(noise_w, placement_w),
         swing_w=float(np.abs(power_w - window.average_power_w).max()),
         power_reading_w=_mean(telemetry["power_w"]),
         source=source,

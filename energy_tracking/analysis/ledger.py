@@ -12,19 +12,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from energy_tracking.analysis import sensor
-from energy_tracking.analysis.attribution import ANY_OFFSET, EDGE_S, Attribution, attribute, attribute_samples, unshared
+from energy_tracking.analysis.attribution import EDGE_S, Attribution
 from energy_tracking.analysis.curve import Curve
 from energy_tracking.analysis.data import SPAN, STAMP, Floats, Rows, Stamp, between
+from energy_tracking.analysis.fitter import CONTEXT_S, Fitter
 from energy_tracking.analysis.flags import Flags, flag
-from energy_tracking.analysis.readout import COUNTER, Readout, unbroken
-from energy_tracking.analysis.samples import WINDOWS_S, possible_windows, ticks_of
+from energy_tracking.analysis.readout import COUNTER, Readout
 from energy_tracking.analysis.states import Pieces, by_task
-from energy_tracking.analysis.ticks import Ticks
 
 BLOCK_S = 10.0
-CONTEXT_S = 3.0  # with the block, about as long as one period and phase hold on a real board
-FLOOR_SHARE = 0.98  # of the least power seen so far, below which no state is fitted
 NO_SPANS: Rows = np.empty(0, SPAN)
 
 
@@ -73,18 +69,22 @@ class Ledger:
     ) -> None:
         self.tasks: defaultdict[int, Totals] = defaultdict(Totals)
         self.total_j = 0.0  # from the first span's start to the last one's end, gaps included
-        self.flags: Flags = {}
-        self.period_s: float | None = None
         self.idle_w = idle_w  # as known at the opening
-        self._least_w = idle_w or math.inf
         self._block_s, self._settled_s = block_s, opened_s
         self._stamps: list[Rows] = [np.empty(0, STAMP)]
         self._spans: list[Rows] = [NO_SPANS]
-        self._readout = Readout(source)
-        self._offset_chances = ANY_OFFSET
-        self._windows = possible_windows(power_window_s)
+        self._readout, self._fitter = Readout(source), Fitter(source, idle_w, power_window_s)
+        self._reset_flags: Flags = {}
         self._resume: Stamp | None = None  # where the last block's curve stopped
         self._trailing_j: float | None = None  # since the last span's end; it counts only if another follows
+
+    @property
+    def flags(self) -> Flags:
+        return self._reset_flags | self._fitter.flags
+
+    @property
+    def period_s(self) -> float | None:
+        return self._fitter.period_s
 
     def add(self, stamps: Rows, spans: Rows) -> Rows:
         """Returns the stamps as they will be used: an unbroken count of energy."""
@@ -122,7 +122,7 @@ class Ledger:
                 self.tasks[task].busy_s += float(busy_s[rows].sum())
 
         self._doubt_resets(pieces, end_s)
-        fit = self._fit(between(stamps, start_s - CONTEXT_S, end_s + CONTEXT_S), pieces, start_s, end_s)
+        fit = self._fitter.fit(stamps, pieces, start_s, end_s)
         resume, self._resume = self._resume, None
         if fit is None:
             return []
@@ -137,39 +137,13 @@ class Ledger:
         invocations = pieces.spans["invocations"] * (ended & (pieces.spans["end_s"] <= end_s))
         return self._charge(fit, curve, pieces, invocations)
 
-    def _fit(self, stamps: Rows, pieces: Pieces, start_s: float, end_s: float) -> Attribution | None:
-        stretches, still_s = unbroken(stamps, source := self._readout.source)
-        if still_s:
-            self.flags = flag("counter_frozen", still_s=still_s, then=sensor.LEFT_OUT) | self.flags
-        stamps = max(stretches, key=lambda stretch: len(between(stretch, start_s, end_s)))
-        edges_s = np.r_[pieces.start_s, pieces.end_s]
-        if not (np.abs(edges_s - (start_s + end_s) / 2) <= (end_s - start_s) / 2 + CONTEXT_S).any():
-            return unshared(stamps, pieces, self._offset_chances)  # a night's pause is caught up in seconds
-        if (ticks := ticks_of(stamps, source)) is None:
-            return None
-        self._least_w, self.period_s = min(self._least_w, float(ticks.power_w.min())), ticks.period_s
-        if source != COUNTER:
-            return self._fit_samples(ticks, pieces, start_s, end_s)
-        self.flags = sensor.counter_doubts(stamps, ticks) | self.flags
-        fit = attribute(ticks, pieces, start_s, end_s, self._offset_chances, FLOOR_SHARE * self._least_w)
-        self._offset_chances = fit.offset_chances
-        return fit
-
-    def _fit_samples(self, ticks: Ticks, pieces: Pieces, start_s: float, end_s: float) -> Attribution | None:
-        # Earlier readings may average over spans that are forgotten by now.
-        ticks, floor_w = ticks.between(start_s - CONTEXT_S + WINDOWS_S[-1], math.inf), FLOOR_SHARE * self._least_w
-        if len(ticks.time_s) < 3:
-            return None
-        fit, self._windows = attribute_samples(ticks, pieces, start_s, end_s, self._windows, floor_w)
-        return fit
-
     def _doubt_resets(self, pieces: Pieces, end_s: float) -> None:
         resets = self._readout.resets
         while resets and resets[0].time_s <= end_s:
             time_s, fall_j, error_j = resets.pop(0)
             for task in np.unique(pieces.task[pieces.clipped(time_s - EDGE_S, time_s + EDGE_S).duration_s > 0]):
                 self.tasks[int(task)].variance_j2 += error_j**2
-                self.flags = flag("counter_reset", fall_j=fall_j) | self.flags
+                self._reset_flags = self._reset_flags or flag("counter_reset", fall_j=fall_j)
 
     def _charge(self, fit: Attribution, curve: Curve, pieces: Pieces, invocations: Floats) -> list[Charges]:
         duration_s = pieces.duration_s

@@ -20,11 +20,13 @@ MAX_SENSOR_NOISE = 0.01  # of a tick's energy; scatter beyond it is the work var
 
 
 class Fit(NamedTuple):
+    problem: Problem
     prior: Prior
     powers: Powers
     evidence: float
     chances: Floats  # of each offset
     best: int  # the offset
+    blur_offsets: float
 
 
 def median(chances: Floats) -> int:
@@ -39,7 +41,7 @@ class Problem:
     energy_j: Floats  # [tick]
     window: Floats  # [tick]: what the sensor averaged over, as a multiple of the time since the last tick
     membership: Floats  # [task, term]
-    pooled: Mask  # [term]
+    terms: Terms
 
     @classmethod
     def of(
@@ -62,32 +64,30 @@ class Problem:
             by_term = [np.concatenate([each.seen(integral, shifted_s) for each in rivals]) for integral in integrals]
             seen, window = np.stack(by_term, axis=-1)[:, used], ticks.window_s / np.diff(ticks.time_s)
         membership = _membership(terms.states, pieces, start_s, end_s)[:, terms.state]
-        pooled = terms.state == MAX_STATES - 1
-        return cls(seconds, seen, counted, np.diff(ticks.energy_j)[used], window[used], membership, pooled)
+        return cls(seconds, seen, counted, np.diff(ticks.energy_j)[used], window[used], membership, terms)
 
-    def fit(self, prior: Prior, offset_chances: Floats, placement_offsets: float) -> Fit:
+    def fit(self, prior: Prior, offset_chances: Floats, blur_offsets: float) -> Fit:
         powers = fit_powers(self.seen, self.energy_j, prior)
         evidence = powers.evidence + np.log(offset_chances)
         chances = softmax(evidence)
-        # However sharply the fit picks an offset, each tick is placed only so well.
-        blurred = gaussian_filter1d(chances, placement_offsets) if placement_offsets else chances
-        return Fit(prior, powers, float(logsumexp(evidence)), blurred, median(chances))
+        blurred = gaussian_filter1d(chances, blur_offsets)
+        return Fit(self, prior, powers, float(logsumexp(evidence)), blurred, median(chances), blur_offsets)
 
-    def task_j(self, fit: Fit) -> Floats:
+    def task_j(self, powers: Powers) -> Floats:
         """Each task's energy, at each offset."""
-        unseen_j = ((self.seconds - self.seen) * fit.powers.power_w[:, None, :]).sum(axis=2, keepdims=True)
-        term_j = ((self.energy_j[:, None] + unseen_j) * self._term_shares(fit)).sum(axis=1)
+        unseen_j = ((self.seconds - self.seen) * powers.power_w[:, None, :]).sum(axis=2, keepdims=True)
+        term_j = ((self.energy_j[:, None] + unseen_j) * self._term_shares(powers)).sum(axis=1)
         return np.asarray(term_j @ self.membership.T)
 
-    def spread_j(self, fit: Fit) -> Floats:
+    def spread_j(self, powers: Powers, chances: Floats, best: int) -> Floats:
         """The standard deviation that not knowing the offset gives each task's energy."""
-        task_j = self.task_j(fit)
-        return np.asarray(np.sqrt(fit.chances @ (task_j - task_j[fit.best]) ** 2))
+        task_j = self.task_j(powers)
+        return np.asarray(np.sqrt(chances @ (task_j - task_j[best]) ** 2))
 
     def errors(self, fit: Fit) -> tuple[Floats, Floats]:
         """Each task's variance and bias."""
         seen, counted_s = self.seen[fit.best], self.counted[fit.best].sum(axis=0)
-        share = self._term_shares(fit)[fit.best] @ self.membership.T  # [tick, task]
+        share = self._term_shares(fit.powers)[fit.best] @ self.membership.T  # [tick, task]
 
         scatter_j = fit.powers.scatter_j[fit.best]
         noise_j2 = np.minimum(scatter_j, MAX_SENSOR_NOISE * self.energy_j) ** 2 @ share**2
@@ -104,13 +104,13 @@ class Problem:
         fit_j2 = (pull * j_per_w).sum(axis=1)
         # The part of that which is the prior's guess recurs in every block, and so does a pooled state's.
         guess_j2 = ((pull / fit.prior.error_w) ** 2).sum(axis=1)
-        pooled_j = self.membership @ (self.pooled * counted_s * fit.prior.error_w)
+        pooled_j = self.membership @ ((self.terms.state == MAX_STATES - 1) * counted_s * fit.prior.error_w)
         overlap = max(1.0, float(np.median(self.window)))  # so many ticks show each moment, and are one witness
         variance_j2 = noise_j2 + overlap * (unexplained_j2.clip(0) + (fit_j2 - guess_j2).clip(0))
-        return variance_j2, np.sqrt(self.spread_j(fit) ** 2 + guess_j2 + pooled_j**2)
+        return variance_j2, np.sqrt(self.spread_j(fit.powers, fit.chances, fit.best) ** 2 + guess_j2 + pooled_j**2)
 
-    def _term_shares(self, fit: Fit) -> Floats:
-        power_w = fit.powers.power_w[:, None, :]
+    def _term_shares(self, powers: Powers) -> Floats:
+        power_w = powers.power_w[:, None, :]
         return np.asarray(self.counted * power_w / (self.seconds * power_w).sum(axis=2, keepdims=True))
 
 

@@ -17,8 +17,8 @@ from energy_tracking.analysis.ticks import Changes, Ticks, fit_ticks, periodic_c
 
 Windows: TypeAlias = dict[float, float]  # the log likelihood of each length, in seconds
 
-WINDOWS_S = (0.01, 0.025, 0.1, 0.25, 0.5, 1.0)  # those on record, and two between
-STATED = 5.0  # the log likelihood that a device's own word for its window is worth
+WINDOWS_S = np.geomspace(0.01, 1.0, 21).tolist()  # from the shortest on record to the longest
+STATED = 3.0  # the log likelihood that a device's own word for its window is worth
 MAX_PERIOD_S = 1.0
 MIN_CHANGES = 8  # from which to learn the period
 LATE = 0.3  # of a period: how overdue a change must be before the reading is taken to have repeated

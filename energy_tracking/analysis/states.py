@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from energy_tracking.analysis.data import Floats, Indices, Rows
+from energy_tracking.analysis.data import Floats, Indices, Mask, Rows
 
 MAX_STATES = 64  # the rarest beyond these are pooled, which bounds the cost of a fit
 
@@ -75,6 +75,14 @@ class States:
         state = np.unique(key, return_inverse=True)[1]
         rank = np.argsort(np.argsort(-np.bincount(state, np.diff(knot_s))))
         return cls(knot_s, np.minimum(rank[state], MAX_STATES - 1), busy.astype(np.float64))
+
+    def cut(self, chosen: Mask, parts: int) -> States:
+        """Each occurrence of the chosen states in equal parts, which are states of their own."""
+        count = np.where(chosen[self.state], parts, 1)
+        whole = np.repeat(np.arange(len(count)), count)
+        part = np.arange(len(whole)) - np.repeat(np.cumsum(count) - count, count)
+        knot_s = np.r_[self.knot_s[whole] + np.diff(self.knot_s)[whole] * part / parts, self.knot_s[-1]]
+        return States(knot_s, np.unique(self.state[whole] * parts + part, return_inverse=True)[1], self.busy[whole])
 
     def __len__(self) -> int:
         return int(self.state.max()) + 1

@@ -15,12 +15,17 @@ import numpy as np
 
 from energy_tracking.analysis.data import Floats, Indices, Mask
 from energy_tracking.analysis.powers import Prior
-from energy_tracking.analysis.states import States
+from energy_tracking.analysis.states import MAX_STATES, States
 
 # The prior's standard deviations, as multiples of the highest power that any tick shows.
 TASK_SPREAD = 3.0  # a short task can draw far more than the tick around it
 GAP_SPREAD = 0.5  # of the power above the floor: most gaps hold no work, and some hold untracked work
+UNSEEN_WORK = 2.0  # of the floor: what such work may draw above it, however light the tracked work is
 EMPTY_GAP_SPREAD = 0.15  # of the floor: about what raised clocks add to it
+
+OFTEN = 8  # occurrences in a block
+RIVAL_SHARE = 0.02  # of the time of the states that occur often
+SHAPELESS_S = 0.003  # no shape shows within less
 
 
 @dataclass(frozen=True)
@@ -53,12 +58,19 @@ class Terms:
 
     def prior(self, floor_w: float, tick_w: Floats) -> Prior:
         by_time, works = np.arange(len(self.state)) < len(self.states), self.works[self.state] > 0
-        gap_w = GAP_SPREAD * max(tick_w.max() - floor_w, tick_w.max() / 3)
+        gap_w = GAP_SPREAD * max(tick_w.max() - floor_w, UNSEEN_WORK * floor_w)
         return Prior(
             least_w=np.where(by_time, floor_w, 0.0),
             likely_w=np.where(works, tick_w.mean(), floor_w) * by_time,
             error_w=np.where(works, TASK_SPREAD * tick_w.max(), gap_w),
         )
+
+    def rivals(self) -> Mask:
+        """The states that take turns often and hold much of the time, if there are two or more."""
+        occurrences = np.bincount(self.states.state)
+        often_s = self.length_s * occurrences * (occurrences >= OFTEN)
+        rivals = often_s > RIVAL_SHARE * often_s.sum()
+        return np.asarray(rivals & (rivals.sum() > 1) & (self.length_s > SHAPELESS_S) & (len(rivals) < MAX_STATES / 2))
 
     def brief_gaps(self, period_s: float) -> Mask:
         """The terms of gaps too short to fill a tick, whose power can only be inferred."""

@@ -22,6 +22,7 @@ STRAY_CHANCE = 0.002  # that a pair of reads contradicts the true period and pha
 MAX_STRAY_SHARE = 0.03  # past this, the counter is not periodic
 CERTAINTY = 0.99  # needed to tie a counter value to one tick
 CANDIDATES = 40
+ENOUGH_PAIRS = 400  # of reads, to fit a rhythm by; more only cost time
 GRID = np.linspace(-1, 1, 17)
 
 
@@ -71,7 +72,7 @@ def periodic_changes(stamps: Rows, values: Floats) -> Changes | None:
 
 
 class _Reads:
-    """Stamps as pairs of neighbouring reads, timed from the middle of the series."""
+    """Stamps, timed from the middle of the series."""
 
     def __init__(self, stamps: Rows, values: Floats) -> None:
         self.origin_s = float(stamps["time_s"].mean()) if len(stamps) else 0.0
@@ -80,15 +81,25 @@ class _Reads:
         # The driver looks at the counter at an unknown moment within the call.
         self.blur_s: Floats = np.hypot(stamps["query_latency_s"] / math.sqrt(12), JITTER_S)
         self.gap_s = np.diff(self.time_s)
-        self.middle_s = self.time_s[:-1] + self.gap_s / 2
         self.moved = np.diff(values) != 0
+
+
+class _Pairs:
+    """Neighbouring reads, and whether the value moved between them."""
+
+    def __init__(self, reads: _Reads) -> None:
+        some = slice(None, None, math.ceil(len(reads.moved) / ENOUGH_PAIRS))
+        self.gap_s, self.moved = reads.gap_s[some], reads.moved[some]
+        self.middle_s: Floats = reads.time_s[:-1][some] + self.gap_s / 2
+        self.blur_s = np.array([reads.blur_s[:-1][some], reads.blur_s[1:][some]])
+        self.span_s = float(np.ptp(reads.time_s))
 
     def chances(self, period_s: Floats | float, phase_s: Floats | float, slack_s: float) -> Floats:
         """How likely each pair's answer is, if ticks fall at `phase_s` plus whole periods."""
         blur_s = np.hypot(self.blur_s, slack_s)
         since_tick_s = (self.middle_s - phase_s) % period_s
-        tick_before_first = ndtr((since_tick_s - self.gap_s / 2) / blur_s[:-1])
-        next_after_second = ndtr((period_s - since_tick_s - self.gap_s / 2) / blur_s[1:])
+        tick_before_first = ndtr((since_tick_s - self.gap_s / 2) / blur_s[0])
+        next_after_second = ndtr((period_s - since_tick_s - self.gap_s / 2) / blur_s[1])
         still = tick_before_first * next_after_second
         return np.asarray(np.where(self.moved, 1 - still, still))
 
@@ -105,40 +116,41 @@ class _Rhythm(NamedTuple):
 
 
 def _periodic(reads: _Reads) -> Changes | None:
-    if reads.moved.all() or not (
-        rhythm := _fit_rhythm(reads, _candidate_periods_s(reads, _plausible_periods_s(reads)))
-    ):
+    pairs = _Pairs(reads)
+    if pairs.moved.all() or not pairs.moved.any():
+        return None
+    if (rhythm := _fit_rhythm(pairs, _candidate_periods_s(pairs, _plausible_periods_s(pairs)))) is None:
         return None
     changes = _on_rhythm(reads, *rhythm)
     return changes if len(changes.time_s) > 2 else None
 
 
-def _plausible_periods_s(reads: _Reads) -> Floats:
+def _plausible_periods_s(pairs: _Pairs) -> Floats:
     """The periods that suit how often the counter moved, whatever the phase."""
-    moves = np.clip(reads.gap_s / PERIODS_S[:, None], 0.01, 0.99)
-    evidence = np.log(np.where(reads.moved, moves, 1 - moves)).sum(axis=1)
+    moves = np.clip(pairs.gap_s / PERIODS_S[:, None], 0.01, 0.99)
+    evidence = np.log(np.where(pairs.moved, moves, 1 - moves)).sum(axis=1)
     return np.asarray(PERIODS_S[evidence > evidence.max() - 6])
 
 
-def _candidate_periods_s(reads: _Reads, plausible_s: Floats) -> Floats:
+def _candidate_periods_s(pairs: _Pairs, plausible_s: Floats) -> Floats:
     """The periods at which a matched filter over the reads' answers responds most."""
-    hertz = np.arange(0.98 / plausible_s.max(), 1.02 / plausible_s.min(), 1 / (8 * np.ptp(reads.time_s)))
-    telling = reads.gap_s < plausible_s.max()  # a longer gap always holds a tick
-    expected = np.minimum(1, hertz[:, None] * reads.gap_s[telling])
+    hertz = np.arange(0.98 / plausible_s.max(), 1.02 / plausible_s.min(), 1 / (8 * pairs.span_s))
+    telling = pairs.gap_s < plausible_s.max()  # a longer gap always holds a tick
+    expected = np.minimum(1, hertz[:, None] * pairs.gap_s[telling])
     gain = np.sin(np.pi * expected)
-    turns = np.exp(2j * np.pi * hertz[:, None] * reads.middle_s[telling])
-    response = np.abs(((reads.moved[telling] - expected) * gain * turns).sum(axis=1))
+    turns = np.exp(2j * np.pi * hertz[:, None] * pairs.middle_s[telling])
+    response = np.abs(((pairs.moved[telling] - expected) * gain * turns).sum(axis=1))
     strength = response / np.sqrt(1 + (gain**2).sum(axis=1))
     return np.asarray(1 / hertz[np.argsort(-strength)[:CANDIDATES]])
 
 
-def _fit_rhythm(reads: _Reads, candidates_s: Floats) -> _Rhythm | None:
+def _fit_rhythm(pairs: _Pairs, candidates_s: Floats) -> _Rhythm | None:
     """The posterior mean of period and phase, on a grid that closes in. None if no one rhythm stands out."""
     periods_s = np.repeat(candidates_s, len(GRID))
     phases_s = periods_s * np.tile(GRID, len(candidates_s)) / 2
-    weights = reads.posterior(periods_s, phases_s, slack_s=float(np.median(candidates_s)) / 40)
+    weights = pairs.posterior(periods_s, phases_s, slack_s=float(np.median(candidates_s)) / 40)
     period_s, phase_s = float(periods_s[weights.argmax()]), float(phases_s[weights.argmax()])
-    periods_to_edge = max(1.0, np.ptp(reads.time_s) / 2 / period_s)
+    periods_to_edge = max(1.0, pairs.span_s / 2 / period_s)
     if weights @ (np.abs(periods_s - period_s) * periods_to_edge > period_s / 2) > 1 - CERTAINTY:
         return None
 
@@ -147,12 +159,12 @@ def _fit_rhythm(reads: _Reads, candidates_s: Floats) -> _Rhythm | None:
     for _ in range(2):
         step_s = reach_s * (GRID[1] - GRID[0])
         periods_s, phases_s = period_s + reach_s * stretch / periods_to_edge, phase_s + reach_s * shift
-        weights = reads.posterior(periods_s, phases_s, slack_s=step_s / 3)
+        weights = pairs.posterior(periods_s, phases_s, slack_s=step_s / 3)
         period_s, phase_s = float(weights @ periods_s), float(weights @ phases_s)
         at_edge_s = np.hypot(phases_s - phase_s, (periods_s - period_s) * periods_to_edge)
         error_s = math.sqrt(weights @ at_edge_s**2)
         reach_s = 3 * error_s + step_s
-    if np.mean(reads.chances(period_s, phase_s, error_s) < 0.01) > MAX_STRAY_SHARE:
+    if np.mean(pairs.chances(period_s, phase_s, error_s) < 0.01) > MAX_STRAY_SHARE:
         return None
     return _Rhythm(period_s, phase_s, math.hypot(error_s, JITTER_S))
 
@@ -181,7 +193,7 @@ def _on_rhythm(reads: _Reads, period_s: float, phase_s: float, error_s: float) -
 
 def _bracketed(reads: _Reads) -> Changes:
     """With no period to lean on, a tick is somewhere shortly before the read that saw it."""
-    period_s = float(np.median(_plausible_periods_s(reads)))
+    period_s = float(np.median(_plausible_periods_s(_Pairs(reads))))
     bracket_s = np.minimum(reads.gap_s, period_s)[reads.moved]
     time_s = reads.origin_s + reads.time_s[1:][reads.moved] - bracket_s / 2
     error_s = math.sqrt(np.mean(bracket_s**2) / 12)
