@@ -10,6 +10,7 @@ from energy_tracking.errors import EnergyWarning, MeasurementError, RepeatError
 if TYPE_CHECKING:
     from energy_tracking.callback import EnergyCallback
     from energy_tracking.decorator import flush, track_energy
+    from energy_tracking.inventory import gpus
     from energy_tracking.profiling.block import profile
     from energy_tracking.protocol import measure
 
@@ -20,6 +21,7 @@ __all__ = [
     "MeasurementError",
     "RepeatError",
     "flush",
+    "gpus",
     "measure",
     "profile",
     "track_energy",
@@ -30,6 +32,7 @@ _MODULES = {
     "EnergyCallback": "callback",
     "flush": "decorator",
     "track_energy": "decorator",
+    "gpus": "inventory",
     "measure": "protocol",
     "profile": "profiling.block",
 }

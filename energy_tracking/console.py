@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from rich import box
 from rich.console import Console
@@ -14,10 +14,30 @@ from rich.text import Text
 
 WIDTH = 120
 
+_displays: list[Callable[[object], object]] = []
+
 
 def say(text: str) -> None:
     with contextlib.suppress(OSError, ValueError):  # a closed pipe is no reason to fail a job
         print(text, file=sys.stderr, flush=True)
+
+
+def show(table: object) -> None:
+    """A run's closing table."""
+    if _displays:
+        _displays[-1](table)
+    else:
+        say(str(table))
+
+
+@contextlib.contextmanager
+def showing_with(display: Callable[[object], object]) -> Iterator[None]:
+    """Has a notebook draw the tables meanwhile."""
+    _displays.append(display)
+    try:
+        yield
+    finally:
+        _displays.pop()
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -94,7 +94,7 @@ def measure(
     repeats = max(1, math.ceil(target_seconds / calibration_s))
     console.say(f"energy-tracking: {name!r} takes {number(1000 * calibration_s)} ms, so a trial is {repeats:,} repeats")
 
-    run = _run(current, options)
+    run = run_for(current, options)
     # The state is hashed, and strictness enforced, once for all the trials and not by the session for each.
     once = replace(options, state=None, strict=False, samples=count_samples(options, (), {}))
     tracked = Task(stored_name(name), once, run, targets, before.checks(None))
@@ -163,7 +163,7 @@ def _check_precision(precision: float | None, options: Options) -> float | None:
     return precision
 
 
-def _run(current: session.Session, options: Options) -> Run:
+def run_for(current: session.Session, options: Options) -> Run:
     """Unlike the other ways in, this one starts a run only when `trackers` asks for one."""
     runs = current.runs
     if not options.logs or global_rank() > 0:
