@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 from energy_tracking.devices.base import DeviceError, DeviceInfo
 from energy_tracking.devices.processes import Process, own_use
@@ -16,6 +17,13 @@ CHARTED = (
     "utilization_pct",
     "memory_used_bytes",
 )
+
+
+class Taken(NamedTuple):
+    """When a program took its readings."""
+
+    time_s: float
+    latency_s: float  # of the time around that in which it may have done so
 
 
 class Gpu(ABC):
@@ -48,9 +56,11 @@ class Gpu(ABC):
         raise DeviceError(f"{self.backend} gives no energy counter for {self.info.name}")
 
     def power_w(self) -> float:
-        if (power_w := self.readings().get("power_w")) is None:
-            raise DeviceError(f"{self.backend} gives no power reading for {self.info.name}")
-        return float(power_w)
+        return self._known(self.readings().get("power_w"))
+
+    def relayed_power(self) -> tuple[Taken, float] | None:
+        """A program's latest power reading, with its time, since it is not of now. None if power is read directly."""
+        return None
 
     def telemetry(self) -> dict[str, float]:
         try:
@@ -64,3 +74,8 @@ class Gpu(ABC):
         if (processes := self.processes()) is not None:
             telemetry |= own_use(processes) | {"contexts": sum(process.computes for process in processes)}
         return telemetry
+
+    def _known(self, power_w: float | None) -> float:
+        if power_w is None:
+            raise DeviceError(f"{self.backend} gives no power reading for {self.info.name}")
+        return float(power_w)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from energy_tracking.devices.base import DeviceError
+from energy_tracking.devices.gpu import Taken
 
 TIMEOUT_S = 10.0
 RESTARTS = 3  # in a row, with no output between them
@@ -43,17 +44,17 @@ class Latest(Generic[_T]):
 
     def __init__(self, source: str, stale_s: float) -> None:
         self._source, self._stale_s = source, stale_s
-        self._held: tuple[_T, float] | None = None
+        self._held: tuple[Taken, _T] | None = None
         self._came = threading.Event()
 
-    def set(self, value: _T) -> None:
-        self._held = value, time.perf_counter()
+    def set(self, value: _T, took_s: float) -> None:
+        self._held = Taken(time.perf_counter() - took_s / 2, took_s), value
         self._came.set()
 
-    def get(self) -> _T:
-        if self._held is None or time.perf_counter() - self._held[1] > self._stale_s:
+    def get(self) -> tuple[Taken, _T]:
+        if self._held is None or time.perf_counter() - self._held[0].time_s > self._stale_s:
             raise DeviceError(f"{self._source} has given no reading in the last {self._stale_s:g} s")
-        return self._held[0]
+        return self._held
 
     def wait(self) -> None:
         """For the first value."""

@@ -12,7 +12,7 @@ from energy_tracking.devices import files
 from energy_tracking.devices.amd import kfd
 from energy_tracking.devices.base import DeviceError, DeviceInfo
 from energy_tracking.devices.cuda import pci_numbers
-from energy_tracking.devices.gpu import Gpu
+from energy_tracking.devices.gpu import Gpu, Taken
 from energy_tracking.devices.processes import Process
 from energy_tracking.devices.values import Readings, divided, first, hexadecimal, text
 
@@ -38,7 +38,7 @@ class Identity:
 class AmdGpu(Gpu):
     vendor = "AMD"
 
-    def __init__(self, who: Identity, status: Readings, has_counter: bool, power_window_s: float | None = None) -> None:
+    def __init__(self, who: Identity, status: Readings, has_counter: bool) -> None:
         address, model = text(who.pci_address), hexadecimal(who.device_id)
         name = text(who.name)
         if name is None or hexadecimal(name) is not None:  # with no list of names, the tools give an id
@@ -59,7 +59,6 @@ class AmdGpu(Gpu):
             driver=text(who.driver),
             power_limit_w=status.get("power_limit_w") or None,
             memory_bytes=status.get("memory_total_bytes"),
-            power_window_s=power_window_s,
             caveat="includes_cpu" if who.is_apu or _is_apu(model) else "includes_other_die" if self.is_mi250 else None,
         )
 
@@ -74,9 +73,7 @@ class AmdGpu(Gpu):
         return energy_mj
 
     def power_w(self) -> float:
-        if self.lacks_sensor or (power_w := self._power_w()) is None:
-            raise DeviceError(f"{self.backend} gives no power reading for {self.info.name}")
-        return power_w
+        return self._known(None if self.lacks_sensor else self._power_w())
 
     def readings(self) -> Readings:
         return self._finished(self._readings())
@@ -130,6 +127,9 @@ class SecondDie(Gpu):
 
     def power_w(self) -> float:
         return self._partner.power_w()
+
+    def relayed_power(self) -> tuple[Taken, float] | None:
+        return self._partner.relayed_power()
 
 
 def arranged(boards: Sequence[AmdGpu]) -> list[AmdGpu]:

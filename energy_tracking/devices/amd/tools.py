@@ -1,10 +1,11 @@
 """AMD boards through amd-smi or rocm-smi, the last resort. Neither can be followed as JSON, so they are run anew.
 
-Their energy counters are not used: a value is up to a second old when it arrives, and so cannot be placed in time.
+Their energy counters are not used: read so seldom, they could not be checked against power, and many are wrong.
 """
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
@@ -12,11 +13,11 @@ from energy_tracking.devices import programs
 from energy_tracking.devices.amd import documents
 from energy_tracking.devices.amd.board import AmdGpu, Identity, arranged
 from energy_tracking.devices.base import DeviceError
+from energy_tracking.devices.gpu import Taken
 from energy_tracking.devices.processes import Process
 from energy_tracking.devices.values import Readings, warn_unparsed
 
 READINGS_PAUSE_S, PROCESSES_PAUSE_S = 0.25, 2.0  # a run takes a few tenths of a second more
-POWER_WINDOW_S = 1.0  # about how old a reading gets
 STALE_S = 5.0
 
 AMD_SMI_READINGS = ("amd-smi", "metric", "--power", "--usage", "--temperature", "--clock", "--mem-usage", "--json")
@@ -35,11 +36,15 @@ class _Polled(Generic[_T]):
 
     def __init__(self, tool: str, read: Callable[[], Mapping[int, _T]], pause_s: float) -> None:
         self.latest = programs.Latest[Mapping[int, _T]](tool, STALE_S + pause_s)
-        self.repeater = programs.Repeater(lambda: self.latest.set(read()), pause_s)
+        self.repeater = programs.Repeater(self._poll, pause_s)
         self._read = read
 
     def get(self, index: int) -> _T | None:
-        return (self.latest.get() if self.repeater.started else self._read()).get(index)
+        return (self.latest.get()[1] if self.repeater.started else self._read()).get(index)
+
+    def _poll(self) -> None:
+        started_s = time.perf_counter()
+        self.latest.set(self._read(), time.perf_counter() - started_s)
 
 
 class ToolDevice(AmdGpu):
@@ -54,7 +59,7 @@ class ToolDevice(AmdGpu):
     ) -> None:
         self.backend, self._index, self._found = tool, index, status
         self._polled_readings, self._polled_processes = readings, processes
-        super().__init__(who, status, has_counter=False, power_window_s=POWER_WINDOW_S)
+        super().__init__(who, status, has_counter=False)
 
     def start(self) -> None:
         self._polled_readings.repeater.start()
@@ -64,6 +69,10 @@ class ToolDevice(AmdGpu):
     def stop(self) -> None:
         self._polled_readings.repeater.stop()
         self._polled_processes.repeater.stop()
+
+    def relayed_power(self) -> tuple[Taken, float]:
+        taken, readings = self._polled_readings.latest.get()
+        return taken, self._known(self._finished(readings.get(self._index, {})).get("power_w"))
 
     def processes(self) -> list[Process] | None:
         try:

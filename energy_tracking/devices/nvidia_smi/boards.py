@@ -7,13 +7,14 @@ from collections.abc import Iterable, Sequence
 
 from energy_tracking.devices import files, nvidia, programs
 from energy_tracking.devices.base import DeviceError, DeviceInfo
-from energy_tracking.devices.gpu import CHARTED, Gpu
+from energy_tracking.devices.gpu import CHARTED, Gpu, Taken
 from energy_tracking.devices.nvidia_smi import tables
 from energy_tracking.devices.nvidia_smi.processes import Listing, Monitor
 from energy_tracking.devices.processes import Process
 from energy_tracking.devices.values import Readings
 
 LOOP_S = 0.1  # as often as most boards' power reading moves
+ROW_S = 0.025  # to read one board, by the timestamps of eight H100s
 STALE_S = 2.0
 MAX_BOARDS = 256
 _FOLLOWED = ("index", *CHARTED, "throttle_reasons")
@@ -33,7 +34,7 @@ class _Tool:
         if row := self._table.row(line):
             readings = tables.gpu(row)
             if latest := self.latest.get(readings.get("index", 0 if len(self.latest) == 1 else -1)):
-                latest.set(readings)
+                latest.set(readings, ROW_S)
 
 
 class SmiDevice(Gpu):
@@ -41,7 +42,7 @@ class SmiDevice(Gpu):
 
     def __init__(self, tool: _Tool, index: int, status: Readings) -> None:
         self._tool, self._index, self._status = tool, index, status
-        is_instant = status.get("compute_capability", float("inf")) <= nvidia.LAST_INSTANT_CAPABILITY
+        averages = status.get("compute_capability", 0) > nvidia.LAST_INSTANT_CAPABILITY
         self.info = DeviceInfo(
             uuid=status.get("uuid") or files.stand_in_uuid(f"NVIDIA-{index}"),
             source="power_samples" if "power_w" in status else "none",
@@ -51,8 +52,7 @@ class SmiDevice(Gpu):
             power_limit_w=status.get("power_limit_w"),
             memory_bytes=status.get("memory_total_bytes"),
             mig=status.get("mig", False),
-            # A value that is up to one loop old lags and blurs as a mean over one loop does.
-            power_window_s=LOOP_S + (0 if is_instant else nvidia.AVERAGE_S),
+            power_window_s=nvidia.AVERAGE_S if averages else None,
         )
 
     def start(self) -> None:
@@ -68,14 +68,19 @@ class SmiDevice(Gpu):
         return self._status
 
     def readings(self) -> Readings:
-        if not self._tool.follower.started:
-            return self._status
-        self._tool.follower.check()
-        return self._tool.latest[self._index].get()
+        return self._latest()[1] if self._tool.follower.started else self._status
+
+    def relayed_power(self) -> tuple[Taken, float]:
+        taken, readings = self._latest()
+        return taken, self._known(readings.get("power_w"))
 
     def processes(self) -> list[Process] | None:
         tool = self._tool
         return tool.monitor.on(self._index) if tool.follower.started else tool.listing.on(self._index, self.info)
+
+    def _latest(self) -> tuple[Taken, Readings]:
+        self._tool.follower.check()
+        return self._tool.latest[self._index].get()
 
 
 def open_boards() -> list[SmiDevice | None]:
