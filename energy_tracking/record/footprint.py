@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from energy_tracking.options import Tariff
+from energy_tracking.options import Tariff
 
 JOULES_PER_KWH = 3.6e6
 COVERS = "measured devices only"

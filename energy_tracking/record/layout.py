@@ -33,23 +33,51 @@ class _Task(TypedDict):
     predictions: str | None
 
 
-class _Board(TypedDict):
+class _Device(TypedDict):
     uuid: str
     name: str | None
+    kind: NotRequired[str]
+    power_limit_w: NotRequired[Figure | None]
 
 
-class _Record(TypedDict):
+class _Board(TypedDict):
+    uuid: str
+    ranks: list[int]
+    total_j: Figure | None
+    idle_adjusted_mj_per_task: Figure | None
+    ms_per_task: Figure | None
+    temperature_c: Figure | None
+    graphics_clock_mhz: Figure | None
+    utilization_pct: Figure | None
+    stands_out: list[str]
+
+
+class _Footprint(TypedDict):
+    energy_kwh: Figure
+    co2_g: Figure | None
+    cost: Figure | None
+    pue: Figure | None
+
+
+class _Section(TypedDict):
     source: str
     quality: str
     flags: dict[str, str]
-    task: str | None
     tasks: dict[str, _Task]
     total_j: Figure | None
+    hardware: list[_Device]
+
+
+class _Record(_Section):
+    task: str | None
     idle_source: str
     sensor_gain_error_pct: Amount | None
-    hardware: list[_Board]
-    segments: list[str]
-    software: NotRequired[dict[str, Any]]  # a record of no task has none of these three
+    boards: NotRequired[list[_Board]]
+    footprint: NotRequired[_Footprint | None]
+    peaks: NotRequired[dict[str, Figure | None]]
+    cpu: NotRequired[_Section]
+    dram: NotRequired[_Section]
+    software: NotRequired[dict[str, Any]]
     settings: NotRequired[dict[str, Any]]
     packages: NotRequired[dict[str, Any]]
 

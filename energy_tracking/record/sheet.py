@@ -12,7 +12,7 @@ from energy_tracking.record.names import STAGES
 
 
 class Sheet(NamedTuple):
-    """The first column holds names, and the others figures."""
+    """The first column holds names, and the others figures. Each line of the note is a paragraph."""
 
     title: str
     headings: Sequence[str] = ()
@@ -28,7 +28,7 @@ class Sheet(NamedTuple):
         parts = [
             f"<p><b>{_html_text(self.title)}</b></p>" if self.title else "",
             f"<table><thead>{head}</thead><tbody>{body}</tbody></table>" if self.rows else "",
-            f"<p>{_html_text(self.note)}</p>" if self.note else "",
+            *(f"<p>{_html_text(line)}</p>" for line in self.note.splitlines()),
         ]
         # Jupyter takes what lies between two dollar signs for mathematics, except under these classes.
         return f'<div class="sheet tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
@@ -37,7 +37,7 @@ class Sheet(NamedTuple):
         rule = "|---" + "|--:" * (len(self.headings) - 1) + "|"
         table = "\n".join([_markdown_row(self.headings), rule, *map(_markdown_row, self.rows)]) if self.rows else ""
         title = f"**{markdown_text(self.title)}**" if self.title else ""
-        return "\n\n".join(filter(None, [title, table, markdown_text(self.note)]))
+        return "\n\n".join(filter(None, [title, table, *map(markdown_text, self.note.splitlines())]))
 
 
 def invocation(task: str) -> str:

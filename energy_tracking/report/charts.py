@@ -16,7 +16,7 @@ from energy_tracking.record.sheet import typeset
 from energy_tracking.record.text import number
 from energy_tracking.report.drawing import Series
 from energy_tracking.report.history import BINS, History
-from energy_tracking.report.page import BLUE, GREY, INK, PALE, label, new_figure
+from energy_tracking.report.page import BLUE, GREY, INK, PALE, label, name_rows, new_figure
 
 MAX_LANES = 8
 MAX_BARS = 12
@@ -56,7 +56,7 @@ def power(history: History, boards: Mapping[str, str], tasks: Sequence[str]) -> 
         edges = history.edges_s[np.flatnonzero(np.diff(np.r_[False, history.running[task], False]))] / unit_s
         path = np.column_stack([edges[::2], edges[1::2], np.full(len(edges) // 2, math.nan)]).ravel()
         bottom.plot(path, np.full(len(path), lane), color=BLUE, linewidth=8, solid_capstyle="butt")
-    _name_rows(bottom, lanes)
+    name_rows(bottom, lanes)
     return figure
 
 
@@ -65,8 +65,8 @@ def steps(series: Series) -> Figure | None:
         return None
     others = [str(place) for place in range(1, len(series))]  # side by side, under the largest task
     figure = new_figure(3.8 if others else 2.1)
-    panels = figure.subplot_mosaic([["0"] * len(others), others] if others else [["0"]])
-    for axes, (task, points) in zip(panels.values(), series.items(), strict=True):
+    mosaic: Any = [["0"] * len(others), others] if others else [["0"]]
+    for axes, (task, points) in zip(figure.subplot_mosaic(mosaic).values(), series.items(), strict=True):
         pools = np.array_split(np.array(points, float), min(BINS, len(points)))
         step, energy_mj = np.array([(pool[-1, 0], pool[:, 1].mean()) for pool in pools]).T
         axes.plot(step, energy_mj, marker="o" if len(step) <= FEW_POINTS else "", markersize=3.5)
@@ -101,7 +101,7 @@ def by_task(tasks: Mapping[str, Mapping[str, Any]]) -> Figure | None:
         axes.annotate(typeset(text), (end_j, row), (6, 0), textcoords="offset points", va="center")
     axes.set(xlabel="Energy over the whole run, J", xmargin=0.35)
     axes.legend(legend.values(), legend.keys(), loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
-    _name_rows(axes, [name for name, _ in measured])
+    name_rows(axes, [name for name, _ in measured])
     return figure
 
 
@@ -134,10 +134,3 @@ def _time_axis(axes: Axes, history: History) -> int:
 def _legend(axes: Axes) -> None:
     if entries := len(axes.get_legend_handles_labels()[0]):
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=entries, borderaxespad=0, columnspacing=1)
-
-
-def _name_rows(axes: Axes, names: Sequence[str]) -> None:
-    axes.set_yticks(range(len(names)), list(map(label, names)))
-    axes.set_ylim(max(1, len(names)) - 0.4, -0.6)
-    axes.tick_params(left=False)
-    axes.spines["left"].set_visible(False)

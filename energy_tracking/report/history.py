@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from energy_tracking.analysis.data import Floats, Mask, Rows, between
+from energy_tracking.analysis.readout import POWER_SAMPLES
 from energy_tracking.analysis.ticks import fit_ticks
 from energy_tracking.record.folder import TRACE, read_trace
 from energy_tracking.record.names import shown_name
@@ -49,7 +50,7 @@ class _Means:
         known = self._weights > 1e-6
         time_s = ((self._edges_s[:-1] + self._edges_s[1:]) / 2)[known]
         means, gap_s = self._sums[known] / self._weights[known], np.diff(time_s)
-        breaks = 1 + np.flatnonzero(gap_s > max(5 * np.median(gap_s), 2)) if len(gap_s) else []
+        breaks = 1 + np.flatnonzero(gap_s > max(5 * np.median(gap_s) if len(gap_s) else 0, 2))
         return np.insert(time_s, breaks, math.nan), np.insert(means, breaks, math.nan)
 
 
@@ -126,7 +127,7 @@ def _start_s(segment: Segment) -> float:
 
 
 def _add_power(means: _Means, source: str, stamps: Rows, shift_s: float, fitted: bool) -> None:
-    if source == "power_samples":
+    if source == POWER_SAMPLES:
         means.add_readings(stamps["time_s"] + shift_s, stamps["power_w"])
     elif source != "none" and len(stamps := stamps[np.isfinite(stamps["energy_mj"])]):
         chunks = np.array_split(stamps, math.ceil(len(stamps) / FIT_STAMPS) if fitted else 1)

@@ -6,12 +6,13 @@ import contextlib
 import io
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jinja2
 import matplotlib.style
 from markupsafe import Markup
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from energy_tracking.record.sheet import typeset
@@ -80,6 +81,13 @@ def svg(figure: Figure) -> Markup:
     figure.savefig(output, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     element = output.getvalue().partition("<svg")[2]
     return Markup("<svg" + re.sub(r' xmlns(:\w+)?="[^"]*"', "", element, count=2))
+
+
+def name_rows(axes: Axes, names: Sequence[str]) -> None:
+    axes.set_yticks(range(len(names)), list(map(label, names)))
+    axes.set_ylim(max(1, len(names)) - 0.4, -0.6)
+    axes.tick_params(left=False)
+    axes.spines["left"].set_visible(False)
 
 
 def label(name: str) -> str:

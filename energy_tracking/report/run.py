@@ -10,6 +10,7 @@ from energy_tracking.analysis.flags import spoiling
 from energy_tracking.record.folder import read_segments
 from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import headline
+from energy_tracking.record.profile_sheets import stored_sheets
 from energy_tracking.record.sheet import invocation
 from energy_tracking.record.text import heading, number
 from energy_tracking.report import charts, sheets
@@ -36,18 +37,24 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
         "run.html",
         name=name,
         record=record,
-        heading=heading(record["source"], list(dict.fromkeys(board["name"] for board in record["hardware"]))),
+        heading=_heading(record),
         headlines=_headlines(record),
         footprint=footprint_text(record.get("footprint")),
         spoiling=spoiling(record["flags"]),
         charts=drawn,
         boards_left_out=len(boards) - len(history.lines("power_w")) if history else 0,
         tasks=sheets.task_sheet(record),
-        further=sheets.further_sheets(record),
+        further=sheets.further_sheets(record) + stored_sheets(folder),
         hardware=sheets.hardware(record),
         software=sheets.software(record),
         hashes=sheets.hashes(record),
     )
+
+
+def _heading(record: Mapping[str, Any]) -> str:
+    devices = record["hardware"]
+    kind = devices[0].get("kind", "gpu") if devices else "gpu"
+    return heading(record["source"], list(dict.fromkeys(device["name"] for device in devices)), kind)
 
 
 def _headlines(record: Mapping[str, Any]) -> list[tuple[str, str]]:

@@ -5,9 +5,10 @@ All of it is made from what the store holds, so it is the same after a resume, a
 
 from __future__ import annotations
 
+import contextlib
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from energy_tracking import console
@@ -27,21 +28,14 @@ OUR_LINE = re.compile(rf"^\*\*[\w ]+:\*\* .*\[Report\]\(#/\S*/{FOLDER}/{REPORT}\
 
 def present(tracking_uri: str, run_id: str) -> None:
     """For a run that has just ended. Its figures are safe by now, so a failure here only warns."""
-    try:
-        store = Store(tracking_uri)
-        run = store.client.get_run(run_id).info
-        if is_wanted() and f"{FOLDER}/{RECORD}" in [file.path for file in store.client.list_artifacts(run_id, FOLDER)]:
-            with tempfile.TemporaryDirectory(prefix="energy-") as download:
-                folder = store.download(run_id, FOLDER, download)
-                page = draw_apart(run.run_name or run_id, folder, store.series(run_id))
-                add_report(store, run_id, read_record(folder / RECORD), page.decode())
-        add_view(store.client, run.experiment_id)
-    except Exception as error:
-        message = f"The figures are logged, but their report is not ({error}). Run `energy-tracking report {run_id}`."
-        warn_once(without_secrets(message), key=present)
-    else:
+    with _or_warn("the view of them", "energy-tracking ui"):
+        client = Store(tracking_uri).client
+        add_view(client, experiment_id := client.get_run(run_id).info.experiment_id)
         if tracking_uri.startswith(("http://", "https://")):
-            console.say(f"See the energy of this experiment's runs at {view_link(tracking_uri, run.experiment_id)}")
+            console.say(f"See this experiment's energy at {view_link(tracking_uri, experiment_id)}")
+    if is_wanted():
+        with _or_warn("their report", f"energy-tracking report {run_id}"):
+            _draw_report(Store(tracking_uri), run_id)
 
 
 def add_report(store: Store, run_id: str, record: Mapping[str, Any], page: str) -> None:
@@ -55,6 +49,22 @@ def add_report(store: Store, run_id: str, record: Mapping[str, Any], page: str) 
         after = f"{line}\n\n{before}" if before else line
     if after != before and len(after) <= MAX_DESCRIPTION:
         store.client.set_tag(run_id, DESCRIPTION, after)
+
+
+def _draw_report(store: Store, run_id: str) -> None:
+    if f"{FOLDER}/{RECORD}" in [file.path for file in store.client.list_artifacts(run_id, FOLDER)]:
+        with tempfile.TemporaryDirectory(prefix="energy-") as download:
+            folder = store.download(run_id, FOLDER, download)
+            page = draw_apart(store.client.get_run(run_id).info.run_name or run_id, folder, store.series(run_id))
+            add_report(store, run_id, read_record(folder / RECORD), page.decode())
+
+
+@contextlib.contextmanager
+def _or_warn(what: str, command: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn_once(without_secrets(f"The figures are logged, but not {what} ({error}). Run `{command}`."), key=what)
 
 
 def _summary(record: Mapping[str, Any]) -> str:

@@ -75,11 +75,11 @@ def record_file(source: str | os.PathLike[str]) -> Path | None:
 
 
 class Store:
-    """An MLflow store that exists already. Whatever goes wrong with it is an InputError."""
+    """An MLflow store. Whatever goes wrong with it is an InputError."""
 
-    def __init__(self, tracking_uri: str | None = None) -> None:
+    def __init__(self, tracking_uri: str | None = None, create: bool = False) -> None:
         self.uri = tracking_uri or mlflow_runs.tracking_uri()
-        if (file := database_file(self.uri)) and not file.is_file():  # MLflow would create it
+        if (file := database_file(self.uri)) and not (create or file.is_file()):
             raise InputError(
                 f"There is no MLflow store at {file}. Run this where the job ran, or give --tracking-uri or "
                 "MLFLOW_TRACKING_URI."
@@ -129,6 +129,15 @@ class Store:
                 names = ", ".join(repr(each.name) for each in known[:MAX_LISTED])
                 raise InputError(f"There is no experiment {experiment!r} in {self}. The newest are {names}.")
             return [run for run in self._search([found[0].experiment_id]) if _has_energy(run)]
+
+    def tracked_experiments(self) -> dict[str, str]:
+        """The names of those that have a run with energy figures, by id, the newest first."""
+        with self.asking("list the experiments"):
+            return {
+                each.experiment_id: each.name
+                for each in _all_pages(self.client.search_experiments)
+                if self.client.search_runs([each.experiment_id], "tags.energy.source LIKE '%'", max_results=1)
+            }
 
     def opened(self, run: Run) -> StoredRun:
         run_id, name = run.info.run_id, run.info.run_name or run.info.run_id
