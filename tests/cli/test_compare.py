@@ -1,0 +1,129 @@
+import json
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from pytest import approx
+
+from energy_tracking.cli import main
+from energy_tracking.comparison import compare
+from records import log_record, record_of
+
+HOSTILE = "<script>alert(1)</script> | $x$ [a](b)"
+
+
+def run(*args):
+    return CliRunner().invoke(main, ["compare", *args], catch_exceptions=False)
+
+
+def files(*records):
+    names = [f"{letter}.json" for letter in "abc"[: len(records)]]
+    for name, record in zip(names, records, strict=True):
+        Path(name).write_text(json.dumps(record))
+    return names
+
+
+@pytest.fixture
+def sweep(store):
+    experiment_id = store.client.create_experiment("sweep")
+    for repeat in range(3):
+        for lr, mj in (("0.1", 1000), ("0.01", 1200), ("it's", 1001)):
+            log_record(store.client, record_of(mj + repeat), f"{lr}-{repeat}", experiment_id, lr=lr, repeat=repeat)
+    return experiment_id
+
+
+def test_every_runs_main_figure_comes_first_in_the_json():
+    done = run(*files(record_of(1000), record_of(1100), record_of(800)), "--json")
+    rows = json.loads(done.stdout)["comparisons"]
+    assert [(row["run"], row["verdict"], row["difference_pct"]) for row in rows[:2]] == [
+        ("b.json", "higher", approx(10)),
+        ("c.json", "lower", approx(-20)),
+    ]
+    assert (done.exit_code, len(rows)) == (0, 8)
+    assert not Path("mlflow.db").exists()
+
+
+def test_the_table_ends_with_the_verdict_and_says_what_is_simulated():
+    lines = run(*files(*(record_of(mj, source="simulated") for mj in (1000, 1100)))).stdout.splitlines()
+    assert lines[0] == "Simulated energy: no GPU was measured"
+    assert lines[-2:] == [
+        "Verdict, on simulated energy",
+        "b.json is higher than a.json: +10.0 +- 1.0% above idle for each train step.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("other", "exit_code"),
+    [({"mj": 1100}, 1), ({"mj": 1055}, 0), ({"mj": 1100, "margin": 60}, 0), ({"mj": 500}, 0), ({"task": "other"}, 0)],
+)
+def test_the_gate_fails_only_beyond_the_margin(other, exit_code):
+    done = run(*files(record_of(), record_of(**other)), "--fail-above", "5")
+    assert done.exit_code == exit_code
+    assert ("could not judge" in done.stderr) == ("task" in other)
+
+
+def test_names_stay_text_in_markdown_and_html():
+    names = files(record_of(task=HOSTILE), record_of(1100, task=HOSTILE))
+    assert r"| \<script\>alert(1)\</script\> \| \$x\$ \[a\](b): per task" in run(*names, "--markdown").stdout
+    before = Path("a.json").read_text()
+    page = run("--html", *names).stdout
+    assert Path("a.json").read_text() == before
+    assert ("<script" in page, "&lt;script&gt;" in page, "<svg" in page) == (False, True, True)
+    assert "Verdict" in run(*names, "--html", "out.html").stdout
+    assert Path("out.html").read_text(encoding="utf-8") == page.removesuffix("\n")
+    assert "<script" not in compare(*names)._repr_html_()
+
+
+def test_an_experiments_repeats_are_pooled_by_a_param(store, sweep):
+    log_record(store.client, record_of(9000), "no-lr", sweep)
+    going = store.client.create_run(sweep, run_name="going", tags={"energy.source": "counter"}).info.run_id
+    store.client.log_param(going, "lr", "0.1")
+    comparison = json.loads(run("--experiment", "sweep", "--group-by", "lr", "--json").stdout)
+    assert [(side["name"], side["repeats"]) for side in (comparison["baseline"], *comparison["runs"])] == [
+        ("lr=0.1", 3),
+        ("lr=0.01", 3),
+        ("lr=it's", 3),
+    ]
+    rows = comparison["comparisons"][:2]
+    assert [(row["verdict"], row["covers"]) for row in rows] == [("higher", "repeats"), ("cannot_tell", "repeats")]
+    assert "lr 0.01 against 0.1" in comparison["runs"][0]["work"]["text"]
+    assert [note.split()[2].strip(",.") for note in comparison["notes"]] == ["no-lr", "going"]
+    chosen = compare("0.01", "lr=0.1", experiment=sweep, group_by="lr", tracking_uri=store.uri)
+    assert [(row["run"], row["verdict"]) for row in chosen["comparisons"][:1]] == [("lr=0.1", "lower")]
+
+
+def test_a_logged_comparison_is_a_run_beside_those_compared(store, sweep):
+    by_id = store.runs()[1].info.run_id
+    assert run("0.1-0", by_id, "--log").exit_code == 0
+    logged = store.runs()[-1]
+    assert (logged.info.run_name, logged.info.experiment_id) == ("compare 0.1-0 with 0.01-0", sweep)
+    assert "0.01-0 is higher than 0.1-0" in logged.data.tags["mlflow.note.content"]
+    folder = Path(store.client.download_artifacts(logged.info.run_id, "energy"))
+    assert json.loads((folder / "comparison.json").read_text()) == compare("0.1-0", by_id)
+    assert "<svg" in (folder / "comparison.html").read_text(encoding="utf-8")
+    assert len(compare(experiment="sweep")["runs"]) == 8
+
+
+def test_bad_input_exits_2_with_the_cause(store, sweep):
+    log_record(store.client, record_of(), "0.1-0")
+    (good,) = files(record_of())
+    Path("cut.json").write_text(Path(good).read_text()[:-9])
+    Path("list.json").write_text("[]")
+    causes = {
+        (good,): "needs two runs",
+        (good, "nobody"): "no run's id or name",
+        (good, "0.1-0"): "2 runs are named",
+        (good, "cut.json"): "not valid JSON",
+        (good, "list.json"): "not a record",
+        (good, good, "--group-by", "lr"): "within an experiment",
+        (good, good, "--json", "--markdown"): "Only one of",
+        (good, good, "--fail-above", "nan"): "finite number",
+        (good, good, "--html", "nowhere/page.html"): "cannot be written",
+        ("--experiment", "sweap"): "no experiment 'sweap'",
+        ("--experiment", "sweep", "--group-by", "rate"): "Their params are: lr, repeat",
+        ("--experiment", "sweep", "--group-by", "lr", "0.1", "0.2"): "has no '0.2'",
+        ("x", "y", "--tracking-uri", "nonsense://user:secret@store"): "could not open it",
+    }
+    for args, cause in causes.items():
+        done = run(*args)
+        assert (done.exit_code, cause in done.stderr, "secret" in done.stderr) == (2, True, False), done.stderr
