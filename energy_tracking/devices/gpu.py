@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from energy_tracking.devices.base import DeviceError, DeviceInfo
-from energy_tracking.devices.processes import Process, own_use
+from energy_tracking.devices.processes import Process, contexts, own_use
 from energy_tracking.devices.values import Readings
 
 CHARTED = (
@@ -72,7 +72,7 @@ class Gpu(ABC):
             telemetry["power_throttled"] = float(any("power" in reason for reason in reasons))
             telemetry["thermal_throttled"] = float(any("thermal" in reason for reason in reasons))
         if (processes := self.processes()) is not None:
-            telemetry |= own_use(processes) | {"contexts": sum(process.computes for process in processes)}
+            telemetry |= own_use(processes) | {"contexts": contexts(processes)}
         return telemetry
 
     def _known(self, power_w: float | None) -> float:

@@ -21,14 +21,10 @@ class Process:
     sm_pct: float | None = None
     memory_controller_pct: float | None = None
 
-    @property
-    def computes(self) -> bool:
-        return self.type != "graphics"
-
 
 def own_use(processes: Sequence[Process]) -> dict[str, float]:
     """What this process and its descendants use. A reading that cannot be known is left out."""
-    if own := [process for process in processes if _is_own(process.pid)]:
+    if own := [process for process in processes if _branch(process.pid)]:
         known = {
             name: [each for process in own if (each := getattr(process, name)) is not None] for name in _OWN_READINGS
         }
@@ -39,6 +35,12 @@ def own_use(processes: Sequence[Process]) -> dict[str, float]:
     return {} if not processes and _in_container() else {f"own_{name}": 0 for name in _OWN_READINGS}
 
 
+def contexts(processes: Sequence[Process]) -> int:
+    """How many programs compute. A command that we started is one, in however many processes."""
+    branches = [_branch(process.pid) for process in processes if process.type != "graphics"]
+    return branches.count(None) + len(set(filter(None, branches)))
+
+
 def name_of(pid: int) -> str | None:
     try:
         return psutil.Process(pid).name() if pid > 1 else None
@@ -46,16 +48,19 @@ def name_of(pid: int) -> str | None:
         return None
 
 
-def _is_own(pid: int) -> bool:
-    """Upwards from the process, as listing our descendants would read every process of the machine."""
-    seen = set()
-    while pid > 0 and pid != os.getpid() and pid not in seen:
-        seen.add(pid)
+def _branch(pid: int) -> int | None:
+    """The child of ours that it is or descends from; our own id if it is this process; None if it is another's."""
+    # Upwards from the process, as listing our descendants would read every process of the machine.
+    line = [pid]
+    while line[-1] != os.getpid():
         try:
-            pid = psutil.Process(pid).ppid()
+            parent = psutil.Process(line[-1]).ppid()
         except psutil.Error:
-            return False
-    return pid == os.getpid()
+            return None
+        if parent == 0 or parent in line:
+            return None
+        line.append(parent)
+    return line[-2] if len(line) > 1 else pid
 
 
 def _in_container() -> bool:

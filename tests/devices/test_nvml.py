@@ -124,6 +124,8 @@ def test_our_own_use_is_that_of_this_process_and_its_descendants(board):
         board.add_process(int(child.stdout.readline()), 20, sm_percent=6)
         board.add_process(os.getppid(), 4000, sm_percent=60)
         assert own_use() == {"own_memory_bytes": 120, "own_sm_pct": 36, "own_memory_controller_pct": 12}
+        board.add_process(child.pid, 1)
+        assert nvml.open_boards()[0].telemetry()["contexts"] == 3  # the child and its own child are one program
 
 
 @pytest.mark.parametrize("pid", [1, 2**22 + 1, 2**32 - 1])
