@@ -1,0 +1,1 @@
+"""Measures a program that cannot be edited, for `energy-tracking run`."""
