@@ -8,7 +8,7 @@ from typing import Any
 
 from energy_tracking.analysis.flags import spoiling
 from energy_tracking.comparison import text
-from energy_tracking.comparison.difference import HIGHER, LOWER, NOT_COMPARABLE, Difference, difference
+from energy_tracking.comparison.difference import NOT_COMPARABLE, Difference, difference
 from energy_tracking.comparison.likeness import Likeness
 from energy_tracking.comparison.side import FIGURES, Figure, Side
 
@@ -31,13 +31,13 @@ def compared(sides: Sequence[Side], notes: Sequence[str] = ()) -> Comparison:
     rows = [_rows(baseline, other) for other in others]
     return Comparison(
         format_version=FORMAT_VERSION,
-        simulated=any("simulated" in side.sources for side in sides),
+        simulated="simulated" in baseline.sources,
         baseline=_described(baseline),
         runs=[
             _described(other)
             | {
                 "summary": text.summary(its_rows[0], baseline.name),
-                "winners": _winners(its_rows, baseline.name),
+                "winners": text.winners(its_rows, baseline.name),
                 "different_sensors": _unshared(baseline, other) > 0,
                 "work": likeness.work(other, its_rows[0]["task"]),
                 "machine": likeness.machine(other),
@@ -106,18 +106,6 @@ def _obstacle(baseline: Side, other: Side, common: Sequence[str]) -> str | None:
 def _unshared(baseline: Side, other: Side) -> float:
     shared = sum(min(share, baseline.sensors.get(sensor, 0)) for sensor, share in other.sensors.items())
     return round(1 - shared, 9)
-
-
-def _winners(rows: Sequence[dict[str, Any]], baseline: str) -> str | None:
-    """A sentence, if the main task's figures disagree on which side used less."""
-    main = [row for row in rows if row["task"] == rows[0]["task"]]
-    ours, theirs = ([text.LABELS[row["figure"]] for row in main if row["verdict"] == each] for each in (HIGHER, LOWER))
-    if not (ours and theirs):
-        return None
-    return (
-        f"The figures pick different winners: {baseline} is lower {' and '.join(ours)}; {rows[0]['run']} is lower "
-        f"{' and '.join(theirs)}."
-    )
 
 
 def _described(side: Side) -> dict[str, Any]:

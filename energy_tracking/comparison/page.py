@@ -47,7 +47,8 @@ def _differences(runs: Sequence[tuple[str, Mapping[str, text.Row]]], baseline: s
     present = [figure for figure in FIGURES if any(figure.key in rows for _, rows in runs)]
     panels = sorted({figure.per_sample for figure in present})
     chart = new_figure(1.1 + 0.42 * len(runs))
-    for axes, per_sample in zip(chart.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True):
+    grid = chart.subplots(1, len(panels), sharey=True, squeeze=False, gridspec_kw={"wspace": 0.08})
+    for axes, per_sample in zip(grid[0], panels, strict=True):
         axes.axvline(0, color=INK, linewidth=0.8)
         for place, (_, rows) in enumerate(runs):
             for figure in present:

@@ -8,13 +8,15 @@ from typing import Any, TypeAlias
 
 from energy_tracking.comparison.difference import (
     CANNOT_TELL,
+    HIGHER,
+    LOWER,
     NOT_COMPARABLE,
     ONE_SIDE_REPEATED,
     REPEATS,
     RUN_TO_RUN_PCT,
     SINGLE_RUNS,
 )
-from energy_tracking.comparison.side import FIGURES
+from energy_tracking.comparison.side import FIGURES, Figure
 from energy_tracking.record.merge import SENSOR_GAIN_ERROR_PCT
 from energy_tracking.record.sheet import Sheet, invocation
 from energy_tracking.record.text import MISSING, number
@@ -22,7 +24,7 @@ from energy_tracking.record.text import MISSING, number
 Row: TypeAlias = Mapping[str, Any]
 
 MAX_TASKS = 5
-SIMULATED = "Simulated energy: no GPU was measured"
+SIMULATED = "Simulated energy: no GPU was measured for these figures"
 LABELS = {figure.key: figure.label for figure in FIGURES}
 COVERS = {
     SINGLE_RUNS: f"The margins cover single runs, with {RUN_TO_RUN_PCT:g}% allowed for how runs differ.",
@@ -58,10 +60,19 @@ def rows_by_run(comparison: Mapping[str, Any]) -> dict[str, list[Row]]:
 def summary(row: Row, baseline: str) -> str:
     if row["verdict"] == NOT_COMPARABLE:
         return f"{row['run']} is not comparable with {baseline}. {row['reason']}"
-    figure = f"{percent(row)} above idle for each {invocation(row['task'])}"
+    figure = f"(energy above idle, each {invocation(row['task'])})"
     if row["verdict"] == CANNOT_TELL:
-        return f"Cannot tell {row['run']} from {baseline}: {figure}. {row['reason']}"
-    return f"{row['run']} is {row['verdict']} than {baseline}: {figure}."
+        return f"Cannot tell {row['run']} from {baseline}: {percent(row)} {figure}. {row['reason']}"
+    return f"{row['run']} is {row['verdict']} than {baseline} by {percent(row).lstrip('+-')} {figure}."
+
+
+def winners(rows: Sequence[Row], baseline: str) -> str | None:
+    """A sentence, if the main task's figures disagree on which side used less."""
+    verdicts = {row["figure"]: row["verdict"] for row in rows if row["task"] == rows[0]["task"]}
+    ours, theirs = ([figure for figure in FIGURES if verdicts.get(figure.key) == each] for each in (HIGHER, LOWER))
+    if not (ours and theirs):
+        return None
+    return f"The figures pick different winners: {baseline} {_where(ours)}, and {rows[0]['run']} {_where(theirs)}."
 
 
 def percent(row: Row) -> str:
@@ -74,6 +85,7 @@ def _detail(baseline: Mapping[str, Any], run: Mapping[str, Any], rows: Sequence[
     tasks = list(dict.fromkeys(row["task"] for row in rows))
     shown = [row for row in rows if row["task"] in tasks[:MAX_TASKS] and row["run_mj"] is not None]
     notes = [
+        f"Not comparable. {rows[0]['reason']}" if rows[0]["verdict"] == NOT_COMPARABLE else "",
         *dict.fromkeys(COVERS[row["covers"]] for row in shown if row["margin_pct"] is not None),
         f"Different sensors measured them, so the margins hold each one's gain error of {SENSOR_GAIN_ERROR_PCT:g}%."
         if run["different_sensors"] and shown
@@ -98,6 +110,14 @@ def _detail(baseline: Mapping[str, Any], run: Mapping[str, Any], rows: Sequence[
         ],
         "\n".join(filter(None, notes)),
     )
+
+
+def _where(figures: Sequence[Figure]) -> str:
+    """Two figures that share a half of their labels go by that half."""
+    halves = [set(figure.label.split(", ")) for figure in figures]
+    if len(figures) == 2 and (shared := halves[0] & halves[1]):
+        return shared.pop()
+    return " and ".join(figure.label.replace(",", "") for figure in figures)
 
 
 def _named(side: Mapping[str, Any]) -> str:

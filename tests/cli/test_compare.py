@@ -45,10 +45,10 @@ def test_every_runs_main_figure_comes_first_in_the_json():
 
 def test_the_table_ends_with_the_verdict_and_says_what_is_simulated():
     lines = run(*files(*(record_of(mj, source="simulated") for mj in (1000, 1100)))).stdout.splitlines()
-    assert lines[0] == "Simulated energy: no GPU was measured"
+    assert lines[0] == "Simulated energy: no GPU was measured for these figures"
     assert lines[-2:] == [
         "Verdict, on simulated energy",
-        "b.json is higher than a.json: +10.0 +- 1.0% above idle for each train step.",
+        "b.json is higher than a.json by 10.0 +- 1.0% (energy above idle, each train step).",
     ]
 
 

@@ -105,16 +105,16 @@ def test_a_baseline_at_or_under_idle_still_gives_the_right_direction():
 
 
 @pytest.mark.parametrize(
-    ("other", "verdicts"),
+    ("other", "verdicts", "winners"),
     [
-        ({"mj": 1500, "batch": 64}, ["higher", "lower", "higher", "lower"]),
-        ({"mj": 900, "step_s": 0.02}, ["lower", "lower", "higher", "higher"]),  # frugal, but it idles for longer
+        ({"mj": 1500, "batch": 64}, ["higher", "lower", "higher", "lower"], "run 1 per task, and run 2 per sample"),
+        ({"mj": 900, "step_s": 0.02}, ["lower", "lower", "higher", "higher"], "run 1 with idle, and run 2 above idle"),
     ],
 )
-def test_figures_that_pick_different_winners_are_pointed_out(other, verdicts):
+def test_figures_that_pick_different_winners_are_pointed_out(other, verdicts, winners):
     comparison = compare(record_of(), record_of(**other))
     assert [row["verdict"] for row in comparison["comparisons"]] == verdicts
-    assert "different winners" in comparison["runs"][0]["winners"]
+    assert comparison["runs"][0]["winners"] == f"The figures pick different winners: {winners}."
     assert compare(record_of(), record_of(1500))["runs"][0]["winners"] is None
 
 
