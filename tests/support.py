@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import mlflow
+import pytest
 
 from energy_tracking import EnergyWarning
 
@@ -41,6 +42,13 @@ class Store:
 
     def record(self):
         return json.loads((self.artifacts() / "record.json").read_text())
+
+
+def recording(path):
+    """A real recording, which is read in place."""
+    if not (found := ROOT.parent / "shared/data" / path).exists():
+        pytest.skip(f"{path} belongs to others, and is not beside this checkout")
+    return found
 
 
 def true_mj(board, bursts):

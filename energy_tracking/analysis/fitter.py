@@ -33,6 +33,8 @@ class Fitter:
         if still_s:
             self.flags = flag("counter_frozen", still_s=still_s, then=sensor.LEFT_OUT) | self.flags
         stamps = max(stretches, key=lambda stretch: len(between(stretch, start_s, end_s)))
+        if self._source == COUNTER:
+            self.flags = sensor.disagreement(sensor.both_powers(stamps), sensor.KEPT) | self.flags
         edges_s = np.r_[pieces.start_s, pieces.end_s]
         if not (np.abs(edges_s - (start_s + end_s) / 2) <= (end_s - start_s) / 2 + CONTEXT_S).any():
             return unshared(stamps, pieces, self._offset_chances)  # a night's pause is caught up in seconds
@@ -44,7 +46,7 @@ class Fitter:
         self._least_w, self.period_s = min(self._least_w, float(ticks.power_w.min())), ticks.period_s
         floor_w = FLOOR_SHARE * self._least_w
         if self._source == COUNTER:
-            self.flags = sensor.counter_doubts(stamps, ticks) | self.flags
+            self.flags = sensor.drain_in_use(stamps, ticks) | self.flags
             fit = attribute(ticks, pieces, start_s, end_s, self._offset_chances, floor_w)
             self._offset_chances = fit.offset_chances
         else:

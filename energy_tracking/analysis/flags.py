@@ -34,8 +34,8 @@ SPOILING = {
 QUALIFYING = {
     "no_sensor": "No energy is measured: {cause}. Times, hashes and tags are still recorded. To try the package "
     'without a sensor, pass devices="simulated".',
-    "counter_reset": "The energy counter fell by {fall_j:,.0f} J, as it does when the driver reloads. The gap is "
-    "bridged at the power just before it, and the margin is wider. Check the system log if it recurs.",
+    "counter_reset": "The energy counter fell by {fall_j:,.0f} J, as it does when the driver reloads. {then} Check the "
+    "system log if it recurs.",
     "counter_frozen": "The energy counter stood still for {still_s:.1f} s or more. {then} Run `energy-tracking "
     "doctor`, or measure on another board.",
     "counter_failing": "The energy counter could not be read for {silent_s:.1f} s or more. {then} Check the GPU with "

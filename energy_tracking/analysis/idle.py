@@ -16,6 +16,7 @@ from energy_tracking.analysis.ticks import Ticks
 
 CONTEXT_S = 8.0  # of stamps on either side, which help to place the window's ticks
 UTILIZATION_LAG_S = 0.5  # it reads above 0 for so long after work ends
+RANDOM_WALK = 3.0  # how much further the sum of true noise ends than it strays from its own line
 SURE = 3.0  # standard errors
 UNPAIRED_DRIFT = 0.03  # about 5 K of warming on an A100, as a share of its idle power
 
@@ -55,13 +56,12 @@ def measure_idle(
         return None
     window = Window(*(Stamp(float(ticks.time_s[at]), float(1000 * ticks.energy_j[at])) for at in (0, -1)))
     power_w, telemetry = ticks.power_w, between(telemetry, start_s, end_s)
-    noise_w = float(power_w.std()) / math.sqrt(len(power_w))
     # Most of a tick's misplacement is common to both ends, and the rest shows as noise, if there are ticks enough.
     placement_w = window.average_power_w * ticks.error_s / 2 / window.duration_s if source == COUNTER else 0
     return Idle(
         window,
         settle_s,
-        error_w=max(noise_w, placement_w),
+        error_w=max(_noise_w(ticks), placement_w),
         swing_w=float(np.abs(power_w - window.average_power_w).max()),
         power_reading_w=_mean(telemetry["power_w"]),
         source=source,
@@ -73,6 +73,13 @@ def measure_idle(
 
 def _mean(readings: Floats) -> float | None:
     return None if np.isnan(readings).all() else float(np.nanmean(readings))
+
+
+def _noise_w(ticks: Ticks) -> float:
+    """Of the mean power. Scatter that comes from misplaced ticks cancels, but for the two at the ends."""
+    time_s, energy_j = ticks.time_s - ticks.time_s[0], ticks.energy_j - ticks.energy_j[0]
+    ends_w = math.sqrt(2) * np.std(energy_j - np.polyval(np.polyfit(time_s, energy_j, 1), time_s)) / time_s[-1]
+    return float(min(ticks.power_w.std() / math.sqrt(len(time_s) - 1), RANDOM_WALK * ends_w))
 
 
 def _unsteady_w(ticks: Ticks) -> float:

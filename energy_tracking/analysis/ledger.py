@@ -18,6 +18,7 @@ from energy_tracking.analysis.data import SPAN, STAMP, Floats, Rows, Stamp, betw
 from energy_tracking.analysis.fitter import CONTEXT_S, Fitter
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.readout import COUNTER, Readout
+from energy_tracking.analysis.sensor import BRIDGED
 from energy_tracking.analysis.states import Pieces, by_task
 
 BLOCK_S = 10.0
@@ -143,7 +144,7 @@ class Ledger:
             time_s, fall_j, error_j = resets.pop(0)
             for task in np.unique(pieces.task[pieces.clipped(time_s - EDGE_S, time_s + EDGE_S).duration_s > 0]):
                 self.tasks[int(task)].variance_j2 += error_j**2
-                self._reset_flags = self._reset_flags or flag("counter_reset", fall_j=fall_j)
+                self._reset_flags = self._reset_flags or flag("counter_reset", fall_j=fall_j, then=BRIDGED)
 
     def _charge(self, fit: Attribution, curve: Curve, pieces: Pieces, invocations: Floats) -> list[Charges]:
         duration_s = pieces.duration_s

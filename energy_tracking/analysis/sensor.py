@@ -18,7 +18,9 @@ MAX_DRAIN = 0.04  # of the energy
 SURE = 4.0  # standard errors
 MIN_TICKS = 8
 MIN_SECONDS = 0.5
+BRIDGED = "The gap is bridged at the power just before it, and the margin is wider."
 LEFT_OUT = "That time is left out."
+KEPT = "Figures come from the counter."
 REPLACED = "Figures come from power readings, which are coarser."
 
 
@@ -50,17 +52,17 @@ def unfit_counter(raw: Rows) -> Flags:
         return flag("counter_frozen", still_s=still_s, then=REPLACED)
     if (ticks := fit_ticks(stretches[-1])) and (effect := reading_effect(stretches[-1], ticks)) and effect.drains:
         return flag("counter_drained", lost=-effect.share)
-    return disagreement(stretches[-1], REPLACED)
+    return disagreement(both_powers(stretches[-1]), REPLACED)
 
 
-def counter_doubts(stamps: Rows, ticks: Ticks) -> Flags:
-    """Of a counter from which figures are being made."""
+def drain_in_use(stamps: Rows, ticks: Ticks) -> Flags:
+    """A drained counter from which figures are being made is wrong, however well a varying load hides it."""
     effect = reading_effect(stamps, ticks)
-    return disagreement(stamps, "Figures come from the counter.", certain=effect is not None and effect.drains)
+    return disagreement(both_powers(stamps), KEPT, certain=True) if effect and effect.drains else {}
 
 
-def disagreement(stamps: Rows, then: str, certain: bool = False) -> Flags:
-    if (powers := both_powers(stamps)) is None:
+def disagreement(powers: Powers | None, then: str, certain: bool = False) -> Flags:
+    if powers is None:
         return {}
     counter_w, reading_w, slack_w = powers
     slack_w += MAX_DISAGREEMENT * reading_w

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from energy_tracking import console
 from energy_tracking.analysis.data import between
-from energy_tracking.analysis.idle import Idle, measure_idle
+from energy_tracking.analysis.idle import CONTEXT_S, Idle, measure_idle
 from energy_tracking.capture.sampler import TELEMETRY_EVERY_S, Sampler
 from energy_tracking.options import IdlePlan
 
@@ -18,7 +18,7 @@ REUSE_S = 30.0  # for how long the idle that closed one pair may open the next
 MIN_IDLE_S = 0.4  # a shorter window may not hold two whole ticks
 MIN_QUIET_READINGS = 3
 MAX_QUIET_SWING = 0.1  # of the idle power
-ROUGH_IDLE = 0.01  # an error above this share of the power comes from ticks that were placed on too few stamps
+ROUGH_IDLE = 0.005  # an error above this share of the power comes from ticks that were placed on too few stamps
 
 
 class Idler:
@@ -60,7 +60,8 @@ class Idler:
 
 def sharpened(idle: Idle, sampler: Sampler) -> Idle:
     """A short first idle, measured again now that later stamps have shown the board's period."""
-    if idle.error_w <= ROUGH_IDLE * idle.window.average_power_w:
+    all_context_in = time.perf_counter() > idle.window.end.time_s + CONTEXT_S + 2 * TELEMETRY_EVERY_S
+    if all_context_in or idle.error_w <= ROUGH_IDLE * idle.window.average_power_w:
         return idle
     start_s, end_s = idle.window.start.time_s, idle.window.end.time_s
     again = measure_idle(*sampler.feed().drain(), start_s, end_s, idle.settle_s, idle.source)

@@ -22,6 +22,13 @@ def test_idle_power_does_not_depend_on_how_many_ticks_the_window_holds():
         assert idle.window.average_power_w == approx(64, rel=0.003)
 
 
+def test_ticks_too_fast_to_place_do_not_make_a_steady_idle_look_noisy():
+    for seed in range(10):
+        stamps = Trace(seed, period_s=0.02, jitter_s=2e-4).stamps()
+        idle = measure_idle(stamps[stamps["time_s"] < 6], NO_TELEMETRY, 3, 6, settle_s=3)
+        assert abs(idle.window.average_power_w - 67) < 2 * idle.error_w < 1.6
+
+
 def test_millijoules_become_joules_and_watts():
     window = Window(Stamp(0, 40_000), Stamp(60, 1_000_000))
     assert (window.energy_j, window.average_power_w) == (960, 16)

@@ -75,6 +75,29 @@ def test_host_bound_tasks_in_turn_are_within_their_margins():
     assert abs(tasks[1].energy_j - truth[1]) < margin_j(tasks[1])
 
 
+@pytest.mark.parametrize("second", [1, None], ids=["tracked", "untracked"])
+def test_a_shape_within_tasks_is_not_taken_for_a_shift_between_them(second):
+    errors, held = [], []
+    for seed in range(15):
+        trace = Trace(seed, delay_s=seed / 750)
+        chance = trace.chance
+        shapes = [
+            (chance.uniform(30, 300, parts), math.exp(chance.uniform(-4.8, -2)) * chance.dirichlet([2] * parts))
+            for parts in chance.integers(2, 7, 2)
+        ]
+        while trace.now_s < 15:
+            for task, (watts, seconds) in zip((0, second), shapes, strict=True):
+                started_s = trace.now_s
+                for part in zip(watts, seconds * chance.uniform(0.8, 1.2), strict=True):
+                    trace.run(None, *part)
+                trace.rows += [] if task is None else [span(task, started_s, trace.now_s)]
+        first, true_j = trace.ledger().tasks[0], trace.true_task_j()[0]
+        errors.append(abs(first.energy_j / true_j - 1))
+        held.append(abs(first.energy_j - true_j) < margin_j(first))
+    assert np.median(errors) < 0.025
+    assert sum(held) >= 13
+
+
 def test_a_nested_task_is_in_its_parent_and_once_in_the_total():
     trace = Trace().cycle(TWO_TASKS, 12)
     truth = trace.true_task_j()

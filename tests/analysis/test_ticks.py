@@ -4,7 +4,7 @@ from pytest import approx
 
 from energy_tracking.analysis.data import STAMP, between
 from energy_tracking.analysis.ticks import fit_ticks
-from support import ROOT
+from support import recording
 from traces import Trace
 
 
@@ -38,7 +38,7 @@ def test_a_counter_with_no_rhythm_gets_an_error_that_admits_it():
 
 @pytest.mark.parametrize("energy_mj", [[], [5], [5, 5, 5, 5], [5, 5, 9, 9]])
 def test_too_few_moves_give_no_ticks(energy_mj):
-    assert fit_ticks(np.array([(0.06 * at, 0.003, value) for at, value in enumerate(energy_mj)], STAMP)) is None
+    assert fit_ticks(np.array([(0.06 * at, 0.003, value, 60) for at, value in enumerate(energy_mj)], STAMP)) is None
 
 
 @pytest.mark.parametrize("seconds", [0.3, 0.5, 1, 2])
@@ -50,9 +50,6 @@ def test_a_short_series_gives_ticks_in_order(seconds):
 
 
 def test_the_period_of_a_recorded_a100():
-    recording = ROOT.parent / "shared/data/sensor-traces/a100-counter-after-load.csv"
-    if not recording.exists():
-        pytest.skip("the A100 recording belongs to others, and is not beside this checkout")
-    rows = np.genfromtxt(recording, delimiter=",", names=True)
-    stamps = np.array([(row["energy_time_s"], 0.003, row["energy_mj"]) for row in rows], STAMP)
+    rows = np.genfromtxt(recording("sensor-traces/a100-counter-after-load.csv"), delimiter=",", names=True)
+    stamps = np.array([(row["energy_time_s"], 0.003, row["energy_mj"], row["power_w"]) for row in rows], STAMP)
     assert fit_ticks(stamps).period_s == approx(0.1008, abs=0.0003)

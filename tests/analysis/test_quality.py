@@ -1,0 +1,84 @@
+import math
+import re
+
+import numpy as np
+import pytest
+
+from energy_tracking.analysis.data import TELEMETRY
+from energy_tracking.analysis.flags import MESSAGES, SPOILING
+from energy_tracking.analysis.idle import measure_idle
+from energy_tracking.analysis.quality import Watch, idle_faults
+from support import ROOT
+from traces import NO_TELEMETRY, Trace
+
+STAMPS = Trace().stamps()
+
+
+def telemetry(seconds=range(12), **columns):
+    rows = np.full(len(seconds), math.nan, TELEMETRY)
+    for name, values in {"time_s": seconds, **columns}.items():
+        rows[name] = values
+    return rows
+
+
+def watched(stamps=STAMPS, readings=NO_TELEMETRY):
+    watch = Watch(3, "counter")
+    watch.add(stamps, readings, 12, closing=True)
+    return list(watch.flags)
+
+
+def idle(readings=NO_TELEMETRY, start_s=3, trace=None, **board):
+    return measure_idle((trace or Trace(**board)).stamps(), readings, start_s, start_s + 3, settle_s=3)
+
+
+def test_the_manual_has_every_flag_and_says_which_spoil():
+    rows = re.findall(r"^\| `(\w+)` \| (spoils|qualifies) \|", (ROOT / "docs/flags.md").read_text(), re.MULTILINE)
+    assert dict(rows) == {name: "spoils" if name in SPOILING else "qualifies" for name in MESSAGES}
+
+
+@pytest.mark.parametrize(("utilization_pct", "flags"), [(2, []), (40, ["idle_busy"])])
+def test_work_during_an_idle_is_flagged_but_a_desktop_is_not(utilization_pct, flags):
+    assert list(idle_faults(idle(), idle(telemetry(utilization_pct=utilization_pct)))) == flags
+
+
+def test_an_idle_in_which_the_clocks_fall_has_not_settled():
+    assert list(idle_faults(idle(), idle(start_s=7, trace=Trace().run(0, 200, 1)))) == ["idle_unsettled"]
+
+
+@pytest.mark.parametrize(("clock_mhz", "flags"), [(1095, []), (1410, ["idle_unsettled"])])
+def test_a_higher_closing_idle_is_warmth_unless_the_clock_is_still_up(clock_mhz, flags):
+    before, after = idle(telemetry(graphics_clock_mhz=1095)), idle(telemetry(graphics_clock_mhz=clock_mhz), idle_w=84)
+    assert list(idle_faults(before, after)) == flags
+
+
+@pytest.mark.parametrize(
+    ("loaded_w", "flags"), [([41.4] * 6, ["sensor_unresponsive"]), ([57] * 6, []), ([40.3] * 5 + [50], [])]
+)
+def test_a_sensor_must_rise_under_load(loaded_w, flags):
+    assert watched(readings=telemetry(power_w=[40.3] * 6 + loaded_w, utilization_pct=[0] * 6 + [98] * 6)) == flags
+
+
+@pytest.mark.parametrize(("readings", "flags"), [(1, []), (20, ["power_throttling"])])
+def test_a_touch_of_the_power_cap_is_not_throttling(readings, flags):
+    throttled = np.arange(40) < readings
+    assert watched(readings=telemetry(range(4, 44), power_throttled=throttled, utilization_pct=99)) == flags
+
+
+@pytest.mark.parametrize(
+    ("columns", "seconds", "flags"),
+    [(["energy_mj"], 0.2, []), (["energy_mj"], 1, ["counter_failing"]), (["energy_mj", "power_w"], 1, ["device_lost"])],
+)
+def test_reads_that_fail_for_long_are_flagged(columns, seconds, flags):
+    stamps = STAMPS.copy()
+    for column in columns:
+        stamps[column][(stamps["time_s"] > 5) & (stamps["time_s"] < 5 + seconds)] = math.nan
+    assert watched(stamps) == flags
+
+
+def test_a_silent_driver_is_hanging_unless_the_whole_process_stood_still():
+    assert watched(STAMPS[STAMPS["time_s"] < 8]) == ["driver_hanging"]
+    watch = Watch(3, "counter")
+    for start_s, end_s, now_s in [(0, 4, 4), (4, 4, 9), (9, 10, 10)]:
+        stamps = STAMPS[(STAMPS["time_s"] > start_s) & (STAMPS["time_s"] < end_s)]
+        watch.add(stamps, NO_TELEMETRY, now_s, closing=False)
+    assert watch.flags == {}
