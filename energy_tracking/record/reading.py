@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import re
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -42,13 +43,20 @@ def read_json(path: Path) -> Any:
         raise InputError(f"{path} is not valid JSON ({error}). It may be cut short, so fetch it again.") from error
 
 
-def parsed(kind: type[T], document: object, origin: object) -> T:
-    """The document as that dataclass, with any extra keys ignored. `origin` names it in an error."""
+@overload
+def parsed(kind: type[T], document: object, origin: object) -> T: ...
+@overload
+def parsed(kind: object, document: object, origin: object) -> Any: ...
+def parsed(kind: Any, document: object, origin: object) -> Any:
+    """The document as that type, with any extra keys ignored. `origin` names it in an error."""
     try:
-        return TypeAdapter(kind).validate_python(document)
+        return _adapter(kind).validate_python(document)
     except ValidationError as error:
         first = error.errors()[0]
         place = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in first["loc"]).lstrip(".")
         raise InputError(
-            f"{origin} cannot be read at {place or 'its top level'}: {first['msg']}. Use the file as it was written."
+            f"{origin} cannot be read{place and ' at '}{place}: {first['msg']}. Use the file as it was written."
         ) from error
+
+
+_adapter = functools.cache(TypeAdapter)  # building one takes far longer than using it
