@@ -9,6 +9,7 @@ from energy_tracking.errors import EnergyWarning, MeasurementError, RepeatError
 
 if TYPE_CHECKING:
     from energy_tracking.callback import EnergyCallback
+    from energy_tracking.comparison import compare
     from energy_tracking.decorator import flush, track_energy
     from energy_tracking.inventory import gpus
     from energy_tracking.profiling.block import profile
@@ -20,6 +21,7 @@ __all__ = [
     "EnergyWarning",
     "MeasurementError",
     "RepeatError",
+    "compare",
     "flush",
     "gpus",
     "measure",
@@ -30,6 +32,7 @@ __all__ = [
 # Loaded on first use: the callback alone brings seconds of torch and Lightning imports.
 _MODULES = {
     "EnergyCallback": "callback",
+    "compare": "comparison",
     "flush": "decorator",
     "track_energy": "decorator",
     "gpus": "inventory",

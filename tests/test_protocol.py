@@ -151,3 +151,32 @@ def test_it_logs_to_an_active_run_and_starts_none(store):
     assert run.data.metrics["energy/sample_mj"] == approx(run.data.metrics["energy/task_mj"] / 4, rel=1e-4)
     assert run.data.metrics["energy_knn/state_unchanged"] == 1
     assert len(run.data.tags["energy.knn.predictions"]) == 12
+
+
+def test_trials_are_added_until_the_margin_is_within_the_precision(board, cuda):
+    # The first two trials disagree, and only more of them can narrow that.
+    watts = iter([170, 190])
+    trial = {"watts": 180, "ended_s": 0.0}
+
+    def run():
+        if 0 < trial["ended_s"] < time.perf_counter() - 0.5:
+            trial["watts"] = next(watts, 180)
+        trial["ended_s"] = board.launch(trial["watts"], 0.02)[1]
+
+    result = measure(run, 2, 0.6, precision=0.1, **QUICK)
+    figure = result["summary"][ADJUSTED]
+    assert (result["stopped_by"], len(result["trials"]) > 3) == ("precision", True)
+    assert figure["margin"] <= 0.1 * figure["mean"]
+    assert "within the precision" in str(result)
+
+
+def test_a_precision_out_of_reach_stops_at_max_seconds():
+    result = measure(Task(), **BRIEF, precision=1e-9, max_seconds=0.1)
+    assert (result["stopped_by"], len(result["trials"]), result["repeat_predictions_equal"]) == ("max_seconds", 1, True)
+    assert "max_seconds ran out" in str(result)
+
+
+@pytest.mark.parametrize("options", [{"precision": 0}, {"precision": 5}, {"precision": 0.01, "idle_s": 0}])
+def test_a_precision_that_means_nothing_is_refused(options):
+    with pytest.raises(ValueError, match="precision"):
+        measure(Task(), **options)
