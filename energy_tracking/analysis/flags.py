@@ -27,6 +27,8 @@ SPOILING = {
     "Run them one after the other, or track them as one task.",
     "device_changed": "torch's current device changed from cuda:{measured} to cuda:{current}, but cuda:{measured} was "
     "measured. Call torch.cuda.set_device first, or pass devices=.",
+    "too_few_readings": "The work took {busy_s:.2g} s and power could be read only every {period_s:.2g} s, so it may "
+    "have been missed. Track more of it, or make NVML, amdsmi or sysfs available in place of a program.",
     "profiled": "{tool} was attached, and a profiler changes what it measures. Take energy from a run without one.",
 }
 

@@ -21,6 +21,7 @@ LEAST_RISE = 0.05  # of idle power, under load; the broken sensor on record rose
 THROTTLED_SHARE = 0.1  # of the readings; a sound board touches its power cap now and then
 FAILING_S = 0.5  # a counter loses nothing to a failed read or two
 HANGING_S = 2.0
+SELDOM_S, MIN_READINGS = 0.2, 3
 
 
 def idle_faults(before: Idle | None, after: Idle | None) -> Flags:
@@ -40,6 +41,13 @@ def idle_faults(before: Idle | None, after: Idle | None) -> Flags:
         if min((high.graphics_clock_mhz or 0) / (low.graphics_clock_mhz or 1), high_w / low_w) > 1 + UNSETTLED:
             flags |= unsettled(low_w, high_w)
     return flags
+
+
+def too_few_readings(source: str, period_s: float | None, busy_s: float) -> Flags:
+    """Unlike a counter, a power reading knows nothing of work that fell between it and the last."""
+    if source == COUNTER or not period_s or period_s < SELDOM_S or not 0 < busy_s < MIN_READINGS * period_s:
+        return {}
+    return flag("too_few_readings", busy_s=busy_s, period_s=period_s)
 
 
 def unsettled(low_w: float, high_w: float) -> Flags:

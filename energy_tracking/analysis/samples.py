@@ -13,13 +13,14 @@ import numpy as np
 
 from energy_tracking.analysis.data import Rows
 from energy_tracking.analysis.readout import COUNTER, USUAL_PERIOD_S
-from energy_tracking.analysis.ticks import Changes, Ticks, fit_ticks, periodic_changes
+from energy_tracking.analysis.ticks import JITTER_S, Changes, Ticks, fit_ticks, periodic_changes
 
 Windows: TypeAlias = dict[float, float]  # the log likelihood of each length, in seconds
 
 WINDOWS_S = np.geomspace(0.01, 1.0, 21).tolist()  # from the shortest on record to the longest
 STATED = 3.0  # the log likelihood that a device's own word for its window is worth
 MAX_PERIOD_S = 1.0
+RELAYED_S = 0.098  # the sampler's own gaps are all shorter
 MIN_CHANGES = 8  # from which to learn the period
 LATE = 0.3  # of a period: how overdue a change must be before the reading is taken to have repeated
 
@@ -36,9 +37,19 @@ def sample_ticks(stamps: Rows) -> Ticks | None:
     """None if there are not three."""
     if len(stamps) < 2:
         return None
-    tick_s, power_w, period_s, error_s = periodic_changes(stamps, stamps["power_w"]) or _changes(stamps)
+    changes = _relayed(stamps) or periodic_changes(stamps, stamps["power_w"]) or _changes(stamps)
+    tick_s, power_w, period_s, error_s = changes
     energy_j = np.r_[0, np.cumsum(power_w[1:] * np.diff(tick_s))]
     return Ticks(tick_s, energy_j, period_s, error_s, window_s=period_s) if len(tick_s) > 2 else None
+
+
+def _relayed(stamps: Rows) -> Changes | None:
+    """Stamps that come no faster than a board ticks are a program's, and each is a reading of its own."""
+    if (period_s := float(np.median(np.diff(stamps["time_s"])))) < RELAYED_S:
+        return None
+    # The board took it at its last tick, and the program at some moment of its run.
+    error_s = math.hypot(USUAL_PERIOD_S, float(stamps["query_latency_s"].mean())) / math.sqrt(12)
+    return Changes(stamps["time_s"], stamps["power_w"], period_s, error_s)
 
 
 def _changes(stamps: Rows) -> Changes:
@@ -51,4 +62,4 @@ def _changes(stamps: Rows) -> Changes:
     changed_s = (time_s[changed] - bracket_s / 2)[np.cumsum(changed) - 1]
     repeats = np.floor((time_s - changed_s) / period_s - LATE).clip(0)
     tick_s, first = np.unique(changed_s + repeats * period_s, return_index=True)
-    return Changes(tick_s, power_w[first], period_s, math.sqrt(np.mean(bracket_s**2) / 12))
+    return Changes(tick_s, power_w[first], period_s, max(JITTER_S, math.sqrt(np.mean(bracket_s**2) / 12)))

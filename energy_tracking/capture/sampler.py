@@ -13,10 +13,11 @@ import numpy as np
 
 from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows, between
 from energy_tracking.analysis.flags import Flags
-from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES, USUAL_PERIOD_S
+from energy_tracking.analysis.readout import COUNTER, MAX_POWER_GAP_S, POWER_SAMPLES, USUAL_PERIOD_S
 from energy_tracking.analysis.sensor import unfit_counter
 from energy_tracking.capture.schedule import read_gaps_s, sample_gaps_s
 from energy_tracking.devices.base import Device, DeviceError
+from energy_tracking.devices.gpu import Gpu
 
 TELEMETRY_EVERY_S = 1.0
 TELEMETRY_NEEDS_S = 0.05  # of the gap to the next read
@@ -59,6 +60,14 @@ class Sampler:
             self._feeds.add(feed := Feed(self._stamps, self._telemetry))
         return feed
 
+    @property
+    def lag_s(self) -> float:
+        """How much longer than a counter's its readings take to show the end of some work."""
+        with self._changed:
+            gap_s = self._stamps[-1][0] - self._stamps[-2][0] if len(self._stamps) > 1 else 0.0
+        lag_s = (self.device.info.power_window_s or 0) + 2 * min(gap_s, MAX_POWER_GAP_S)
+        return lag_s if self.source == POWER_SAMPLES else 0.0
+
     def judge_counter(self) -> None:
         """Go over to power readings for good, if the counter has just shown itself unfit."""
         if self.source == COUNTER:
@@ -97,6 +106,26 @@ class Sampler:
 
     def _stamp(self) -> None:
         """A read that fails is a stamp too, with NaN for what is missing."""
+        stamp = self._relayed_stamp() or self._direct_stamp()
+        if self._stamps and stamp[0] <= self._stamps[-1][0]:  # the program has no newer reading
+            return
+        with self._changed:
+            for queue in (self._stamps, *(feed.stamps for feed in self._feeds)):
+                queue.append(stamp)
+            while self._stamps[0][0] < stamp[0] - HISTORY_S:
+                self._stamps.popleft()
+
+    def _relayed_stamp(self) -> _Row | None:
+        try:
+            relayed = self.device.relayed_power() if isinstance(self.device, Gpu) else None
+        except DeviceError:
+            return None  # a direct read fails too, and keeps the cause
+        if relayed is None:
+            return None
+        self.source, self.failure = POWER_SAMPLES, None
+        return *relayed[0], math.nan, relayed[1]
+
+    def _direct_stamp(self) -> _Row:
         before_s = time.perf_counter()
         # The made-up board has no second readout by which to check its first.
         power_w = math.nan if self.device.info.source == "simulated" else self._read(self.device.power_w)
@@ -107,12 +136,7 @@ class Sampler:
         after_s = time.perf_counter()
         if self.failure and not (math.isnan(energy_mj) and math.isnan(power_w)):
             self.source, self.failure = POWER_SAMPLES if math.isnan(energy_mj) else COUNTER, None
-        stamp = ((before_s + after_s) / 2, after_s - before_s, energy_mj, power_w)
-        with self._changed:
-            for queue in (self._stamps, *(feed.stamps for feed in self._feeds)):
-                queue.append(stamp)
-            while self._stamps[0][0] < stamp[0] - HISTORY_S:
-                self._stamps.popleft()
+        return (before_s + after_s) / 2, after_s - before_s, energy_mj, power_w
 
     def _read(self, sensor: Callable[[], float]) -> float:
         try:

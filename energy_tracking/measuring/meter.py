@@ -125,6 +125,8 @@ class Meter:
         assert pair is not None
         idle = self._own(idles, pair.source)
         flags = flags | pair.flags | pair.watch.flags | pair.ledger.flags | self._flags(names)
+        busy_s = max((totals.busy_s for totals in pair.ledger.tasks.values()), default=0.0)
+        flags |= quality.too_few_readings(pair.source, pair.ledger.period_s, busy_s)
         if self.sensor and plan.measures:
             flags |= quality.idle_faults(pair.idle_before, idle)
         return Segment(
