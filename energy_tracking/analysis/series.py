@@ -12,6 +12,7 @@ import numpy as np
 from energy_tracking.analysis.ledger import Charges
 
 MIN_TICKS = 10  # in a point; fewer would chart the counter, not the task
+POOLED_SHARE = 0.002  # of all the ticks, or epochs, so far: a run ten times as long has 1,150 more points
 
 
 class Point(NamedTuple):
@@ -56,10 +57,12 @@ class _Pool:
 class Series:
     """One task's. A span's step is the number of steps done when it ends, or else the task's own count."""
 
-    def __init__(self, every_n_steps: int = 1) -> None:
+    def __init__(self, every_n_steps: int = 1, invocations_before: float = 0.0) -> None:
         self._every_n_steps = every_n_steps
         self._by_step, self._by_epoch = _Pool("unadjusted_mj_by_step"), _Pool("unadjusted_mj_by_epoch")
-        self._invocations = 0.0
+        self._invocations = invocations_before
+        self._charted_ticks = 0.0
+        self._epochs = self._pooled_epochs = 0
         self._pooled_from = math.inf  # the step
         self._step = self._epoch = math.nan
 
@@ -67,6 +70,7 @@ class Series:
         return self._step_points(charges) + self._epoch_points(charges)
 
     def end_epoch(self) -> list[Point]:
+        self._pooled_epochs = 0
         return [self._by_epoch.empty(self._epoch)] if self._by_epoch.invocations else []
 
     def _step_points(self, charges: Charges) -> list[Point]:
@@ -83,21 +87,24 @@ class Series:
         points: list[Point] = []
         first = 0
         while True:
-            enough_ticks = self._by_step.ticks + np.cumsum(charges.ticks[first:]) >= MIN_TICKS
+            least_ticks = max(MIN_TICKS, POOLED_SHARE * self._charted_ticks)
+            enough_ticks = self._by_step.ticks + np.cumsum(charges.ticks[first:]) >= least_ticks
             enough_steps = step[first:] >= self._pooled_from + self._every_n_steps
             if not len(ends := first + np.flatnonzero(enough_ticks & enough_steps & ends_step[first:])):
                 self._by_step.fill(charges, slice(first, None))
                 return points
             self._by_step.fill(charges, slice(first, ends[0] + 1))
             first, self._pooled_from = ends[0] + 1, step[ends[0]]
+            self._charted_ticks += self._by_step.ticks
             points.append(self._by_step.empty(self._pooled_from - 1))
 
     def _epoch_points(self, charges: Charges) -> list[Point]:
         epochs, points = charges.spans["epoch"], []
         for epoch in np.unique(epochs[~np.isnan(epochs)]):
             if epoch != self._epoch:
-                points += self.end_epoch()
-                self._epoch = epoch
+                if self._pooled_epochs >= POOLED_SHARE * self._epochs:
+                    points += self.end_epoch()
+                self._epoch, self._epochs, self._pooled_epochs = epoch, self._epochs + 1, self._pooled_epochs + 1
             rows = np.flatnonzero(epochs == epoch)
             self._by_epoch.fill(charges, slice(rows[0], rows[-1] + 1))
         return points

@@ -8,9 +8,12 @@ import os
 import platform
 import subprocess
 import sys
+import time
 from typing import Any
 
 GIT_TIMEOUT_S = 5
+
+_group: dict[str, int] = {}  # kept, as a job may destroy its process group before its figures are logged
 
 
 def describe() -> dict[str, Any]:
@@ -33,15 +36,28 @@ def describe() -> dict[str, Any]:
 
 
 def global_rank() -> int:
-    """As launchers give it. A process that none of them started is rank 0."""
+    """As torch.distributed or the launcher gives it. A process that neither knows is rank 0."""
     # Slurm also sets its rank for jobs that are independent of each other, so it does not count here.
     ranks = (os.environ.get(name, "") for name in ("RANK", "LOCAL_RANK"))
-    return next((int(rank) for rank in ranks if rank.isdecimal()), 0)
+    return _in_group().get("rank", next((int(rank) for rank in ranks if rank.isdecimal()), 0))
 
 
 def world_size() -> int:
     size = os.environ.get("WORLD_SIZE", "")
-    return int(size) if size.isdecimal() else 1
+    return _in_group().get("size", int(size) if size.isdecimal() else 1)
+
+
+@functools.cache
+def clock_zero_unix_s() -> float:
+    """The time of day at which `perf_counter` read 0."""
+    return time.time() - time.perf_counter()
+
+
+def _in_group() -> dict[str, int]:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1:
+        _group.update(rank=distributed.get_rank(), size=distributed.get_world_size())
+    return _group
 
 
 def _torch_settings(torch: Any) -> dict[str, Any]:

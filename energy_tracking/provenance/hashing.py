@@ -41,6 +41,8 @@ def _parts(value: Any) -> Iterator[bytes]:
         yield _label(repr(value))
     elif torch and isinstance(value, torch.Tensor):
         yield from _tensor_parts(value, torch)
+    elif _is_flattened(value):
+        yield from _parts(dict(value.named_parameters()) | dict(value.named_buffers()))
     elif callable(getattr(value, "state_dict", None)):
         yield from _parts(value.state_dict())
     elif isinstance(value, Mapping):
@@ -62,6 +64,15 @@ def _parts(value: Any) -> Iterator[bytes]:
         yield from _parts(fields)
     else:
         yield _label(re.sub(r" at 0x\w+", "", repr(value)))  # an address differs from run to run
+
+
+def _is_flattened(value: Any) -> bool:
+    """Under FullyShardedDataParallel, `state_dict` gathers the shards, and the parameters are this rank's alone."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if fsdp is None or not isinstance(value, sys.modules["torch"].nn.Module):
+        return False
+    wrapper = fsdp.FullyShardedDataParallel
+    return any(isinstance(part, wrapper) or hasattr(part, "_flat_param") for part in value.modules())
 
 
 def _name(key: object) -> str:

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import zipfile
 import zlib
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY, Rows
 from energy_tracking.errors import InputError
-from energy_tracking.record.reading import MAX_BYTES, parsed, read_json
-from energy_tracking.record.segment import Segment, check_version
+from energy_tracking.record.reading import MAX_BYTES, read_json
+from energy_tracking.record.segment import Segment, check_version, latest, segments_from_json
 
 SEGMENTS, UNFINISHED, TRACE = "segments", "unfinished", "trace"
 
@@ -36,16 +34,6 @@ def read_segments(folder: Path) -> list[Segment]:
     for path in sorted((folder / UNFINISHED).glob("*.json")):
         found += segments_from_json(read_json(path), path)
     return latest(found)
-
-
-def segments_from_json(documents: Any, origin: object) -> list[Segment]:
-    return [Segment.from_json(document, origin) for document in parsed(list[Any], documents, origin)]
-
-
-def latest(segments: Iterable[Segment]) -> list[Segment]:
-    """The last version of each, the oldest segment first."""
-    versions = sorted(segments, key=lambda segment: (segment.finished, segment.closed_s))
-    return sorted({each.id: each for each in versions}.values(), key=lambda each: each.unix_s(each.opened_s))
 
 
 def read_trace(folder: Path, segment_id: str) -> Trace | None:

@@ -2,59 +2,124 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
-from energy_tracking.analysis.flags import Flags, flag
-from energy_tracking.record.figures import Z_95, attribution_error_j, task_figures
+from energy_tracking.analysis.flags import Flags, flag, spoiling
+from energy_tracking.record.boards import board_figures
+from energy_tracking.record.figures import MAX_MISSED, Z_95, attribution_error_j, task_figures
+from energy_tracking.record.footprint import footprint
+from energy_tracking.record.host import headline, host_sections
 from energy_tracking.record.names import shown_name
-from energy_tracking.record.segment import FORMAT_VERSION, Segment
-from energy_tracking.record.text import record_text
+from energy_tracking.record.peaks import highest
+from energy_tracking.record.ranks import as_one_job, board_of, board_total_j, grouped, joint_checks, rank_flags
+from energy_tracking.record.resumes import counted, successors
+from energy_tracking.record.segment import FORMAT_VERSION, Attempt, Segment
+from energy_tracking.record.text import record_sheet
 
 SENSOR_GAIN_ERROR_PCT = 5.0  # in no margin: it cancels on one board, and not between two
 MINOR_SHARE = 0.05  # of the run's energy; a wide margin on a smaller task is no reason to doubt the run
 UNRESOLVED_SHARE = 0.25
-WHOLLY_MEASURED = 0.99
+SOURCES = ("simulated", "power_samples", "counter")  # a run is named for the coarsest that it has
 
 
 class Record(dict[str, Any]):
     """A run's figures, hardware, software, hashes and flags. It prints as a short table."""
 
     def __repr__(self) -> str:
-        return record_text(self)
+        return record_sheet(self).text()
+
+    def _repr_html_(self) -> str:
+        return record_sheet(self).html()
 
 
 def merge(segments: Sequence[Segment]) -> Record:
-    stored = dict.fromkeys(task for segment in segments for task in segment.tasks)
-    tasks = {shown_name(task, stored): task_figures(segments, task) | _checks(segments, task) for task in stored}
-    devices = list({segment.device.uuid: segment.device for segment in segments if segment.device}.values())
-    measured = [segment for segment in segments if any(totals.measured_s for totals in segment.tasks.values())]
-    total_j = sum(segment.total_j for segment in measured) if measured else None
+    resumed, apart = successors(segments), _unaliased(counted(segments))
+    record = _merged(headline(apart), resumed)
+    record |= host_sections(apart, lambda its_own: _merged(its_own, resumed))
+    if peaks := highest(segment.peaks for segment in segments):
+        record["peaks"] = peaks
+    record["resumes"] = len({(attempt.training_id, attempt.started_unix_s) for attempt in _attempts(segments, resumed)})
+    record["segments"] = [segment.id for segment in segments]
+    return record
+
+
+def _merged(segments: Sequence[Segment], resumed: Container[str]) -> Record:
+    by_rank = sorted(segments, key=lambda segment: segment.rank)
+    stored = {task: as_one_job(by_rank, task) for task in dict.fromkeys(t for each in by_rank for t in each.tasks)}
+    names = {shown_name(task, stored): task for task in stored}
+    tasks = {name: _figures(by_rank, stored[task], task) | _checks(by_rank, task) for name, task in names.items()}
+    devices = {segment.device.uuid: segment.device for segment in by_rank if segment.device}
+    measured = [each for each in segments if each.total_j or any(totals.measured_s for totals in each.tasks.values())]
+    total_j = sum(map(board_total_j, grouped(measured, board_of).values())) if measured else None
     main = "train" if "train" in tasks else max(tasks, key=lambda name: _size(tasks[name]), default=None)
 
-    flags = {name: message for segment in segments for name, message in segment.flags.items()}
-    for task in stored:
-        name = shown_name(task, stored)
-        minor = name != main and (tasks[name]["energy_j"] or 0) < MINOR_SHARE * (total_j or 0)
-        flags = _coverage_flags(segments, task, name) | flags
-        flags = flags if minor else _figure_flags(segments, task, name, tasks[name]) | flags
-    sources = {segment.source for segment in segments} - {"none"}
+    notable = {
+        name: figures
+        for name, figures in tasks.items()
+        if name == main or _is_phase(name) or (figures["energy_j"] or 0) >= MINOR_SHARE * (total_j or 0)
+    }
+    flags = _figure_flags(notable, {name: _blur(stored[names[name]], names[name], tasks[name]) for name in notable})
+    for name, task in reversed(names.items()):
+        flags |= _coverage_flags(stored[task], task, name)
+    flags |= rank_flags(by_rank, resumed)
+    sources = {segment.source for segment in segments}
+    own = [segment for segment in segments if segment.rank == by_rank[0].rank]
     return Record(
         format_version=FORMAT_VERSION,
-        source="simulated" if "simulated" in sources else min(sources, default="none"),
+        source=next((source for source in SOURCES if source in sources), "none"),
         quality=",".join(sorted(flags)) or "ok",
         flags=dict(sorted(flags.items())),
+        spoiled=bool(spoiling(flags)),
         task=main,
         tasks=tasks,
         total_j=total_j,
+        footprint=footprint(total_j, next((each.tariff for each in reversed(own) if each.tariff), None)),
         idle_source=_idle_source(measured),
-        sensor_gain_error_pct=SENSOR_GAIN_ERROR_PCT if "counter" in sources else None,
+        sensor_gain_error_pct=SENSOR_GAIN_ERROR_PCT if sources & {"counter", "power_samples"} else None,
         scope=" ".join(dict.fromkeys(segment.scope for segment in segments if segment.scope)) or None,
-        hardware=[asdict(device) for device in devices],
-        **(segments[-1].environment if segments else {}),
-        segments=[segment.id for segment in segments],
+        hardware=[asdict(device) for device in devices.values()],
+        boards=board_figures(by_rank, names.get(main or "")),
+        ranks=len({segment.rank for segment in segments}),
+        **(own[-1].environment if own else {}),
     )
+
+
+def _unaliased(segments: Sequence[Segment]) -> list[Segment]:
+    """A task's calls on a second set of devices are further invocations, so they become a pair of their own."""
+    apart = []
+    for segment in segments:
+        aliased = {alias: segment.tasks[alias] for alias in segment.aliases if alias in segment.tasks}
+        own = {task: totals for task, totals in segment.tasks.items() if task not in aliased}
+        apart.append(replace(segment, tasks=own) if aliased else segment)
+        apart += [
+            replace(
+                segment,
+                tasks={segment.aliases[alias]: totals},
+                pair_id=segment.pair_id + alias,
+                joint_id=segment.joint + alias,
+                total_j=0.0,
+                busy_until_s=None,
+                checks={},
+                flags={},
+            )
+            for alias, totals in aliased.items()
+        ]
+    return apart
+
+
+def _attempts(segments: Sequence[Segment], joints: Container[str]) -> list[Attempt]:
+    return [segment.attempt for segment in segments if segment.attempt and segment.joint in joints]
+
+
+def _figures(segments: Sequence[Segment], joined: Sequence[Segment], task: str) -> dict[str, Any]:
+    figures = task_figures(joined, task)
+    if not all(segment.finished for segment in joined):  # a figure per step may be levelled, and a sum may not
+        as_they_are = task_figures(as_one_job(segments, task, level=False), task)
+        figures |= {name: as_they_are[name] for name in ("samples", "energy_j")}
+    blur = _blur(joined, task, figures)
+    return figures | {"resolved": None if blur is None else blur <= UNRESOLVED_SHARE}
 
 
 def _size(figures: dict[str, Any]) -> tuple[float, float]:
@@ -68,7 +133,7 @@ def _idle_source(segments: Sequence[Segment]) -> str:
 
 
 def _checks(segments: Sequence[Segment], task: str) -> dict[str, Any]:
-    checks = [segment.checks[task] for segment in segments if task in segment.checks]
+    checks = joint_checks(segments, task)
     compared = [check for check in checks if check.state_must_repeat and check.state_before and check.state_after]
     return {
         "state_before": next((check.state_before for check in checks if check.state_before), None),
@@ -79,18 +144,32 @@ def _checks(segments: Sequence[Segment], task: str) -> dict[str, Any]:
 
 
 def _coverage_flags(segments: Sequence[Segment], task: str, name: str) -> Flags:
-    totals = [segment.tasks[task] for segment in segments if segment.source != "none" and task in segment.tasks]
+    totals = [segment.tasks[task] for segment in segments if segment.source != "none"]
     busy_s, measured_s = sum(each.busy_s for each in totals), sum(each.measured_s for each in totals)
     return (
-        flag("partly_measured", task=name, share=measured_s / busy_s) if measured_s < WHOLLY_MEASURED * busy_s else {}
+        flag("partly_measured", task=name, share=measured_s / busy_s) if measured_s < (1 - MAX_MISSED) * busy_s else {}
     )
 
 
-def _figure_flags(segments: Sequence[Segment], task: str, name: str, figures: dict[str, Any]) -> Flags:
-    sharing_j = Z_95 * attribution_error_j([segment.tasks[task] for segment in segments if task in segment.tasks])
-    if figures["energy_j"] and sharing_j > UNRESOLVED_SHARE * figures["energy_j"]:
-        return flag("tasks_unresolved", task=name, share=sharing_j / figures["energy_j"])
-    energy_mj, margin_mj = figures["idle_adjusted_mj_per_task"], figures["margin_mj_per_task"]
-    if energy_mj is not None and energy_mj <= margin_mj:
-        return flag("not_above_idle", task=name, energy_mj=energy_mj, margin_mj=margin_mj)
-    return {}
+def _blur(segments: Sequence[Segment], task: str, figures: Mapping[str, Any]) -> float | None:
+    """How much of the task's energy may be that of the work around it."""
+    sharing_j = Z_95 * attribution_error_j([segment.tasks[task] for segment in segments])
+    return sharing_j / figures["energy_j"] if figures["energy_j"] else None
+
+
+def _is_phase(name: str) -> bool:
+    return name.startswith("train.")
+
+
+def _figure_flags(tasks: Mapping[str, Mapping[str, Any]], blurs: Mapping[str, float | None]) -> Flags:
+    flags: Flags = {}
+    if unresolved := [name for name, figures in tasks.items() if figures["resolved"] is False]:
+        first, *others = unresolved
+        flags = flag("tasks_unresolved", task=first, share=blurs[first])
+        flags["tasks_unresolved"] += f" Nor can it tell {', '.join(map(repr, others))}." if others else ""
+    for name, figures in reversed(list(tasks.items())):
+        energy_mj, margin_mj = figures["idle_adjusted_mj_per_task"], figures["margin_mj_per_task"]
+        # A phase that waits for data is rightly idle.
+        if energy_mj is not None and energy_mj <= margin_mj and name not in unresolved and not _is_phase(name):
+            flags |= flag("not_above_idle", task=name, energy_mj=energy_mj, margin_mj=margin_mj)
+    return flags

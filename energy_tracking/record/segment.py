@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from energy_tracking.analysis.flags import Flags
+from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import Baseline, Idle, pair
 from energy_tracking.analysis.ledger import Totals
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.errors import InputError
+from energy_tracking.options import Tariff
 from energy_tracking.record.reading import parsed
 
 FORMAT_VERSION = 1
@@ -29,7 +31,6 @@ class Checks:
 class Process:
     """The process that measured a segment."""
 
-    id: str
     clock_zero_unix_s: float  # add it to a time in the segment for the time of day
     rank: int = 0
     ranks: int = 1
@@ -71,11 +72,13 @@ class Segment:
     # Each later field needs a default, for the segments that were stored before it.
     finished: bool = True  # if not, these are the sums so far, and a later version may replace them
     process: Process | None = None
+    busy_until_s: float | None = None  # when its last span ended
     joint_id: str | None = None  # shared by the segments that the ranks of one job measured together
     attempt: Attempt | None = None
     aliases: dict[str, str] = field(default_factory=dict)  # the task behind a name that a second set of devices got
     readings: dict[str, float] = field(default_factory=dict)  # the means of its telemetry
     peaks: dict[str, float | None] = field(default_factory=dict)
+    tariff: Tariff | None = None
 
     @classmethod
     def from_json(cls, document: Any, origin: object = "The segment") -> Segment:
@@ -95,12 +98,55 @@ class Segment:
     def rank(self) -> int:
         return self.process.rank if self.process else 0
 
+    @property
+    def joint(self) -> str:
+        """What it has in common with all that were measured with it, on any rank."""
+        return self.joint_id or self.pair_id
+
     def unix_s(self, time_s: float) -> float:
         """One of its times as a time of day. A segment that does not name its process comes before all that do."""
         return time_s + (self.process.clock_zero_unix_s if self.process else 0.0)
 
+    def cut_off(self) -> Segment:
+        """As it stands if its process never finishes it."""
+        return self if self.finished else replace(self, flags=self.flags | flag("killed"))
+
+    def brief(self) -> Segment:
+        """Without the list of packages, which is most of its size."""
+        return replace(self, environment={key: self.environment[key] for key in self.environment if key != "packages"})
+
     def to_json(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+
+def latest(segments: Iterable[Segment]) -> list[Segment]:
+    """The fullest version of each, the oldest segment first. Of two that are alike, the later given."""
+    fullest: dict[str, Segment] = {}
+    for segment in segments:
+        fullest[segment.id] = max(segment, fullest.get(segment.id, segment), key=fullness)
+    return sorted(fullest.values(), key=lambda each: each.unix_s(each.opened_s))
+
+
+def updated(earlier: Iterable[Segment], now: Sequence[Segment]) -> list[Segment]:
+    """`now` has all that are being measured. An unfinished one that it lacks was of a board that the job never used."""
+    ids = {segment.id for segment in now}
+    return latest([*(segment for segment in earlier if segment.finished or segment.id in ids), *now])
+
+
+def fullness(segment: Segment) -> tuple[float, ...]:
+    # Not its time alone: the sums at a checkpoint are whole, and those taken a moment later lag by a block.
+    invocations = sum(totals.invocations for totals in segment.tasks.values())
+    return segment.finished, invocations, segment.total_j, segment.closed_s
+
+
+def segments_to_json(segments: Iterable[Segment]) -> list[dict[str, Any]]:
+    return [segment.to_json() for segment in segments]
+
+
+def segments_from_json(documents: Any, origin: object) -> list[Segment]:
+    if not isinstance(documents, list):
+        raise InputError(f"{origin} is not a list of segments. Use the file as it was written.")
+    return [Segment.from_json(document, origin) for document in documents]
 
 
 def check_version(version: object, origin: object) -> None:

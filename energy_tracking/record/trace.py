@@ -24,9 +24,9 @@ class TracePart:
     _telemetry: list[Rows] = field(default_factory=list)
 
     def add(self, stamps: Rows, spans: Rows, telemetry: Rows) -> None:
-        self._stamps.append(stamps)
-        self._spans.append(spans)
-        self._telemetry.append(telemetry)
+        for held, rows in ((self._stamps, stamps), (self._spans, spans), (self._telemetry, telemetry)):
+            if len(rows) or not held:  # with no sensor, a part can stay open and empty for days
+                held.append(rows)
 
     @property
     def is_full(self) -> bool:
@@ -36,14 +36,27 @@ class TracePart:
     def file_name(self) -> str:
         return f"{self.segment_id}-{self.number:04d}.npz"
 
+    @property
+    def size_bytes(self) -> int:
+        return sum(rows.nbytes for rows in (*self._stamps, *self._spans, *self._telemetry))
+
+    def rows(self) -> tuple[Rows, Rows, Rows]:
+        """The stamps, spans and telemetry."""
+        return np.concatenate(self._stamps), np.concatenate(self._spans), np.concatenate(self._telemetry)
+
     def to_bytes(self, task_names: Sequence[str]) -> bytes:
-        output = io.BytesIO()
-        np.savez_compressed(
-            output,
-            format_version=FORMAT_VERSION,
-            stamps=np.concatenate(self._stamps),
-            spans=np.concatenate(self._spans),
-            telemetry=np.concatenate(self._telemetry),
-            tasks=np.array(task_names, dtype=str),
-        )
-        return output.getvalue()
+        return to_bytes(*self.rows(), task_names)
+
+
+def to_bytes(stamps: Rows, spans: Rows, telemetry: Rows, task_names: Sequence[str], thinned: bool = False) -> bytes:
+    output = io.BytesIO()
+    np.savez_compressed(
+        output,
+        format_version=FORMAT_VERSION,
+        stamps=stamps,
+        spans=spans,
+        telemetry=telemetry,
+        tasks=np.array(task_names, dtype=str),
+        thinned=thinned,
+    )
+    return output.getvalue()

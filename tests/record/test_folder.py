@@ -12,10 +12,10 @@ from pytest import approx
 from energy_tracking.analysis.data import STAMP
 from energy_tracking.errors import InputError
 from energy_tracking.record import folder
-from energy_tracking.record.folder import latest, read_segments, read_trace, read_trace_part
+from energy_tracking.record.folder import read_segments, read_trace, read_trace_part
 from energy_tracking.record.layout import read_record
 from energy_tracking.record.merge import merge
-from energy_tracking.record.segment import FORMAT_VERSION, Segment
+from energy_tracking.record.segment import FORMAT_VERSION, Segment, latest
 
 SAMPLES = Path(__file__).with_name("samples")
 

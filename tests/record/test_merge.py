@@ -11,7 +11,6 @@ from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.provenance import environment
 from energy_tracking.record.merge import merge
 from energy_tracking.record.segment import Checks, Segment
-from energy_tracking.record.text import number
 from energy_tracking.trackers.keys import Keys
 from support import ADJUSTED, UNADJUSTED
 
@@ -69,7 +68,7 @@ def test_a_task_that_the_sensor_partly_missed_is_estimated_and_flagged():
     record = merge([segment({"step": replace(STEPS, measured_s=5, energy_j=1300)})])
     assert record["quality"] == "partly_measured"
     assert record["tasks"]["step"][ADJUSTED] == approx(20_000)
-    assert record["tasks"]["step"]["margin_mj_per_task"] > 10_000
+    assert record["tasks"]["step"]["margin_mj_per_task"] == approx(1320, rel=0.01)
 
 
 def test_trials_that_disagree_widen_the_margin():
@@ -112,17 +111,8 @@ def test_a_record_prints_as_a_table_in_which_names_stay_text():
         "GPU energy on A100",
         "task       | invocations | mJ above idle | mJ/sample | mJ with idle |    ms",
         "-----------|-------------|---------------|-----------|--------------|------",
-        "[bold]step |         100 |  20,000 +- 20 |     625.0 |       26,000 | 100.0",
+        "[bold]step |         100 |  20,000 +- 20 |    625.00 |       26,000 | 100.0",
         "Total 2,600 J, idle included. Quality: ok.",
-    ]
-
-
-def test_numbers_show_the_digits_that_their_margin_reaches():
-    assert [number(0.012345), number(0.0), number(None), number(-3.14159, 0.25)] == [
-        "0.01235",
-        "0.000",
-        "-",
-        "-3.14 +- 0.25",
     ]
 
 

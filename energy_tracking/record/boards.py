@@ -1,0 +1,57 @@
+"""Each board's own figures, and whether it stands out from the job's others."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from energy_tracking.record.figures import task_figures
+from energy_tracking.record.ranks import as_one_job, board_of, board_total_j, grouped
+from energy_tracking.record.segment import Segment
+
+READINGS = ("temperature_c", "graphics_clock_mhz", "utilization_pct")
+ODD_SHARE = 0.1  # beyond the typical board's time, clock or energy
+HOT_C = 8.0  # above the typical board
+
+
+def board_figures(segments: Sequence[Segment], task: str | None) -> list[dict[str, Any]]:
+    """`task` is the run's main one, by its stored name."""
+    boards = [_board(own, task) for own in grouped((each for each in segments if each.device), board_of).values()]
+    slow = _above(boards, "ms_per_task", ODD_SHARE) | _above(boards, "graphics_clock_mhz", ODD_SHARE, sign=-1)
+    odd = {
+        "straggler": slow,  # ranks in lockstep take equally long, and then only its clock gives it away
+        "hot": _above(boards, "temperature_c", by=HOT_C),
+        "hungry": _above(boards, "unadjusted_mj_per_task", ODD_SHARE),
+    }
+    return [board | {"stands_out": [why for why in odd if board["uuid"] in odd[why]]} for board in boards]
+
+
+def _board(own: Sequence[Segment], task: str | None) -> dict[str, Any]:
+    device = own[-1].device
+    assert device is not None
+    held = as_one_job(own, task) if task else []
+    figures = task_figures(held, task) if task and held else {}
+    return {
+        "uuid": device.uuid,
+        "name": device.name,
+        "ranks": sorted({each.rank for each in own}),
+        "total_j": board_total_j(own) or None,
+        **{name: figures.get(name) for name in ("idle_adjusted_mj_per_task", "unadjusted_mj_per_task", "invocations")},
+        "ms_per_task": figures.get("cuda_ms_per_task") or figures.get("wall_ms_per_task"),
+        **{name: _mean(own, name) for name in READINGS},
+    }
+
+
+def _mean(own: Sequence[Segment], reading: str) -> float | None:
+    read = [(each.readings[reading], each.closed_s - each.opened_s) for each in own if reading in each.readings]
+    duration_s = sum(seconds for _, seconds in read)
+    return sum(value * seconds for value, seconds in read) / duration_s if duration_s > 0 else None
+
+
+def _above(boards: Sequence[dict[str, Any]], figure: str, share: float = 0, by: float = 0, sign: int = 1) -> set[str]:
+    values = {board["uuid"]: sign * board[figure] for board in boards if board[figure] is not None}
+    if not values:
+        return set()
+    typical = statistics.median_low(values.values())  # so that one of two can stand out
+    return {uuid for uuid, value in values.items() if value > typical + share * abs(typical) + by}

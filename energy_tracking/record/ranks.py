@@ -1,0 +1,162 @@
+"""Joins what several ranks, or several processes, measured: each step once, and each board once."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+from energy_tracking.analysis.flags import Flags, flag
+from energy_tracking.analysis.ledger import Totals
+from energy_tracking.record.segment import Checks, Segment
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+_SUMS = ("wall_s", "device_s", "busy_s", "measured_s", "energy_j", "bias_j")
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def board_of(segment: Segment) -> Hashable:
+    return segment.device.uuid if segment.device else segment.rank
+
+
+def as_one_job(segments: Sequence[Segment], task: str, level: bool = True) -> list[Segment]:
+    """The task's segments as one process would have measured the whole job: the first of a pair has its counts.
+
+    With `level`, a rank whose sums stop short of the others' is scaled up to as many steps as theirs.
+    """
+    joined = []
+    for joint, together in grouped((each for each in segments if task in each.tasks), lambda each: each.joint).items():
+        ranks = list(grouped(together, lambda each: each.rank).values())
+        if len(ranks) == 1:
+            joined += together
+            continue
+        steps = max(_counts(own, task).invocations for own in ranks)
+        ranks = [_levelled(own, task, steps) for own in ranks] if level else ranks
+        counts = [_counts(own, task) for own in ranks]
+        first, *others = _each_board_once([each for own in ranks for each in own], task)
+        whole = replace(
+            first.tasks[task],
+            invocations=steps,
+            samples=_samples(counts),
+            wall_s=max(each.wall_s for each in counts),
+        )
+        joined += [replace(each, pair_id=joint) for each in (replace(first, tasks={task: whole}), *others)]
+    return joined
+
+
+def joint_checks(segments: Sequence[Segment], task: str) -> list[Checks]:
+    """One for each pair. Where the ranks hold different shards, a hash is that of theirs, in order."""
+    joined = []
+    for together in grouped((each for each in segments if task in each.checks), lambda each: each.joint).values():
+        ranks = [checks for _, checks in sorted({each.rank: each.checks[task] for each in together}.items())]
+        hashes = {
+            name: _of_all([getattr(checks, name) for checks in ranks])
+            for name in ("state_before", "state_after", "predictions")
+        }
+        joined.append(Checks(state_must_repeat=ranks[0].state_must_repeat, **hashes))
+    return joined
+
+
+def rank_flags(segments: Sequence[Segment], resumed: Container[str]) -> Flags:
+    """The segments' own flags, and whether every rank saw the job through. `resumed` names pairs, by `joint`."""
+    flags: Flags = {}
+    for joint, together in grouped(segments, lambda each: each.joint).items():
+        own = {name: message for each in together for name, message in each.flags.items()}
+        if len(present := {each.rank for each in together}) > 1:
+            own.pop("one_rank_only", None)
+            ranks = max(each.process.ranks for each in together if each.process)
+            short = {each.rank for each in together if each.rank and (not each.finished or "interrupted" in each.flags)}
+            # A resume goes on from the sums that all ranks had at the checkpoint, however they ended.
+            missing = ranks - len(present) + (0 if joint in resumed else len(short))
+            if missing and ("killed" in own or any(each.finished and not each.rank for each in together)):
+                own |= flag("partial", missing=missing, ranks=ranks)
+        flags |= own
+    return flags
+
+
+class _Stretch(NamedTuple):
+    start_s: float
+    end_s: float
+    energy_j: float
+
+    @property
+    def duration_s(self) -> float:
+        return self.end_s - self.start_s
+
+
+def board_total_j(segments: Sequence[Segment]) -> float:
+    """Of one board. Where two processes measured it at once, that time counts once."""
+    total_j, stretches = 0.0, []
+    for each in segments:
+        start_s = min((totals.first.time_s for totals in each.tasks.values() if totals.first), default=each.opened_s)
+        if each.process and each.busy_until_s is not None and each.busy_until_s > start_s:
+            stretches.append(_Stretch(each.unix_s(start_s), each.unix_s(each.busy_until_s), each.total_j))
+        else:
+            total_j += each.total_j
+    covered = _Stretch(-math.inf, -math.inf, 0.0)
+    for stretch in sorted(stretches):
+        if stretch.start_s >= covered.end_s:
+            total_j, covered = total_j + covered.energy_j, stretch
+            continue
+        # The overlap is most nearly the whole of the shorter one, so that one's power is taken for it.
+        shorter = min(covered, stretch, key=lambda each: each.duration_s)
+        twice_j = shorter.energy_j * (min(covered.end_s, stretch.end_s) - stretch.start_s) / shorter.duration_s
+        energy_j = max(covered.energy_j + stretch.energy_j - twice_j, covered.energy_j, stretch.energy_j)
+        covered = _Stretch(covered.start_s, max(covered.end_s, stretch.end_s), energy_j)
+    return total_j + covered.energy_j
+
+
+def _counts(own: Sequence[Segment], task: str) -> Totals:
+    """One rank's. Its devices all saw the same invocations."""
+    pairs = list({each.pair_id: each.tasks[task] for each in own}.values())
+    return Totals(sum(each.invocations for each in pairs), _samples(pairs), sum(each.wall_s for each in pairs))
+
+
+def _samples(totals: Sequence[Totals]) -> float | None:
+    counted = [each.samples for each in totals if each.samples is not None]
+    return math.fsum(counted) if len(counted) == len(totals) else None
+
+
+def _levelled(own: Sequence[Segment], task: str, steps: int) -> list[Segment]:
+    invocations = _counts(own, task).invocations
+    if not invocations or all(each.finished for each in own):
+        return list(own)
+    return [replace(each, tasks={task: _scaled(each.tasks[task], steps / invocations)}) for each in own]
+
+
+def _scaled(totals: Totals, factor: float) -> Totals:
+    return replace(
+        totals,
+        samples=None if totals.samples is None else factor * totals.samples,
+        variance_j2=factor**2 * totals.variance_j2,
+        **{name: factor * getattr(totals, name) for name in _SUMS},
+    )
+
+
+def _each_board_once(segments: Sequence[Segment], task: str) -> list[Segment]:
+    """Every rank on a board measured all of it, so the one that ran the task for longest speaks for it."""
+    return [
+        segment
+        for sharing in grouped(segments, board_of).values()
+        for segment in max(
+            grouped(sharing, lambda each: each.rank).values(),
+            key=lambda own: sum(each.tasks[task].busy_s for each in own),
+        )
+    ]
+
+
+def _of_all(hashes: Sequence[str | None]) -> str | None:
+    if None in hashes or len(set(hashes)) == 1:
+        return None if None in hashes else hashes[0]
+    return hashlib.sha256(" ".join(filter(None, hashes)).encode()).hexdigest()
