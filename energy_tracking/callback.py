@@ -14,9 +14,9 @@ from typing_extensions import override
 
 from energy_tracking import session
 from energy_tracking.devices.selection import Target
-from energy_tracking.errors import absorb, warn_once
+from energy_tracking.errors import absorb
 from energy_tracking.measuring.boards import check_sensors
-from energy_tracking.measuring.run import Run
+from energy_tracking.measuring.callback_runs import CallbackRuns
 from energy_tracking.measuring.task import Task
 from energy_tracking.options import (
     IDLE_S,
@@ -31,14 +31,22 @@ from energy_tracking.options import (
 )
 from energy_tracking.provenance.hashing import hash_value
 from energy_tracking.record.merge import Record
+from energy_tracking.record.resumes import Saved
 from energy_tracking.record.segment import Checks
 from energy_tracking.stage import Stage
-from energy_tracking.trackers import mlflow_runs
+from energy_tracking.trackers.trainer_loggers import TrainerMirror
 
 Hook = TypeVar("Hook", bound=Callable[..., None])
 
 MAIN_TASKS = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
 MLFLOW_LOGGERS = (lightning.pytorch.loggers.MLFlowLogger, pytorch_lightning.loggers.MLFlowLogger)
+TUNING = "tuning"
+CHECKPOINT_KEY = "energy_tracking"
+FINDERS = tuple(
+    getattr(namespace.callbacks, name)
+    for namespace in (lightning.pytorch, pytorch_lightning)
+    for name in ("LearningRateFinder", "BatchSizeFinder")
+)
 
 
 def _guarded(hook: Hook) -> Hook:
@@ -78,21 +86,36 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         log_every_n_steps: int | None = None,
         hash_predictions: bool = True,
         breakdown: bool = False,
+        progress_bar: bool = False,
+        grams_co2_per_kwh: float | None = None,
+        price_per_kwh: float | None = None,
+        pue: float | None = None,
     ) -> None:
         self._options = Options.checked(
             devices=devices, settle_s=settle_s, idle_s=idle_s, idle_w=idle_w, trackers=trackers, run_id=run_id,
             scope=scope, strict=strict, samples=samples, state=state,
+            grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue,
         )  # fmt: skip
         self._every_n_steps = None if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
         self._hash_predictions = check_switch("hash_predictions", hash_predictions)
         self._breakdown = check_switch("breakdown", breakdown)
-        self._own_run: Run | None = None
+        self._progress_bar = check_switch("progress_bar", progress_bar)
+        self._runs = CallbackRuns()
+        self._mirror: TrainerMirror | None = None
         self._stage: Stage | None = None
-        self.record: Record | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # ddp_spawn pickles the callback. Threads and locks stay behind.
-        return vars(self) | {"_own_run": None, "_stage": None}
+        return vars(self) | {"_stage": None, "_mirror": None}
+
+    @property
+    def record(self) -> Record | None:
+        """Of the last Trainer call's run. Only on global rank 0, and in the script that spawned it, is it the job's."""
+        return self._runs.record
+
+    @record.setter
+    def record(self, record: Record | None) -> None:
+        self._runs.record = record
 
     @override
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -100,8 +123,41 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             return
         try:
             self._stage = Stage(self._main_task(trainer, pl_module, MAIN_TASKS[stage]), self._breakdown)
+            if trainer.is_global_zero:
+                targets, logs = self._stage.main.targets or (), self._options.logs
+                self._mirror = TrainerMirror(trainer, targets, loggers=logs, progress_bar=self._progress_bar)
+                self._stage.run.add_mirror(self._mirror)
         except Exception as error:
             absorb(error, "setting up", strict=self._options.strict)
+
+    @override
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # Not state_dict, with which a Trainer would refuse two of these, and warn if a resume had none.
+        try:
+            if (stage := self._stage) and not stage.started and _is_tuning(trainer):
+                stage.start_loop(TUNING)  # the Tuner saves, runs with no callbacks, and loads
+                return
+            saved = stage.saved(f"step {trainer.global_step}") if stage and stage.training_id else self._runs.saved()
+            if saved and trainer.is_global_zero:
+                checkpoint[self._checkpoint_key(trainer)] = saved.brief().to_text()
+        except Exception as error:
+            absorb(error, "saving its sums in a checkpoint", strict=self._options.strict)
+
+    @override
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if (stage := self._stage) is None:
+            return
+        try:
+            if stage.in_loop == TUNING:
+                stage.end_whole_loop()
+            elif (
+                stage.main.name == "train"
+                and trainer.is_global_zero
+                and (key := self._checkpoint_key(trainer)) in checkpoint
+            ):
+                stage.resume(Saved.from_text(checkpoint[key], "The checkpoint's energy record"))
+        except Exception as error:
+            absorb(error, "resuming its sums from a checkpoint", strict=self._options.strict)
 
     @override
     @_guarded
@@ -132,6 +188,8 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     @_guarded
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._live.end_batch(batch, trainer.global_step, trainer.current_epoch)
+        if self._mirror:
+            self._mirror.hand_over_points()
 
     @override
     @_guarded
@@ -189,24 +247,28 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
 
     @override
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._finish(failed=False)
+        self._finish(trainer, failed=False)
 
     @override
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._finish(failed=True)  # the only hook that follows an error, Ctrl-C or SIGTERM
+        self._finish(trainer, failed=True)  # the only hook that follows an error, Ctrl-C or SIGTERM
 
     @property
     def _live(self) -> Stage:
         assert self._stage is not None
         return self._stage
 
-    def _finish(self, failed: bool) -> None:
+    def _finish(self, trainer: Any, failed: bool) -> None:
         stage, self._stage = self._stage, None
         if stage is None:
             return
         try:
-            if record := stage.finish(failed):
-                self.record = record
+            record, mirror, self._mirror = stage.finish(failed), self._mirror, None
+            if mirror:
+                stage.run.remove_mirror(mirror)
+                mirror.hand_over_all()
+            if record:
+                self._runs.note(trainer, stage.run, record, stage.training_id)
                 stage.run.enforce_strict()
         except Exception as error:
             absorb(error, "finishing the stage", strict=self._options.strict and not failed)
@@ -217,10 +279,11 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             options = replace(options, idle=replace(options.idle, idle_s=0))
         targets = self._targets(trainer)
         check_sensors(targets, options.strict)
+        logger = next((logger for logger in trainer.loggers if isinstance(logger, MLFLOW_LOGGERS)), None)
         return Task(
             name,
             options,
-            run=self._run(trainer),
+            run=self._runs.choose(session.current().runs, trainer, logger, options),
             targets=targets,
             checks=Checks(state_must_repeat=name != "train"),
             every_n_steps=self._every_n_steps or trainer.log_every_n_steps or 1,
@@ -234,24 +297,10 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             return [Target(no_sensor=f"the Trainer runs on {root.type}, not on an NVIDIA GPU")]
         return session.current().boards.select(self._options.devices or (root.index or 0,))
 
-    def _run(self, trainer: Any) -> Run:
-        runs, options = session.current().runs, self._options
-        if trainer.fast_dev_run:
-            return runs.unlogged()
-        if not options.logs or not trainer.is_global_zero:
-            self._own_run = self._own_run or runs.unlogged(quiet=not trainer.is_global_zero)
-            return self._own_run
-        logger = next((logger for logger in trainer.loggers if isinstance(logger, MLFLOW_LOGGERS)), None)
-        if options.run_id:
-            return runs.with_id(options.run_id, logger.experiment.tracking_uri if logger else None)
-        if logger and logger.run_id:
-            if (active := mlflow_runs.active_run_id()) not in (None, logger.run_id):
-                warn_once(
-                    f"MLflow run {active} is active, but the MLFlowLogger has its own, {logger.run_id}, which gets the "
-                    "energy figures. Give the logger run_id= to have one run."
-                )
-            return runs.with_id(logger.run_id, logger.experiment.tracking_uri)
-        if active_run := runs.active():
-            return active_run
-        self._own_run = self._own_run or runs.start()
-        return self._own_run
+    def _checkpoint_key(self, trainer: Any) -> str:
+        place = [each for each in trainer.callbacks if isinstance(each, EnergyCallback)].index(self)
+        return f"{CHECKPOINT_KEY}_{place}" if place else CHECKPOINT_KEY
+
+
+def _is_tuning(trainer: Any) -> bool:
+    return any(isinstance(callback, FINDERS) for callback in trainer.callbacks)

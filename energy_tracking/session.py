@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
 from energy_tracking.analysis.flags import Flags
 from energy_tracking.capture.timeline import Tally
@@ -17,48 +17,55 @@ from energy_tracking.devices import cuda
 from energy_tracking.errors import absorb, warn_once
 from energy_tracking.measuring.boards import Boards, check_sensors
 from energy_tracking.measuring.calls import Call, Probe
-from energy_tracking.measuring.measurement import Measurement
+from energy_tracking.measuring.measurement import Measurement, is_held
 from energy_tracking.measuring.pairing import Pairing
-from energy_tracking.measuring.run import Run
+from energy_tracking.measuring.ranks.job import Job
+from energy_tracking.measuring.run import Run, Standby
 from energy_tracking.measuring.runs import Runs
 from energy_tracking.measuring.task import Task
+from energy_tracking.measuring.termination import Termination
 from energy_tracking.provenance import environment
 from energy_tracking.record.segment import Segment
-from energy_tracking.trackers import mlflow_runs
-from energy_tracking.trackers.writer import Writer
+from energy_tracking.trackers import mlflow_runs, wandb
+from energy_tracking.trackers.writer import PATIENCE_S, Writer
 
 MAX_TASK_NAMES = 1000
 COLLECT_EVERY_S = 1.0
-TRACKER_DEADLINE_S = 30.0
-UNDECIDED_S = 60.0  # how long the calls inside a decorated function wait for it to open a run of its own
+UNDECIDED_S = 40.0  # how long the calls inside a decorated function wait for it to open a run of its own
+LOCK_S = 10.0  # how long a signal waits for the session
 
 
 class Session:
     def __init__(self) -> None:
         self._writer = Writer()
-        self.boards, self.runs = Boards(), Runs(self._writer)
-        self._pairing = Pairing()
+        self.boards, self.runs = Boards(), Runs(self._writer, self.finish)
+        self._pairing, self._job = Pairing(), Job()
         self._lock = threading.RLock()  # for everything but `begin` and `end` of a task that is already prepared
         self._probes: dict[Hashable, Probe] = {}
         self._names: set[str] = set()
         self._used: dict[Run, None] = {}  # the latest last
         self._undecided: Measurement | None = None
         self._ended_run_id: str | None = None  # MLflow's last, when the undecided call began
+        self._ending = False
         self._stopped = threading.Event()
+        self.termination = Termination(self._is_at_rest, lambda: self.wind_up(failed=True), self._cut_short)
         threading.Thread(target=self._collect_often, name="energy-analyst", daemon=True).start()
 
     def begin(self, task: Task) -> Call | None:
         """None if this call is not tracked. A span inside a graph capture would time the capture, not the work."""
         if cuda.is_capturing():
             return None
-        key = (task.route, mlflow_runs.active_run_id() if task.follows_active_run else None)
+        key = (task.route, mlflow_runs.active_run_id() if task.follows_active_run else None, wandb.open_run())
         if (probe := self._probes.get(key)) and (call := probe.begin()):
             return call
         with self._lock:
             if (probe := self.prepare(task)) is None:
                 return None
             self._probes[key] = probe
-            return probe.begin()
+            call = probe.begin()
+            for measurement in self._pairing.measurements:
+                measurement.time_first_mark()
+            return call
 
     def end(self, call: Call, tally: Tally) -> None:
         if cuda.is_capturing():
@@ -87,14 +94,25 @@ class Session:
                     self._change_run()
                 if run:
                     self._use(run)
+            if task.is_joint and self.runs.stage in (None, run):
+                self._job.enlist(measurement)
+            if closed:
                 self._pairing.open(measurement, closed, fresh_idle=trial == 0)
                 self._undecided = self._undecided if run else measurement
             return measurement.probe(task, meters)
 
+    def take_stock(self, run: Run, label: str) -> None:
+        """Brings the run's sums up to now, with those of every rank that comes here with this label."""
+        with self._locked() as locked:  # Lightning saves a checkpoint from a signal handler when Slurm requeues a job
+            for measurement in self._pairing.measurements if locked else ():
+                if measurement.run is run:
+                    measurement.finish_work(failed=False)
+                    measurement.take_stock(label)
+
     def close(self, run: Run, failed: bool = False) -> list[Segment]:
         """Close the run's idle pair and log it."""
         with self._lock:
-            return self._close([each for each in self._decided() if each.run is run], failed)
+            return self._close([each for each in self._decided() if each.run is run], failed, run is self.runs.stage)
 
     def finish(self, run: Run, failed: bool = False, table: object = None) -> None:
         """Close the run's pair, show its figures and wait for its tracker."""
@@ -112,10 +130,21 @@ class Session:
             for measurement in self._decided():
                 measurement.flags |= flags or {}
             with contextlib.suppress(KeyboardInterrupt):
-                self._close(self._decided(), failed)
+                if measurements := self._decided():
+                    self._close(measurements, failed, patient=self._ending)
+                else:
+                    self._job.log_latecomers(wait=self._ending and not failed)
             self._conclude(runs := list(self._used), failed)
         self._wait_for_trackers(runs)
         return runs
+
+    def wind_up(self, failed: bool) -> None:
+        """As the process ends. A stage that is still on got no hook: so it goes in a worker of ddp_spawn that fails."""
+        self._ending = True  # a call that is still running must not open a journal again
+        try:
+            self.flush(failed or self.runs.stage is not None)
+        finally:
+            self._ending = False
 
     def enter_stage(self, run: Run | None) -> None:
         self.runs.stage = run
@@ -123,6 +152,8 @@ class Session:
 
     def stop(self) -> None:
         self._stopped.set()
+        self.termination.stand_down()
+        self._job.stop()
         self.boards.stop()
         self._writer.stop()
 
@@ -138,11 +169,13 @@ class Session:
         return name in self._names
 
     def _measurement(self, run: Run | None, task: Task) -> Measurement:
-        if run and run.tracker and not (task.options.run_id and task.run is None):
+        if run is None:
+            if self._undecided is None:
+                self._ended_run_id = mlflow_runs.last_ended_run_id()
+            return self._undecided or Measurement(self.runs.standby(), task.options.idle)
+        if (run.outbox or run.mirrors) and not (task.options.run_id and task.run is None):
             self._decide(run)  # the function that is running has opened this run, or a Trainer has
         found = next((each for each in self._pairing.measurements if each.run is run), None)
-        if found is None and run is None:
-            self._ended_run_id = mlflow_runs.last_ended_run_id()
         return found or Measurement(run, task.options.idle)
 
     def _change_run(self) -> None:
@@ -152,7 +185,7 @@ class Session:
         self._conclude([run for run in self._used if run not in going_on], failed=False)
 
     def _decided(self) -> list[Measurement]:
-        return [measurement for measurement in self._pairing.measurements if measurement.run]
+        return [measurement for measurement in self._pairing.measurements if measurement is not self._undecided]
 
     def _decide(self, run: Run | None = None) -> None:
         """Give a run to the call that began under none: by default the one that it opened, else one of ours."""
@@ -160,18 +193,22 @@ class Session:
             return
         if (run := run or self.runs.active()) is None:
             ended = mlflow_runs.last_ended_run_id()
-            run = self.runs.with_id(ended) if ended and ended != self._ended_run_id else self.runs.start_default()
-        measurement.run, self._undecided, self._probes = run, None, {}
+            run = self.runs.with_id(ended) if ended and ended != self._ended_run_id else None
+        run = self.runs.wandb.joined(run, measurement.options) or self.runs.start_default()
+        standby, measurement.run, self._undecided, self._probes = measurement.run, run, None, {}
+        assert isinstance(standby, Standby)
         self._use(run)
+        standby.hand_to(run)
+        measurement.team.rename(run)
 
     def _use(self, run: Run) -> None:
         self._used.pop(run, None)
         self._used[run] = None
         run.start()
 
-    def _close(self, measurements: Sequence[Measurement], failed: bool = False) -> list[Segment]:
+    def _close(self, measurements: Sequence[Measurement], failed: bool = False, patient: bool = False) -> list[Segment]:
         self._probes = {}
-        return self._pairing.close(measurements, failed) if measurements else []
+        return self._pairing.close(measurements, failed, patient) if measurements else []
 
     def _conclude(self, runs: Sequence[Run], failed: bool) -> None:
         for run in runs:
@@ -179,10 +216,34 @@ class Session:
                 run.conclude(failed)
 
     def _wait_for_trackers(self, runs: Sequence[Run]) -> None:
-        deadline_s = time.perf_counter() + TRACKER_DEADLINE_S
+        deadline_s = time.perf_counter() + PATIENCE_S
         with contextlib.suppress(KeyboardInterrupt):
             for run in runs:
                 run.wait_for_tracker(deadline_s)
+
+    def _is_at_rest(self) -> bool:
+        """Whether this thread, which a signal may have stopped anywhere, is outside the session."""
+        return not is_held(self._lock) and not any(each.is_held for each in self._pairing.measurements)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[bool]:
+        """For signals. False if the lock cannot safely be had."""
+        locked = self._is_at_rest() and self._lock.acquire(timeout=LOCK_S)
+        try:
+            yield locked
+        finally:
+            if locked:
+                self._lock.release()
+
+    def _cut_short(self) -> None:
+        """Ends every run from a thread that may not call CUDA, as the job's own is stuck."""
+        with self._locked() as locked:
+            if locked:
+                self._decide()
+                for measurement in self._pairing.measurements:
+                    measurement.cut_short()
+                self._conclude(list(self._used), failed=True)
+            self._wait_for_trackers(list(self._used))
 
     def _collect_often(self) -> None:
         while not self._stopped.wait(COLLECT_EVERY_S):
@@ -193,11 +254,14 @@ class Session:
                 absorb(error, "analysing the readings")
 
     def _collect(self) -> None:
+        if self._ending:
+            return
         if undecided := self._undecided:
-            overdue = undecided.busy_until_s > undecided.created_s + UNDECIDED_S
+            waited_until_s = time.perf_counter() if undecided.team.size > 1 else undecided.busy_until_s
+            overdue = waited_until_s > undecided.created_s + UNDECIDED_S
             if run := self.runs.active() or (self.runs.start_default() if overdue else None):
                 self._decide(run)
-        for measurement in self._decided():
+        for measurement in self._pairing.measurements:
             measurement.collect()
 
 
@@ -221,7 +285,9 @@ def _flush_at_exit() -> None:
     if _current is not None:
         crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")  # a prompt outlives its errors
         try:
-            _current.flush(failed=crashed)
+            _current.termination.wait_if_signalled()
+            _current.wind_up(failed=crashed)
+            _current.termination.wait_if_signalled()
         except Exception as error:
             absorb(error, "logging at exit")
 
@@ -234,6 +300,8 @@ def _stop() -> None:
 
 def _forget() -> None:
     global _current, _creating
+    if _current is not None:
+        _current.termination.stand_down()
     _current, _creating = None, threading.Lock()
 
 

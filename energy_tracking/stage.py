@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import time
+import uuid
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +15,8 @@ from energy_tracking.measuring.calls import Call
 from energy_tracking.measuring.task import Task
 from energy_tracking.options import count_samples
 from energy_tracking.record.merge import Record
-from energy_tracking.record.segment import Checks
+from energy_tracking.record.resumes import Saved
+from energy_tracking.record.segment import Attempt, Checks
 
 
 class Stage:
@@ -21,21 +24,33 @@ class Stage:
         assert main.run is not None
         self.main, self.run = main, main.run
         self.broken = False
+        self.training_id: str | None = None
         self._session = session.current()
-        self._started = False
+        self.started = False
+        self._resumed: Saved | None = None
         self._loop: str | None = None
         self._outer_loop: str | None = None
         self._call: Call | None = None
         self._with_breakdown = with_breakdown
         self._breakdown: Breakdown | None = None
 
+    @property
+    def in_loop(self) -> str | None:
+        return self._loop
+
+    def resume(self, saved: Saved) -> None:
+        """The training goes on from a checkpoint that held this."""
+        self._resumed = saved
+
+    def saved(self, label: str) -> Saved:
+        """For a checkpoint, which every rank saves under the same label."""
+        self._session.take_stock(self.run, label)
+        return self.run.saved(self.training_id)
+
     def start_loop(self, name: str) -> None:
         self.end_loop()
-        if not self._started:
-            # Not in setup: the checkpoint is not loaded yet, and the model's move to the GPU would spoil the idle.
-            self._started = True
-            self._session.enter_stage(self.run)
-            self._session.prepare(self.main)
+        if not self.started:
+            self._start()
         self._loop, self._call = name, self._session.begin(self._task(name))
         if self._with_breakdown and name == "train":
             self._start_breakdown()
@@ -44,10 +59,13 @@ class Stage:
         if self._breakdown:
             self._breakdown.enter(phase)
 
-    def end_batch(self, batch: Any, step: float = math.nan, epoch: float = math.nan) -> None:
+    def end_batch(self, batch: Any, step: float = math.nan, epoch: float = math.nan, size: float | None = None) -> None:
+        """`size` is for a Trainer that shows no batch to its callbacks."""
         if self._call:
-            options = self.main.options
-            samples = batch_size(batch) if options.samples is None else count_samples(options, (batch,), {})
+            if (options := self.main.options).samples is not None:
+                samples = count_samples(options, (batch,), {})
+            else:
+                samples = batch_size(batch) if size is None else size
             self._call.lap((1, samples, step, epoch))
         if self._breakdown:
             self._breakdown.end_batch()
@@ -59,6 +77,12 @@ class Stage:
         if self._breakdown:
             self._breakdown.cancel()
         self._loop = self._call = self._breakdown = None
+
+    def end_whole_loop(self) -> None:
+        """It is one invocation, as its batches were not seen."""
+        if self._call:
+            self._call.lap((1, math.nan, math.nan, math.nan))
+        self.end_loop()
 
     def start_inner_loop(self, name: str) -> None:
         self._outer_loop = self._loop
@@ -73,18 +97,36 @@ class Stage:
         self.main.checks = replace(self.main.checks, predictions=digest)
 
     def finish(self, failed: bool) -> Record | None:
-        """None if no loop ran, as under the Tuner."""
-        if not self._started:
+        """None if no loop ran."""
+        if not self.started:
             return None
         self.end_loop()
-        self._session.enter_stage(None)
-        self._session.finish(self.run, failed)
+        try:
+            self._session.finish(self.run, failed)
+        finally:
+            self._session.enter_stage(None)
+            self.main.attempt = None  # a function around the Trainer keeps the task for its later pairs
         return self.run.record
+
+    def _start(self) -> None:
+        # Not in setup: the checkpoint is not loaded yet, and the model's move to the GPU would spoil the idle.
+        self.started = True
+        if self.main.name == "train":
+            self.training_id = uuid.uuid4().hex
+            self.main.attempt = Attempt(self.training_id, time.time())
+        if self._resumed and self.training_id:
+            self.main.attempt = self._resumed.next_attempt(self.training_id)
+            self.training_id = self.main.attempt.training_id
+            self.run.carry_on(self._resumed.segments, self.main.attempt)
+        self._session.enter_stage(self.run)
+        self._session.prepare(self.main)
 
     def _task(self, name: str) -> Task:
         if name == self.main.name:
             return self.main
-        return replace(self.main, name=name, options=replace(self.main.options, state=None), checks=Checks())
+        return replace(
+            self.main, name=name, options=replace(self.main.options, state=None), checks=Checks(), attempt=None
+        )
 
     def _start_breakdown(self) -> None:
         tasks = {phase: self._task(f"train.{phase}") for phase in PHASES}

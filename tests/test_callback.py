@@ -190,7 +190,7 @@ def test_early_stopping_and_a_skipped_batch_end_normally():
 
 
 def test_a_resume_in_mid_epoch_tracks_the_rest_and_hashes_the_loaded_weights():
-    first, model = make_trainer(EnergyCallback(**LOCAL), max_steps=3), make_model()
+    first, model = make_trainer(max_steps=3), make_model()  # so the checkpoint holds no energy
     first.fit(model, batches(8))
     first.save_checkpoint("middle.ckpt")
     callback = EnergyCallback(**LOCAL)
@@ -199,10 +199,13 @@ def test_a_resume_in_mid_epoch_tracks_the_rest_and_hashes_the_loaded_weights():
     assert callback.record["tasks"]["train"]["state_before"] == hash_state(model)
 
 
-def test_the_tuner_starts_no_run(store):
-    callback = EnergyCallback(devices="simulated")
-    Tuner(make_trainer(callback)).lr_find(make_model(), batches(20), num_training=5, update_attr=False)
-    assert (callback.record, store.runs()) == (None, [])
+def test_the_tuners_steps_are_a_task_of_their_own_in_the_run_that_follows(store):
+    callback, model = EnergyCallback(**NO_WAIT), make_model(lambda *_: time.sleep(0.05))
+    Tuner(trainer := make_trainer(callback)).lr_find(model, batches(20), num_training=10, update_attr=False)
+    trainer.fit(model, batches(20))
+    assert (counts(callback), callback.record["resumes"]) == ({"tuning": 1, "train": 20}, 0)
+    assert callback.record["tasks"]["tuning"]["wall_ms_per_task"] > 500
+    assert store.only_run().data.metrics["energy/total_j"] > 1.5 * 200
 
 
 def test_after_an_exception_nothing_waits_and_the_figures_are_flagged(board, cuda, store, capsys):

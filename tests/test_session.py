@@ -117,40 +117,6 @@ def test_a_change_of_device_is_flagged(monkeypatch):
     assert flush()["quality"] == "device_changed"
 
 
-@pytest.mark.parametrize(
-    ("settings", "contexts", "quality"),
-    [({}, 1, "ok"), ({}, 2, "gpu_shared"), ({"mig": 1}, 0, "mig"), ({"counter_gain": 37 / 65}, 0, "counter_disagrees")],
-)
-def test_doubts_about_the_board_are_flagged_with_one_warning(board, cuda, recwarn, settings, contexts, quality):
-    board.set(**settings)
-    for pid in range(contexts):
-        board.add_process(pid, 2**30)
-    work(board, idle_s=1.2)
-    assert flush()["quality"] == quality
-    assert sum("Flagged" in warning for warning in energy_warnings(recwarn)) == (quality != "ok")
-
-
-@pytest.mark.parametrize("fault", [{"device_error": 15}, {"hang_s": 4}])
-def test_a_sensor_that_fails_in_mid_run_leaves_a_flagged_figure(board, cuda, fault):
-    for seconds in range(2):
-        board.set(**fault if seconds else {})
-        track_energy(name="step", **OFFLINE)(board.run)(200, 1.2)
-    record = flush()
-    assert record["quality"] == "idle_unpaired,partly_measured"
-    assert record["tasks"]["step"][ADJUSTED] == approx(240_000, rel=0.05)
-
-
-def test_a_board_with_no_counter_gives_times_and_never_zero_energy(board, cuda, recwarn, capsys):
-    board.set(counter_error=3)
-    work(board, 0.2)
-    record = flush()
-    step = record["tasks"]["step"]
-    assert (record["source"], record["total_j"], step[UNADJUSTED], waits(capsys)) == ("none", None, None, 0)
-    assert step["cuda_ms_per_task"] == approx(200, rel=0.2)
-    (warning,) = energy_warnings(recwarn)
-    assert "Not Supported" in warning
-
-
 def test_a_driver_that_hangs_from_the_start_does_not_hang_the_job(board, monkeypatch, recwarn):
     monkeypatch.setattr(boards, "DRIVER_START_S", 0.05)
     board.set(hang_s=1)

@@ -12,6 +12,7 @@ from energy_tracking.analysis.flags import flag
 from energy_tracking.measuring.idling import Idler, Idles, sleep_until
 from energy_tracking.measuring.measurement import Measurement
 from energy_tracking.measuring.meter import Meter
+from energy_tracking.options import IdlePlan
 from energy_tracking.record.segment import Segment
 
 
@@ -22,36 +23,56 @@ class Pairing:
         self._busy_until_s = -math.inf  # of those that have closed
 
     def open(self, measurement: Measurement, meters: Sequence[Meter], fresh_idle: bool) -> None:
-        plan, sensors = measurement.plan, [meter.sensor for meter in meters if meter.sensor]
-        idles: Idles | None = None
+        plan, team = measurement.plan, measurement.team
+        if not measurement.meters:
+            team.follow(measurement.run)
         with self._paused():
             for meter in meters:
                 meter.timeline.adopt_clock()  # before the idle, as a CUDA context adds to idle power
-            if sensors and plan.measures and not fresh_idle:
-                idles = self._idler.latest(sensors, plan) or self._idler.already_seen(sensors, plan, self._busy_until())
-            if sensors and idles is None:
-                for meter in meters:
-                    meter.timeline.clock.synchronize()
-                if plan.measures:
-                    idles = self._idler.wait(sensors, plan, time.perf_counter(), "before the work")
-                else:
-                    time.sleep(EDGE_S)  # the ticks just before the first span
-            measurement.open(meters, idles or {})
+            team.arrive_to_open()
+            idles = self._opening_idles(meters, plan, fresh_idle)
+            team.leave_to_work(_length_s(plan))
+            measurement.open(meters, idles)
             if measurement not in self.measurements:
                 self.measurements.append(measurement)
+            measurement.report()
 
-    def close(self, measurements: Sequence[Measurement], failed: bool = False) -> list[Segment]:
+    def close(self, measurements: Sequence[Measurement], failed: bool = False, patient: bool = False) -> list[Segment]:
         """Ctrl-C is raised again once the figures are logged, on their opening idle."""
         idles: dict[Measurement, Idles] = {}
+        hurried = True
         with self._paused():
             try:
-                self._finish(measurements, failed, idles)
+                self._finish(measurements, failed, patient, idles)
+                for measurement in measurements:
+                    measurement.team.gather(failed, _length_s(measurement.plan))
+                hurried = failed
             finally:
                 segments = [segment for each in measurements for segment in each.close(idles.get(each, {}))]
                 self.measurements = [each for each in self.measurements if each.meters]
+                for measurement in measurements:
+                    measurement.team.leave_closed(hurried, _length_s(measurement.plan))
+                    if measurement.meters:
+                        measurement.team.work()
         return segments
 
-    def _finish(self, measurements: Sequence[Measurement], failed: bool, idles: dict[Measurement, Idles]) -> None:
+    def _opening_idles(self, meters: Sequence[Meter], plan: IdlePlan, fresh: bool) -> Idles:
+        if not (sensors := [meter.sensor for meter in meters if meter.sensor]):
+            return {}
+        if plan.measures and not fresh:
+            found = self._idler.latest(sensors, plan) or self._idler.already_seen(sensors, plan, self._busy_until())
+            if found:
+                return found
+        for meter in meters:
+            meter.timeline.clock.synchronize()
+        if plan.measures:
+            return self._idler.wait(sensors, plan, time.perf_counter(), "before the work")
+        time.sleep(EDGE_S)  # the ticks just before the first span
+        return {}
+
+    def _finish(
+        self, measurements: Sequence[Measurement], failed: bool, patient: bool, idles: dict[Measurement, Idles]
+    ) -> None:
         for measurement in measurements:
             measurement.finish_work(failed)
             measurement.flags |= flag("interrupted") if failed else {}
@@ -63,6 +84,9 @@ class Pairing:
             return
         if any([measurement.hash_states() for measurement in measurements]):  # noqa: C419 (every one must hash)
             quiet_from_s = time.perf_counter()
+        for team in (measurement.team for measurement in measurements if measurement.team.size > 1):
+            team.arrive_to_close(patient)
+            quiet_from_s = time.perf_counter()  # another rank may have been at work on this board
         for plan in {measurement.plan for measurement in measurements if measurement.plan.measures}:
             alike = [measurement for measurement in measurements if measurement.plan == plan]
             if sensors := list(dict.fromkeys(sensor for measurement in alike for sensor in measurement.sensors)):
@@ -82,3 +106,7 @@ class Pairing:
         finally:
             for measurement in self.measurements:
                 measurement.resume()
+
+
+def _length_s(plan: IdlePlan) -> float:
+    return plan.settle_s + plan.idle_s

@@ -1,101 +1,146 @@
-"""One run: its segments, the record merged from them, and what its tracker has been told."""
+"""One run: its segments, the record merged from them, and what its trackers are told."""
 
 from __future__ import annotations
 
-import functools
-import json
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from energy_tracking import console
-from energy_tracking.analysis.series import Point, Series, across_devices
-from energy_tracking.devices.base import Device
+from energy_tracking.analysis.series import Point
 from energy_tracking.errors import RepeatError, no_figure, warn_once
-from energy_tracking.measuring.meter import Harvest
-from energy_tracking.measuring.telemetry import TelemetryChart
+from energy_tracking.measuring.charts import Charts, Drawn
+from energy_tracking.measuring.telemetry import Reading
+from energy_tracking.record.folder import TRACE
+from energy_tracking.record.host import HOST_KINDS
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import shown_name
-from energy_tracking.record.segment import Segment
-from energy_tracking.trackers.base import Batch, Metric, Tracker
-from energy_tracking.trackers.keys import Keys
+from energy_tracking.record.resumes import Saved
+from energy_tracking.record.segment import Attempt, Segment, latest, updated
+from energy_tracking.trackers.base import RUNNING, Batch, Metric, Mirror
+from energy_tracking.trackers.figures import Figures, record_file, segment_files
+from energy_tracking.trackers.keys import FOLDER, Keys, reading_key
+from energy_tracking.trackers.outbox import Outbox
 from energy_tracking.trackers.writer import Writer
+
+MAX_CHARTED_BOARDS = 16
 
 
 class Run:
-    def __init__(self, writer: Writer, tracker: Tracker | None, quiet: bool = False) -> None:
-        self.tracker = tracker
-        self.segments: list[Segment] = []
+    def __init__(self, writer: Writer, outbox: Outbox | None, quiet: bool = False) -> None:
+        self.outbox = outbox  # to MLflow
+        self.mirrors: list[Mirror] = []  # replaced, never changed: other threads go through it
+        self.charts = Charts()
         self.concluded = True  # false from its start until its figures are shown
         self._writer, self._quiet = writer, quiet
+        self._closed: list[Segment] = []
+        self._unfinished: list[Segment] = []
         self._unsent = False
-        self._keys = Keys()
-        self._series: dict[str, Series] = {}
-        self._telemetry: dict[Device, TelemetryChart] = {}
+        self._keys = outbox.keys if outbox else Keys()
+        self._mirrored = Figures(self._keys)
+        self._gpus: dict[str, int] = {}  # each board's number in the charts
         self._names: set[str] = set()
         self._strict: set[str] = set()
-        self._logged: dict[str, float | str] = {}
-        self._timestamp_ms = 0
+
+    @property
+    def segments(self) -> list[Segment]:
+        """The closed ones, with those that other processes have logged to the run."""
+        return latest([*self._closed, *(self.outbox.stored.values() if self.outbox else ())])
+
+    @property
+    def _segments_so_far(self) -> list[Segment]:
+        return latest([*self.segments, *self._unfinished])
 
     @property
     def record(self) -> Record:
         return merge(self.segments)
 
+    def saved(self, training_id: str | None) -> Saved:
+        return Saved(training_id, self.outbox.tracker.run_id if self.outbox else None, self._segments_so_far)
+
+    def add_mirror(self, mirror: Mirror) -> None:
+        self.mirrors = [*self.mirrors, mirror]
+        mirror.submit(self._mirrored.so_far())  # of which only changes are sent from here on
+
+    def remove_mirror(self, mirror: Mirror) -> None:
+        self.mirrors = [each for each in self.mirrors if each is not mirror]
+
     def start(self) -> None:
         """Has the writer open the store, so that it does so during the opening idle and not during the work."""
         self.concluded = False
-        self._submit(Batch(status="RUNNING"))
+        self._submit(Batch(status=RUNNING))
 
-    def log_harvests(
-        self, harvests: Mapping[Device | None, Harvest], names: Sequence[str], every_n_steps: Sequence[int]
-    ) -> None:
+    def mlflow_run(self, timeout_s: float) -> tuple[str, str] | None:
+        """The tracking URI and the id of a run that was started. None if it has none, or its store does not answer."""
+        if self.outbox is None:
+            return None
+        tracker = self.outbox.tracker
+        if tracker.run_id is None:
+            self._writer.wait(self.outbox, time.perf_counter() + timeout_s)
+        return (tracker.uri, tracker.run_id) if tracker.run_id else None
+
+    def carry_on(self, segments: Sequence[Segment], attempt: Attempt | None = None) -> None:
+        """From what another process measured. With an attempt, that was the run as a checkpoint held it."""
+        self._closed = latest([*segments, *self._closed])
+        if attempt:
+            self.charts.invocations_before = {
+                task: figures["invocations"] for task, figures in merge(segments)["tasks"].items()
+            }
+            self._to_mirrors(Batch(artifacts=segment_files(segments)))
+            self._to_mlflow(Batch(segments=list(segments), resumed=attempt))
+
+    def name_tasks(self, names: Iterable[str]) -> None:
         self._names.update(names)
-        batch = Batch()
-        for device, harvest in harvests.items():
-            if device:
-                chart = self._telemetry.setdefault(device, TelemetryChart(len(self._telemetry)))
-                batch.metrics += chart.add(harvest.stamps, harvest.telemetry)
-                if trace := harvest.trace:
-                    batch.artifacts[f"energy/trace/{trace.file_name}"] = functools.partial(trace.to_bytes, names)
-        for charges in across_devices([harvest.charges for harvest in harvests.values()]):
-            series = self._series.setdefault(names[charges.task], Series(every_n_steps[charges.task]))
-            batch.metrics += self._points(names[charges.task], series.add(charges))
-        if batch.metrics or batch.artifacts:
-            self._submit(batch)
+
+    def log_drawn(self, drawn: Drawn) -> None:
+        timestamp_ms = round(1000 * time.time())
+        metrics = [metric for reading in drawn.readings if (metric := self._reading(reading))]
+        for task, (series, step, value) in drawn.points:
+            metrics.append(Metric(self._keys.figure(shown_name(task, self._names), series), value, step, timestamp_ms))
+        if metrics or drawn.traces:
+            self._submit(
+                Batch(metrics, artifacts={f"{FOLDER}/{TRACE}/{name}": drawn.traces[name] for name in drawn.traces})
+            )
 
     def log_points(self, task: str, points: Iterable[Point]) -> None:
-        self._submit(Batch(self._points(task, points)))
+        self.log_drawn(Drawn([(task, point) for point in points]))
 
-    def log_progress(self, unfinished: Sequence[Segment]) -> None:
-        """Whole-run figures so far, on the opening idle alone."""
-        self._submit(self._changes(merge([*self.segments, *unfinished])))
+    def log_tags(self, tags: Mapping[str, str]) -> None:
+        self._submit(Batch(tags=dict(tags)))
 
-    def log_segments(self, segments: Sequence[Segment], strict_tasks: Iterable[str]) -> None:
-        self.segments += segments
+    def log_progress(self, unfinished: Sequence[Segment], refresh: bool = False) -> None:
+        """The sums so far go to the journal. With `refresh`, the trackers get figures from them too."""
+        self._unfinished = updated(self._unfinished, unfinished)
+        self._to_mlflow(Batch(fallback=self._unfinished, unfinished=self._unfinished if refresh else None))
+        if refresh and self.mirrors:
+            self._to_mirrors(self._mirrored.changes(merge(self._segments_so_far), final=False))
+
+    def log_segments(self, segments: Sequence[Segment], strict_tasks: Iterable[str] = ()) -> None:
+        self._closed, self._unfinished = latest([*self._closed, *segments]), []
         self._strict.update(strict_tasks)
         self.concluded = False
-        batch = self._changes(record := self.record)
-        for task, series in self._series.items():
-            batch.metrics += self._points(task, series.end_epoch())
-        documents = {f"energy/segments/{segment.id}.json": segment.to_json() for segment in segments}
-        for path, document in (documents | {"energy/record.json": record}).items():
-            batch.artifacts[path] = functools.partial(_json_bytes, document)
-        self._submit(batch)
+        self._to_mlflow(Batch(segments=list(segments), unfinished=[], fallback=[]))
+        if self.mirrors:
+            batch = self._mirrored.changes(record := self.record, final=True)
+            batch.artifacts = segment_files(segments) | record_file(record)
+            self._to_mirrors(batch)
 
     def conclude(self, failed: bool, table: object = None) -> None:
         """Show the figures and the doubts, and end the run if the package started it."""
         record, self.concluded = self.record, True
-        self._submit(Batch(status="FAILED" if failed else "FINISHED"))
+        self._submit(Batch(status="FAILED" if failed else "FINISHED", status_ms=round(1000 * time.time())))
         if not self._quiet:
             prefix = "On the simulated GPU: " if record["source"] == "simulated" else ""
             for name, message in record["flags"].items():
                 if name != "no_sensor":  # which was said at the start
                     warn_once(f"{prefix}{message} Flagged {name}.", key=(self, name))
-            console.say(str(table or record))
+            console.show(table or record)
 
     def wait_for_tracker(self, deadline_s: float) -> None:
         unsent, self._unsent = self._unsent, False
-        if unsent and self.tracker and self._writer.drain(self.tracker, deadline_s - time.perf_counter()):
-            console.say(f"Logged to {self.tracker}")
+        if unsent and self.outbox and self._writer.drain(self.outbox, deadline_s):
+            console.say(f"Logged to {self.outbox.tracker}")
+        for mirror in self.mirrors:
+            mirror.wait(max(deadline_s, time.perf_counter() + 0.1))
 
     def enforce_strict(self) -> None:
         """Raise for the tasks that asked for it and have closed since the last time."""
@@ -110,25 +155,47 @@ class Run:
             if figures["state_unchanged"] is False:
                 raise RepeatError(f"The state changed during {name!r}, which must leave it as it is.", record)
 
-    def _changes(self, record: Record) -> Batch:
-        metrics, tags = self._keys.metrics(record), self._keys.tags(record)
-        logged, self._logged = self._logged, {**metrics, **tags}
-        # Of two values at one step, MLflow shows the later, and of two at one moment, the larger.
-        self._timestamp_ms = timestamp_ms = max(self._timestamp_ms + 1, round(1000 * time.time()))
-        return Batch(
-            [Metric(key, value, 0, timestamp_ms) for key, value in metrics.items() if logged.get(key) != value],
-            {key: value for key, value in tags.items() if logged.get(key) != value},
-        )
-
-    def _points(self, task: str, points: Iterable[Point]) -> list[Metric]:
-        name, timestamp_ms = shown_name(task, self._names), round(1000 * time.time())
-        return [Metric(self._keys.figure(name, series), value, step, timestamp_ms) for series, step, value in points]
+    def _reading(self, reading: Reading) -> Metric | None:
+        board, name, value, step, timestamp_ms = reading
+        if board in HOST_KINDS:
+            return Metric(f"system/energy_{board}/{name}", value, step, timestamp_ms)
+        gpu = self._gpus.setdefault(board, len(self._gpus))
+        return Metric(reading_key(gpu, name), value, step, timestamp_ms) if gpu < MAX_CHARTED_BOARDS else None
 
     def _submit(self, batch: Batch) -> None:
-        if self.tracker:
+        self._to_mirrors(batch)
+        self._to_mlflow(batch)
+
+    def _to_mirrors(self, batch: Batch) -> None:
+        for mirror in self.mirrors:
+            mirror.submit(batch)
+
+    def _to_mlflow(self, batch: Batch) -> None:
+        if self.outbox:
             self._unsent = True
-            self._writer.submit(self.tracker, batch)
+            self._writer.submit(self.outbox, batch)
 
 
-def _json_bytes(document: object) -> bytes:
-    return json.dumps(document, indent=1, allow_nan=False).encode()
+class Standby(Run):
+    """Holds the figures of a function that may yet open a run of its own. Only if it is killed do they get one here."""
+
+    def __init__(self, writer: Writer, outbox: Outbox | None) -> None:
+        super().__init__(writer, outbox)
+        self._held = Drawn()
+
+    def log_drawn(self, drawn: Drawn) -> None:
+        self._held.absorb(drawn)
+
+    def log_progress(self, unfinished: Sequence[Segment], refresh: bool = False) -> None:
+        if self._unfinished:
+            super().log_progress(unfinished)
+        else:  # as it opens: most calls are over before the next
+            self._unfinished = list(unfinished)
+
+    def hand_to(self, run: Run) -> None:
+        run.charts = self.charts if run.charts.is_blank else run.charts
+        run.name_tasks(self._names)
+        run.log_drawn(self._held)
+        if self._unfinished:
+            run.log_progress(self._unfinished)
+            self._to_mlflow(Batch(fallback=[]))

@@ -14,6 +14,8 @@ _FLUENT = "mlflow.tracking.fluent"
 
 def load() -> Any:
     """Import MLflow. It takes seconds and cannot be done at exit, so this comes before the first idle."""
+    if "mlflow" not in sys.modules:  # we are the ones to bring it in, so it must not report its use
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     importlib.import_module("energy_tracking.trackers.mlflow")
     return sys.modules["mlflow"]
 

@@ -1,7 +1,11 @@
 import threading
+import time
 
-from energy_tracking.trackers import writer
-from energy_tracking.trackers.base import Batch, Metric, TrackerError
+import pytest
+
+from energy_tracking.trackers import journal, writer
+from energy_tracking.trackers.base import Address, Batch, Metric, TrackerError
+from energy_tracking.trackers.outbox import Outbox
 from support import energy_warnings
 
 
@@ -12,6 +16,9 @@ class Tracker:
         self.batches, self.failures = [], list(failures)
         self.called, self.let_go = threading.Event(), threading.Event()
 
+    def address(self):
+        return Address("sqlite:///nowhere.db", "1")
+
     def send(self, batch):
         self.called.set()
         self.let_go.wait()
@@ -20,31 +27,48 @@ class Tracker:
         self.batches.append([metric.step for metric in batch.metrics])
 
 
+@pytest.fixture
+def sender():
+    yield (sender := writer.Writer())
+    sender.stop()
+
+
 def point(step):
     return Batch([Metric("key", 1.0, step, 0)])
 
 
-def test_a_hung_tracker_blocks_nobody_and_later_gets_the_newest_points_in_one_batch(monkeypatch, recwarn):
-    monkeypatch.setattr(writer, "MAX_METRICS", 3)
-    sender, tracker = writer.Writer(), Tracker()
-    sender.submit(tracker, point(0))
+def within(seconds):
+    return time.perf_counter() + seconds
+
+
+def test_a_hung_tracker_blocks_neither_the_job_nor_its_journal(sender, capsys):
+    outbox = Outbox(tracker := Tracker())
+    sender.submit(outbox, point(0))
     tracker.called.wait()
     for step in range(1, 6):
-        sender.submit(tracker, point(step))
-    assert not sender.drain(tracker, 0.01)
+        sender.submit(outbox, point(step))
+    assert not sender.drain(outbox, within(0.01))
+    assert f"They are in {outbox.journal.folder}. Run `energy-tracking sync`" in capsys.readouterr().err
+    assert len(journal.Journal.found(outbox.journal.folder).points()[0].metrics) == 6
     tracker.let_go.set()
-    assert sender.drain(tracker, 30)
-    assert tracker.batches == [[0], [3, 4, 5]]
-    assert len(energy_warnings(recwarn)) == 2  # points were dropped, and the wait ran out
+    assert sender.drain(outbox, within(30))
+    assert (tracker.batches, journal.folders()) == ([[0], [1, 2, 3, 4, 5]], [])
 
 
-def test_an_outage_is_retried_and_a_refusal_is_not(monkeypatch, recwarn):
+def test_a_tracker_that_has_used_up_its_time_is_not_waited_for_again(sender, monkeypatch):
+    monkeypatch.setattr(writer, "PATIENCE_S", 0.05), monkeypatch.setattr(writer, "LAST_CHANCE_S", 0.05)
+    sender.submit(outbox := Outbox(Tracker()), point(0))
+    assert not sender.drain(outbox, within(3600))
+    outbox.tracker.let_go.set()
+
+
+def test_an_outage_is_waited_out_and_a_refusal_is_not_but_is_kept(sender, monkeypatch, recwarn):
     monkeypatch.setattr(writer, "RETRY_S", 0.01)
-    flaky = Tracker(TrackerError("down", passing=True), TrackerError("down", passing=True))
-    refusing, sender = Tracker(TrackerError("no such run", passing=False)), writer.Writer()
-    for tracker in (flaky, refusing):
-        tracker.let_go.set()
-        sender.submit(tracker, point(0))
-    assert (sender.drain(flaky, 30), sender.drain(refusing, 30)) == (True, False)
-    assert (flaky.batches, refusing.batches) == ([[0]], [])
-    assert sorted(energy_warnings(recwarn)) == ["down", "no such run"]
+    flaky = Outbox(Tracker(*[TrackerError("Down.", passing=True)] * 2))
+    refusing = Outbox(Tracker(*[TrackerError("No such run.", passing=False)] * 9))
+    for outbox in (flaky, refusing):
+        outbox.tracker.let_go.set()
+        sender.submit(outbox, point(0))
+    assert (sender.drain(flaky, within(30)), sender.drain(refusing, within(3600))) == (True, False)
+    assert (flaky.tracker.batches, journal.folders()) == ([[0]], [refusing.journal.folder])
+    assert sorted(warning.split(".")[0] for warning in energy_warnings(recwarn)) == ["Down", "No such run"]
