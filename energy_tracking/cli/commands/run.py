@@ -1,0 +1,96 @@
+"""`energy-tracking run`."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import click
+
+from energy_tracking import console
+from energy_tracking.errors import InputError, MeasurementError
+from energy_tracking.options import IDLE_S, SETTLE_S, TRACKERS, Options, check_text
+
+
+@click.command("run", context_settings={"allow_interspersed_args": False})
+@click.option("--repeat", type=click.IntRange(min=1), default=1, help="Executions, each between two idles.")
+@click.option("--name", default="command", show_default=True, help="Of the task.")
+@click.option("--devices", help='As in Python, with commas between: "0,1", "all,cpu".  [default: all]')
+@click.option("--settle-s", type=float, default=SETTLE_S, show_default=True, help="Before each idle.")
+@click.option("--idle-s", type=float, default=IDLE_S, show_default=True, help="Of each idle. 0 skips it.")
+@click.option("--idle-w", type=float, help="A known idle power for each board, in place of measuring one.")
+@click.option("--samples", type=float, help="Samples or tokens in one execution.")
+@click.option("--scope", help="Your sentence on what the figure includes and leaves out.")
+@click.option("--grams-co2-per-kwh", type=float, help="Your grid's rate, for the run's carbon.")
+@click.option("--price-per-kwh", type=float, help="For the run's cost.")
+@click.option("--pue", type=float, help="Your site's power over its computers', for both of those.")
+@click.option("--strict", is_flag=True, help="Without a sensor, exit 2 and do not run the command.")
+@click.option("--trackers", help=f'With commas between, from {", ".join(TRACKERS)}; or "none".  [default: mlflow]')
+@click.option("--run-id", help="The MLflow run to log to, in place of a new one.")
+@click.option("--run-name", help="Of the run.")
+@click.option("--experiment", help="Of a new MLflow run. A command that sets one needs the same here.")
+@click.option("--join/--no-join", default=True, show_default=True, help="Whether the command's MLflow joins the run.")
+@click.option("--record", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="A file for the record.")
+@click.argument("arguments", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
+def command(
+    arguments: tuple[str, ...],
+    repeat: int,
+    name: str,
+    run_name: str | None,
+    experiment: str | None,
+    join: bool,
+    record: Path | None,
+    **given: Any,
+) -> None:
+    """Measure any program, and log a run.
+
+    The command's streams, signals and exit code pass through. Our own output goes to stderr.
+    """
+    from energy_tracking.command.child import CannotStart, Child, shell_code
+
+    options = _options(name, **given)
+    if record and not record.parent.is_dir():
+        raise InputError(f"--record: there is no folder {record.parent}. Create it first.")
+    # Not its arguments, which may hold credentials.
+    tags = {"energy.command": os.path.basename(arguments[0])} | ({"mlflow.runName": run_name} if run_name else {})
+    try:
+        child = Child(arguments)
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # read when MLflow is imported
+        if experiment:
+            os.environ.pop("MLFLOW_EXPERIMENT_ID", None)
+            os.environ["MLFLOW_EXPERIMENT_NAME"] = experiment
+        from energy_tracking.command.measuring import measure_command
+
+        outcome = measure_command(child, options, name, repeat, tags, join)
+    except MeasurementError as error:
+        raise InputError(str(error).replace("Pass strict=False", "Leave out --strict")) from error
+    except CannotStart as error:
+        console.say(f"energy-tracking: {error}")
+        sys.exit(error.exit_code)
+    if record and outcome.record:
+        _write(record, outcome.record)
+    if outcome.code == -signal.SIGINT:  # a shell breaks off its loop only for a child that dies of it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGINT)
+    sys.exit(shell_code(outcome.code))
+
+
+def _options(name: str, devices: str | None, trackers: str | None, **rest: Any) -> Options:
+    devices = devices or os.environ.get("ENERGY_TRACKING_DEVICES") or "all"
+    chosen = None if trackers is None else [] if trackers == "none" else trackers.split(",")
+    try:
+        check_text("name", name)
+        return Options.checked(devices=devices, trackers=chosen, state=None, **rest)
+    except (TypeError, ValueError) as error:
+        raise InputError(str(error)) from error
+
+
+def _write(path: Path, record: object) -> None:
+    try:
+        path.write_text(json.dumps(record, indent=1), encoding="utf-8")
+    except OSError as error:  # the exit code stays the command's
+        console.say(f"energy-tracking: the record could not be written to {path} ({error.strerror}).")
