@@ -86,4 +86,6 @@ def _first_working(chain: Mapping[str, Callable[[], Sequence[Gpu | None]]]) -> F
             found.tried[backend] = "it lists no GPU"
         except DeviceError as error:
             found.tried[backend] = str(error)
+        except Exception as error:  # one back end's fault must not hide what the others find
+            found.tried[backend] = f"it failed ({type(error).__name__}: {error})"
     return found

@@ -72,7 +72,8 @@ class Gpu(ABC):
             telemetry["power_throttled"] = float(any("power" in reason for reason in reasons))
             telemetry["thermal_throttled"] = float(any("thermal" in reason for reason in reasons))
         if (processes := self.processes()) is not None:
-            telemetry |= own_use(processes) | {"contexts": contexts(processes)}
+            telemetry |= own_use(processes, busy=bool(readings.get("utilization_pct")))
+            telemetry["contexts"] = contexts(processes)
         return telemetry
 
     def _known(self, power_w: float | None) -> float:

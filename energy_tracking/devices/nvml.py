@@ -167,6 +167,6 @@ def _power_window_s(handle: Any) -> float | None:
 
 
 def _optional(read: Callable[..., Any]) -> Any:
-    with contextlib.suppress(pynvml.NVMLError):
+    with contextlib.suppress(pynvml.NVMLError, UnicodeDecodeError):  # some drivers under WSL garble the name
         return read()
     return None

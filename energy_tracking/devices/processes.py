@@ -22,7 +22,7 @@ class Process:
     memory_controller_pct: float | None = None
 
 
-def own_use(processes: Sequence[Process]) -> dict[str, float]:
+def own_use(processes: Sequence[Process], busy: bool) -> dict[str, float]:
     """What this process and its descendants use. A reading that cannot be known is left out."""
     if own := [process for process in processes if _branch(process.pid)]:
         known = {
@@ -30,9 +30,8 @@ def own_use(processes: Sequence[Process]) -> dict[str, float]:
         }
         return {f"own_{name}": sum(values) for name, values in known.items() if values}
     # Inside a container the driver lists the host's ids, or 1 for every process, or nothing.
-    if any(name_of(process.pid) is None for process in processes):
-        return {}
-    return {} if not processes and _in_container() else {f"own_{name}": 0 for name in _OWN_READINGS}
+    hidden = any(name_of(process.pid) is None for process in processes) if processes else busy or _in_container()
+    return {} if hidden else {f"own_{name}": 0 for name in _OWN_READINGS}
 
 
 def contexts(processes: Sequence[Process]) -> int:

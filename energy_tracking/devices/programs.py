@@ -14,7 +14,7 @@ from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.gpu import Taken
 
 TIMEOUT_S = 10.0
-RESTARTS = 3  # in a row, with no output between them
+SETTLED_S = 5.0  # a child that lasts so long was not refused
 RESTART_PAUSE_S = 1.0
 
 _T = TypeVar("_T")
@@ -89,11 +89,12 @@ class Repeater:
 class Follower(Repeater):
     """Hands on each line of one long-lived child. One that ends, or falls silent, is started again."""
 
-    def __init__(self, command: Sequence[str], take: Callable[[str], None]) -> None:
+    def __init__(self, command: Sequence[str], take: Callable[[str], None], retries: int) -> None:
+        """`retries` is how many times in a row it may end at once."""
         super().__init__(self._follow, RESTART_PAUSE_S)
         # A program holds back its output to a pipe until there are kilobytes of it.
         self._command = ["stdbuf", "-oL", *command] if shutil.which("stdbuf") else list(command)
-        self._take = take
+        self._take, self._retries = take, retries
         self._child: subprocess.Popen[str] | None = None
         self._heard_s = 0.0
         self._failures = 0
@@ -109,7 +110,7 @@ class Follower(Repeater):
             child.kill()
 
     def _follow(self) -> None:
-        self._heard_s, lines = time.perf_counter(), 0
+        self._heard_s = started_s = time.perf_counter()
         try:
             child = subprocess.Popen(self._command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, **_settings())
         except OSError as error:
@@ -119,10 +120,10 @@ class Follower(Repeater):
             if self._stopped.is_set():
                 child.kill()
             for line in child.stdout or ():
-                self._heard_s, lines = time.perf_counter(), lines + 1
+                self._heard_s = time.perf_counter()
                 self._take(line)
-        self._failures = 0 if lines > 1 else self._failures + 1  # one line is a header, or an error
-        if self._failures > RESTARTS:
+        self._failures = 0 if time.perf_counter() - started_s > SETTLED_S else self._failures + 1
+        if self._failures > self._retries:
             self.stop()
 
 

@@ -5,22 +5,32 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from energy_tracking.errors import warn_once
 
 Readings: TypeAlias = dict[str, Any]  # under the inventory's names, with what is missing left out
-Units: TypeAlias = Mapping[str, float]  # each spelling's size in our unit; "" is that of a bare number
 
-COUNT: Units = {"": 1}
-PERCENT: Units = {"": 1, "%": 1}
-CELSIUS: Units = {"": 1, "c": 1, "°c": 1}
-WATTS: Units = {"": 1, "w": 1, "mw": 1e-3, "uw": 1e-6}
-JOULES: Units = {"": 1, "j": 1, "uj": 1e-6}
-MEGAHERTZ: Units = {"": 1, "mhz": 1, "ghz": 1000}
+
+@dataclass(frozen=True)
+class Units:
+    sizes: Mapping[str, float]  # of each spelling, in our unit; "" is that of a bare number
+    most: float = math.inf
+    whole: bool = False
+
+
 # The vendors' tools all mean powers of two, however they spell them.
-BYTES: Units = {"": 1, "b": 1, "kb": 2**10, "kib": 2**10, "mb": 2**20, "mib": 2**20, "gb": 2**30, "gib": 2**30}
-MEBIBYTES: Units = {**BYTES, "": 2**20}
+_BYTES = {"b": 1, "kb": 2**10, "kib": 2**10, "mb": 2**20, "mib": 2**20, "gb": 2**30, "gib": 2**30}
+
+COUNT = Units({"": 1})
+PERCENT = Units({"": 1, "%": 1}, most=100)
+FAN_PERCENT = Units(PERCENT.sizes)  # of its rated speed, which it may pass
+CELSIUS = Units({"": 1, "c": 1, "°c": 1})
+WATTS = Units({"": 1, "w": 1, "mw": 1e-3, "uw": 1e-6})
+MEGAHERTZ = Units({"": 1, "mhz": 1, "ghz": 1000})
+BYTES = Units({"": 1, **_BYTES}, whole=True)
+MEBIBYTES = Units({"": 2**20, **_BYTES}, whole=True)
 
 _QUANTITY = re.compile(r"\(?([0-9]{1,20}(?:\.[0-9]+)?) ?([a-z%°]*)\)?")
 _NOT_AVAILABLE = re.compile(
@@ -38,14 +48,15 @@ def number(value: object, units: Units = COUNT) -> float | None:
         amount, unit = value, ""
     else:
         return None
-    if unit not in units or not 0 <= amount < math.inf or (units is PERCENT and amount > 100):
+    if unit not in units.sizes or not 0 <= amount <= min(units.most, _ALL_ONES[-1]):
         return None
-    return round(amount * units[unit]) if units in (BYTES, MEBIBYTES) else amount * units[unit]
+    return round(amount * units.sizes[unit]) if units.whole else amount * units.sizes[unit]
 
 
 def field(value: object, units: Units = COUNT) -> float | None:
     """A number from one of AMD's fixed-width fields, in which all ones mean that it is not available."""
-    return None if number(value, dict.fromkeys(units, 1)) in _ALL_ONES else number(value, units)
+    as_written = Units(dict.fromkeys(units.sizes, 1))
+    return None if number(value, as_written) in _ALL_ONES else number(value, units)
 
 
 def whole(value: object) -> int | None:

@@ -43,9 +43,15 @@ def describe(boards: Boards) -> list[dict[str, Any]]:
         known: dict[str, Any] = {"index": index, "vendor": "NVIDIA", "method": "none", "note": _LOST}
         if board:
             known |= _identity(board) | {"cuda_ordinal": ordinals.get(board)}
-            known |= read[board].result() if read[board].done() else {}
+            known |= _outcome(read[board])
         listed.append({key: known.get(key) for key in (*IDENTITY, *READINGS, "processes")})
     return listed
+
+
+def _outcome(read: futures.Future[dict[str, Any]]) -> dict[str, Any]:
+    if not read.done():
+        return {}
+    return {"note": f"It could not be read ({error!r})."} if (error := read.exception()) else read.result()
 
 
 def _identity(board: Gpu) -> dict[str, Any]:

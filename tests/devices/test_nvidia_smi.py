@@ -279,5 +279,6 @@ def test_one_child_serves_all_boards_and_is_replaced_if_it_falls_silent(machine,
     assert one.telemetry() == {}
     monkeypatch.setattr(programs, "TIMEOUT_S", 1)
     eventually(lambda: len(followers()) > 1)
+    assert sum("pmon" in asked for _, _, asked in machine.calls()) == 1  # what is refused is not asked for again
     session._stop()
     eventually(lambda: not any(map(psutil.pid_exists, followers())))

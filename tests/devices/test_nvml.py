@@ -138,3 +138,10 @@ def test_our_own_use_is_unknown_where_the_ids_are_not_this_machines(board, pid):
 def test_an_empty_list_proves_nothing_inside_a_container(board, monkeypatch, contained, expected):
     monkeypatch.setattr(processes, "_in_container", lambda: contained)
     assert set(own_use().values()) == expected
+
+
+def test_nor_does_it_on_a_board_that_is_busy(board, monkeypatch):
+    monkeypatch.setattr(processes, "_in_container", lambda: False)
+    board.launch(100, 30)
+    time.sleep(0.1)
+    assert own_use() == {}

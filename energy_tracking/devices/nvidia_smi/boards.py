@@ -25,7 +25,7 @@ class _Tool:
 
     def __init__(self, fields: Sequence[str], indices: Iterable[int]) -> None:
         followed = [field for field in _fields(_FOLLOWED) if field in fields]
-        self.follower = programs.Follower([*_query(followed), "-lms", f"{1000 * LOOP_S:.0f}"], self._take)
+        self.follower = programs.Follower([*_query(followed), "-lms", f"{1000 * LOOP_S:.0f}"], self._take, retries=3)
         self.latest = {index: programs.Latest[Readings]("nvidia-smi", STALE_S) for index in indices}
         self.listing, self.monitor = Listing(), Monitor()
         self._table = tables.Table()

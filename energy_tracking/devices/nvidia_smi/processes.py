@@ -49,7 +49,7 @@ class Monitor:
     """A long-lived pmon."""
 
     def __init__(self) -> None:
-        self.follower = programs.Follower(PMON, self._take)
+        self.follower = programs.Follower(PMON, self._take, retries=0)  # some boards do not support it
         self._table = tables.Pmon()
         self._cycle: dict[tuple[str | None, ...], tables.Row] = {}
         self._heard_s = -STALE_S

@@ -11,6 +11,7 @@ from energy_tracking.devices import nvidia
 from energy_tracking.devices.processes import Process
 from energy_tracking.devices.values import (
     CELSIUS,
+    FAN_PERCENT,
     MEBIBYTES,
     MEGAHERTZ,
     PERCENT,
@@ -52,7 +53,7 @@ FIELDS: Mapping[str, tuple[Callable[[str], Any], Sequence[str]]] = {
     "memory_used_bytes": (_mebibytes, ["memory.used"]),
     "memory_free_bytes": (_mebibytes, ["memory.free"]),
     "memory_total_bytes": (_mebibytes, ["memory.total"]),
-    "fan_pct": (partial(number, units=dict(PERCENT)), ["fan.speed"]),  # which may pass 100
+    "fan_pct": (partial(number, units=FAN_PERCENT), ["fan.speed"]),
     "graphics_clock_mhz": (_megahertz, ["clocks.current.graphics"]),
     "sm_clock_mhz": (_megahertz, ["clocks.current.sm"]),
     "memory_clock_mhz": (_megahertz, ["clocks.current.memory"]),
