@@ -35,7 +35,7 @@ KEY_TAG = "energy.run_key"
 PASSING_ERRORS = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
 PASSING_LIBRARIES = ("requests", "sqlalchemy", "urllib3")
 CONNECT_S = 1.0
-_SECRET_OPTION = re.compile(r"[?&][^=&\s]*(?:pass|pwd|token|secret|key|odbc_connect)[^=&\s]*=[^&\s]*", re.IGNORECASE)
+_SECRET_OPTION = re.compile(r"(?<=[?&])\w*(?:pass|pwd|token|secret|key|odbc_connect)\w*=[^&\s]*&?", re.IGNORECASE)
 
 
 class MlflowTracker:
@@ -95,14 +95,15 @@ class MlflowTracker:
 
     def segments(self, known: Container[str], run_id: str | None = None) -> list[Segment]:
         with self._connected() as (client, own_run_id), tempfile.TemporaryDirectory() as download:
-            for folder in (f"{FOLDER}/{SEGMENTS}", f"{FOLDER}/{UNFINISHED}"):
-                files = client.list_artifacts(run_id or own_run_id, folder)
+            for name in (SEGMENTS, UNFINISHED):
+                files = client.list_artifacts(run_id or own_run_id, folder := f"{FOLDER}/{name}")
                 if any(Path(file.path).stem not in known and file.file_size != len("[]") for file in files):
-                    client.download_artifacts(run_id or own_run_id, folder, download)
-            for file in Path(download, FOLDER).glob("*/*"):
+                    fetched = client.download_artifacts(run_id or own_run_id, folder, download)
+                    Path(fetched).rename(Path(download, name))  # stores differ in where they put it
+            for file in Path(download).glob("*/*.json"):
                 if file.stem in known:
                     file.unlink()
-            return read_segments(Path(download, FOLDER))
+            return read_segments(Path(download))
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[tuple[MlflowClient, str]]:
@@ -137,7 +138,7 @@ class MlflowTracker:
 
 def public_uri(uri: str) -> str:
     """Without its user, its password and any option that may be a secret."""
-    return re.sub(r"^([^?&]*)&", r"\1?", _SECRET_OPTION.sub("", without_secrets(uri)))
+    return _SECRET_OPTION.sub("", without_secrets(uri)).rstrip("?&")
 
 
 def _absolute(uri: str) -> str:

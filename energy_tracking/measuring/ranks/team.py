@@ -76,7 +76,7 @@ class Rank(Team, ABC):
 
     def arrive_to_open(self) -> None:
         self._enter(OPENING)
-        self._meet("start", lambda: not self._others & {CLOSED, CLOSING})
+        self._meet("start", lambda: not self._others & {CLOSED, CLOSING}, MEETING_S)
 
     def leave_to_work(self, idle_s: float) -> None:
         self.work()
@@ -87,7 +87,7 @@ class Rank(Team, ABC):
 
     def arrive_to_close(self, patient: bool) -> None:
         self._enter(CLOSING)
-        self._meet("finish", lambda: not self._others & {OPENING, WORKING}, patient=patient)
+        self._meet("finish", lambda: not self._others & {OPENING, WORKING}, MEETING_S, patient)
 
     def leave_closed(self, failed: bool, idle_s: float) -> None:
         self._enter(CLOSED)
@@ -117,7 +117,7 @@ class Rank(Team, ABC):
     def _wait_out(self, phase: str, idle_s: float) -> None:
         self._meet("measure idle power", lambda: phase not in self._others, MEETING_S + idle_s)
 
-    def _meet(self, purpose: str, met: Callable[[], bool], limit_s: float = MEETING_S, patient: bool = False) -> None:
+    def _meet(self, purpose: str, met: Callable[[], bool], limit_s: float, patient: bool = False) -> None:
         """On the CPU, so that no GPU spins."""
         since_s, limit_s = time.perf_counter(), AFTER_A_MISS_S if purpose in self._missed else limit_s
         with self._changed:
