@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import lightning.pytorch
 import pytorch_lightning
@@ -33,10 +31,8 @@ from energy_tracking.provenance.hashing import hash_value
 from energy_tracking.record.merge import Record
 from energy_tracking.record.resumes import Saved
 from energy_tracking.record.segment import Checks
-from energy_tracking.stage import Stage
+from energy_tracking.stage import Stage, guarded
 from energy_tracking.trackers.trainer_loggers import TrainerMirror
-
-Hook = TypeVar("Hook", bound=Callable[..., None])
 
 MAIN_TASKS = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
 MLFLOW_LOGGERS = (lightning.pytorch.loggers.MLFlowLogger, pytorch_lightning.loggers.MLFlowLogger)
@@ -47,21 +43,6 @@ FINDERS = tuple(
     for namespace in (lightning.pytorch, pytorch_lightning)
     for name in ("LearningRateFinder", "BatchSizeFinder")
 )
-
-
-def _guarded(hook: Hook) -> Hook:
-    """An error in a hook would end the user's training. After one, the rest of the stage goes untracked."""
-
-    @functools.wraps(hook)
-    def guarded(self: EnergyCallback, *args: Any, **kwargs: Any) -> None:
-        if self._stage is not None and not self._stage.broken:
-            try:
-                hook(self, *args, **kwargs)
-            except Exception as error:
-                self._stage.broken = True
-                absorb(error, f"running {hook.__name__}", strict=self._options.strict)
-
-    return cast(Hook, guarded)
 
 
 class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
@@ -160,49 +141,49 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             absorb(error, "resuming its sums from a checkpoint", strict=self._options.strict)
 
     @override
-    @_guarded
+    @guarded
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._live.start_loop("train")  # a resume in mid-epoch has no on_train_epoch_start
 
     @override
-    @_guarded
+    @guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._live.start_loop("train")
 
     @override
-    @_guarded
+    @guarded
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._live.enter_phase("forward")
 
     @override
-    @_guarded
+    @guarded
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         self._live.enter_phase("backward")
 
     @override
-    @_guarded
+    @guarded
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         self._live.enter_phase("optimizer")
 
     @override
-    @_guarded
+    @guarded
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._live.end_batch(batch, trainer.global_step, trainer.current_epoch)
         if self._mirror:
             self._mirror.hand_over_points()
 
     @override
-    @_guarded
+    @guarded
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._live.end_loop()
 
     @override
-    @_guarded
+    @guarded
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._live.start_inner_loop("sanity_check" if trainer.sanity_checking else "validation")
 
     @override
-    @_guarded
+    @guarded
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
@@ -210,36 +191,36 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         self._live.end_batch(batch, epoch=trainer.current_epoch if by_epoch else math.nan)
 
     @override
-    @_guarded
+    @guarded
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
         self._live.end_inner_loop()
 
     @override
-    @_guarded
+    @guarded
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         self._live.start_loop("test")
 
     @override
-    @_guarded
+    @guarded
     def on_test_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         self._live.end_batch(batch)
 
     @override
-    @_guarded
+    @guarded
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         self._live.start_loop("predict")
 
     @override
-    @_guarded
+    @guarded
     def on_predict_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         self._live.end_batch(batch)
 
     @override
-    @_guarded
+    @guarded
     def on_predict_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._live.end_loop()
         if self._hash_predictions and trainer.predict_loop.return_predictions:

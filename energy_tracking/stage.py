@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import time
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from energy_tracking import session
 from energy_tracking.breakdown import PHASES, Breakdown
+from energy_tracking.errors import absorb
 from energy_tracking.measuring.batches import batch_size
 from energy_tracking.measuring.calls import Call
 from energy_tracking.measuring.task import Task
@@ -17,6 +20,26 @@ from energy_tracking.options import count_samples
 from energy_tracking.record.merge import Record
 from energy_tracking.record.resumes import Saved
 from energy_tracking.record.segment import Attempt, Checks
+
+Hook = TypeVar("Hook", bound=Callable[..., None])
+
+
+def guarded(hook: Hook) -> Hook:
+    """For a hook of a callback that has `_stage` and `_options`.
+
+    An error in it would end the user's training. After one, the rest of the stage goes untracked.
+    """
+
+    @functools.wraps(hook)
+    def guarded_hook(self: Any, *args: Any, **kwargs: Any) -> None:
+        if self._stage is not None and not self._stage.broken:
+            try:
+                hook(self, *args, **kwargs)
+            except Exception as error:
+                self._stage.broken = True
+                absorb(error, f"running {hook.__name__}", strict=self._options.strict)
+
+    return cast(Hook, guarded_hook)
 
 
 class Stage:

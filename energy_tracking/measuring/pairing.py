@@ -67,7 +67,7 @@ class Pairing:
             meter.timeline.clock.synchronize()
         if plan.measures:
             return self._idler.wait(sensors, plan, time.perf_counter(), "before the work")
-        time.sleep(EDGE_S)  # the ticks just before the first span
+        time.sleep(EDGE_S + max(sensor.lag_s for sensor in sensors))  # the ticks just before the first span
         return {}
 
     def _finish(
@@ -78,8 +78,8 @@ class Pairing:
             measurement.flags |= flag("interrupted") if failed else {}
         self._busy_until_s = self._busy_until()
         quiet_from_s = time.perf_counter()
-        if any(measurement.sensors for measurement in measurements):
-            sleep_until(self._busy_until_s + EDGE_S)  # the ticks just after the last span
+        if lags_s := [sensor.lag_s for measurement in measurements for sensor in measurement.sensors]:
+            sleep_until(self._busy_until_s + EDGE_S + max(lags_s))  # the ticks just after the last span
         if failed:
             return
         if any([measurement.hash_states() for measurement in measurements]):  # noqa: C419 (every one must hash)
