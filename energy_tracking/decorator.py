@@ -145,10 +145,11 @@ class _Site:
         self.name, self.synchronize = name, synchronize
         self.task = Task(stored_name(name), options)
         self.disabled = is_disabled()
+        samples = math.nan if self.disabled or options.samples is None else options.samples
+        self._fixed = None if callable(samples) else (1, samples, math.nan, math.nan)
 
     def tally(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tally:
-        samples = math.nan if self.disabled else count_samples(self.task.options, args, kwargs)
-        return (1, samples, math.nan, math.nan)
+        return self._fixed or (1, count_samples(self.task.options, args, kwargs), math.nan, math.nan)
 
     def stretch(self, tally: Tally) -> _Stretch:
         return _Stretch(self, tally)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from array import array
+import struct
 from collections import deque
 from collections.abc import Callable
 from time import perf_counter
@@ -15,6 +15,7 @@ from energy_tracking.analysis.data import SPAN, Rows
 from energy_tracking.capture.clocks import HostClock, Mark
 
 RESOLVE_EVERY_S = 0.05
+_PACK = struct.Struct(f"{len(SPAN)}d").pack
 
 # What a span adds to its task: invocations, samples, step and epoch. NaN is "not known".
 Tally = tuple[float, float, float, float]
@@ -41,12 +42,13 @@ class Timeline:
     def __init__(self, find_clock: Callable[[], HostClock | None], load: Callable[[int], None] | None = None) -> None:
         """Until `find_clock` gives one, the host's clock serves. `load` hears of each span's start and end."""
         self.clock = HostClock()
+        self._mark = self._mark_once_adopted  # the clock's own method takes its place, which saves a call
         self.open: dict[OpenSpan, None] = {}  # oldest first
         self.overlap: tuple[int, int] | None = None  # two tasks that ran together with neither inside the other
         self._find_clock: Callable[[], HostClock | None] | None = find_clock
         self._load = load
         self._ended: deque[tuple[int, Mark, Mark, Tally]] = deque()
-        self._rows = array("d")
+        self._rows = bytearray()
         self._resolve_due_s = 0.0
         self._latest = Mark(-math.inf, -math.inf)
 
@@ -117,7 +119,7 @@ class Timeline:
 
     def drain(self) -> Drained:
         self._flatten()
-        rows, self._rows = self._rows, array("d")
+        rows, self._rows = self._rows, bytearray()
         starts = [(span.task, span.start) for span in self.open] + [ended[:2] for ended in self._ended]
         running = [
             (task, start.device_s, math.inf, start.host_s, math.inf, *NOTHING)
@@ -129,11 +131,10 @@ class Timeline:
 
     def adopt_clock(self) -> None:
         if self._find_clock and (clock := self._find_clock()):
-            self.clock, self._find_clock = clock, None
+            self.clock, self._mark, self._find_clock = clock, clock.mark, None
 
-    def _mark(self) -> Mark:
-        if self._find_clock:
-            self.adopt_clock()
+    def _mark_once_adopted(self) -> Mark:
+        self.adopt_clock()
         return self.clock.mark()
 
     def _flatten(self) -> None:
@@ -145,4 +146,4 @@ class Timeline:
                 break
             ended.popleft()
             # An end can precede its start if the job changed streams in between.
-            rows.extend((task, start_s, end_s if end_s > start_s else start_s, start.host_s, end.host_s, *tally))
+            rows += _PACK(task, start_s, end_s if end_s > start_s else start_s, start.host_s, end.host_s, *tally)

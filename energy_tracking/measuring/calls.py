@@ -31,7 +31,10 @@ class Probe:
         with gate.lock:
             if gate.turn != self._turn:
                 return None
-            return Call(gate, [(timeline, timeline.begin(self.task)) for timeline in self._timelines])
+            spans = []
+            for timeline in self._timelines:  # a comprehension costs a frame before Python 3.12
+                spans.append((timeline, timeline.begin(self.task)))
+            return Call(gate, spans)
 
 
 class Call:
