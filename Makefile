@@ -4,7 +4,7 @@ INSTALLED := .venv/installed
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint
+.PHONY: demo test lint benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/energy-tracking demo
@@ -18,6 +18,10 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+benchmark: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt codecarbon zeus
+	$(BIN)/python benchmarks/peers.py
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

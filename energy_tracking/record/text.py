@@ -47,10 +47,6 @@ def quality_note(record: Mapping[str, Any]) -> str:
     return f"Quality: {record['quality']}." + (f" SPOILED by {', '.join(spoiled)}." if spoiled else "")
 
 
-def record_text(record: Mapping[str, Any]) -> str:
-    return record_sheet(record).text()
-
-
 def record_sheet(record: Mapping[str, Any]) -> Sheet:
     tasks, devices = record["tasks"], record["hardware"]
     if not tasks:
