@@ -1,0 +1,220 @@
+"""`EnergyCallback`, for Hugging Face's `Trainer`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from typing_extensions import override
+
+from energy_tracking import session
+from energy_tracking.devices.selection import Target
+from energy_tracking.errors import absorb
+from energy_tracking.measuring.boards import check_sensors
+from energy_tracking.measuring.run import Run
+from energy_tracking.measuring.task import Task
+from energy_tracking.options import (
+    IDLE_S,
+    SETTLE_S,
+    DeviceChoice,
+    Options,
+    Samples,
+    TrackerChoice,
+    check_count,
+    is_disabled,
+)
+from energy_tracking.record.merge import Record
+from energy_tracking.record.segment import Checks
+from energy_tracking.stage import Stage, guarded
+
+try:
+    from transformers import TrainerCallback
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f'{error}. Run: pip install "energy-tracking[transformers]"', name=error.name) from error
+
+__all__ = ["EnergyCallback"]
+
+
+class EnergyCallback(TrainerCallback):
+    """Tracks the GPU energy of each optimiser step and evaluation batch, per token where the Trainer counts tokens.
+
+    After each Trainer call, `record` holds the run's figures. See docs/other-trackers.md and docs/options.md.
+    """
+
+    def __init__(
+        self,
+        *,
+        devices: DeviceChoice = None,
+        settle_s: float = SETTLE_S,
+        idle_s: float = IDLE_S,
+        idle_w: float | None = None,
+        trackers: TrackerChoice = None,
+        run_id: str | None = None,
+        scope: str | None = None,
+        strict: bool = False,
+        samples: Samples = None,
+        state: Any = None,
+        log_every_n_steps: int | None = None,
+        grams_co2_per_kwh: float | None = None,
+        price_per_kwh: float | None = None,
+        pue: float | None = None,
+    ) -> None:
+        self._options = Options.checked(
+            devices=devices, settle_s=settle_s, idle_s=idle_s, idle_w=idle_w, trackers=trackers, run_id=run_id,
+            scope=scope, strict=strict, samples=samples, state=state,
+            grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue,
+        )  # fmt: skip
+        self._every_n_steps = None if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
+        self._stage: Stage | None = None
+        self._last_run: Run | None = None
+        self._evaluating = False
+        self._tokens_seen = self._substeps = self._evaluated = 0
+        self.record: Record | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stage": None, "_last_run": None}  # threads and locks stay behind
+
+    @override
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        self._finish(failed=True)  # a call that ended with an error, of which the Trainer tells no callback
+        self._tokens_seen, self._substeps = state.num_input_tokens_seen, 0
+        self._begin("train", args, state, model)
+
+    @override
+    @guarded
+    def on_epoch_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._start_loop(evaluating=False)
+
+    @override
+    def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._substeps += 1
+
+    @override
+    @guarded
+    def on_step_end(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
+        assert self._stage is not None
+        if args.include_num_input_tokens_seen in (False, "no"):
+            size = _samples(train_dataloader, args.train_batch_size, self._substeps + 1, state.epoch.is_integer(), args)
+        else:
+            size = (state.num_input_tokens_seen - self._tokens_seen) / args.world_size  # which is of all ranks
+        self._tokens_seen, self._substeps = state.num_input_tokens_seen, 0
+        self._stage.end_batch(state, state.global_step, math.ceil(state.epoch) - 1, size)
+        if control.should_evaluate:
+            self._start_loop(evaluating=True)
+
+    @override
+    @guarded
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._start_loop(evaluating=control.should_evaluate)
+
+    @override
+    @guarded
+    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._start_loop(evaluating=False)  # so that the next step is not charged for the checkpoint
+
+    @override
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
+        self._evaluated += 1
+        if self._stage is None and self._evaluated == 1 and _length(given.get("eval_dataloader")) != 1:
+            self._begin("predict", args, state, given.get("model"))
+        self._end_evaluation_batch(args, state, given.get("eval_dataloader"))
+
+    @override
+    def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._end_evaluation()
+
+    @override
+    def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **_: Any) -> None:
+        self._end_evaluation()
+
+    @override
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._finish(failed=False)
+
+    @guarded
+    def _end_evaluation_batch(self, args: Any, state: Any, loader: Any) -> None:
+        assert self._stage is not None
+        if self._evaluating:
+            size = _samples(loader, args.eval_batch_size, 1, self._evaluated == _length(loader), args)
+            self._stage.end_batch(state, size=size)
+        else:  # nothing announced this evaluation, so its first batch has gone by
+            self._start_loop(evaluating=True)
+
+    def _end_evaluation(self) -> None:
+        self._evaluated = 0
+        if self._stage and self._stage.main.name == "predict":
+            self._finish(failed=False)
+        else:
+            self._start_loop(evaluating=False)
+
+    @guarded
+    def _start_loop(self, evaluating: bool) -> None:
+        assert self._stage is not None
+        main, self._evaluating = self._stage.main.name, evaluating
+        self._stage.start_loop("validation" if evaluating and main == "train" else main)
+
+    def _begin(self, name: str, args: Any, state: Any, model: Any) -> None:
+        if is_disabled():
+            return
+        try:
+            options = replace(self._options, state=model if self._options.state is None else self._options.state)
+            check_sensors(targets := self._targets(args), options.strict)
+            self._last_run = self._run(state.is_world_process_zero)
+            task = Task(
+                name,
+                options,
+                run=self._last_run,
+                targets=targets,
+                checks=Checks(state_must_repeat=name != "train"),
+                every_n_steps=self._every_n_steps or int(state.logging_steps) or 1,
+                precision="bf16-mixed" if args.bf16 else "16-mixed" if args.fp16 else None,
+                ranks=args.world_size,
+            )
+            self._stage, self._evaluating = Stage(task), False
+        except Exception as error:
+            absorb(error, "setting up", strict=self._options.strict)
+
+    def _finish(self, failed: bool) -> None:
+        stage, self._stage, self._evaluated = self._stage, None, 0
+        try:
+            if stage and (record := stage.finish(failed)):
+                self.record = record
+                stage.run.enforce_strict()
+        except Exception as error:
+            absorb(error, "finishing the stage", strict=self._options.strict and not failed)
+
+    def _targets(self, args: Any) -> list[Target]:
+        if self._options.devices is None and args.device.type != "cuda":
+            return [Target(no_sensor=f"the Trainer runs on {args.device.type}, not on a GPU that can be measured")]
+        used = tuple(range(args.n_gpu)) if args.n_gpu > 1 else (args.device.index or 0,)
+        return session.current().boards.select(self._options.devices or used)
+
+    def _run(self, is_rank_zero: bool) -> Run:
+        """The Trainer's MLflow callback ends its run with the training, and what follows still belongs there."""
+        runs, options = session.current().runs, self._options
+        if not is_rank_zero:
+            return runs.of_other_rank
+        if not options.logs:
+            return self._last_run or runs.unlogged()
+        found = runs.with_id(options.run_id) if options.run_id else runs.active() if options.uses("mlflow") else None
+        return runs.wandb.joined(found or self._last_run, options) or runs.wandb.joined(runs.start(options), options)
+
+
+def _samples(loader: Any, batch_size: int, batches: int, is_last: bool, args: Any) -> float:
+    """In that many batches on this rank. NaN if the loader batches in a way of its own."""
+    examples, length = _length(getattr(loader, "dataset", None)), _length(loader)
+    if examples is None or length is None:
+        return batches * batch_size
+    if not abs(length - examples / (batch_size * args.world_size)) < 1:
+        return math.nan
+    # With several ranks, the last batch is padded to full size.
+    short_by = max(0, length * batch_size - examples) if is_last and args.world_size == 1 else 0
+    return batches * batch_size - short_by
+
+
+def _length(items: Any) -> int | None:
+    try:
+        return len(items)
+    except TypeError:
+        return None
