@@ -8,7 +8,10 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import sync_playwright
 
-QUIET = "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+QUIET = [
+    "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-sync",
+    "--disable-component-update", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]  # fmt: skip
 PATIENCE_MS = 120_000
 
 
@@ -16,21 +19,19 @@ PATIENCE_MS = 120_000
 def chromium():
     if not (program := shutil.which("chromium")):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("no chromium: run .ci/install-chromium")
-    with sync_playwright() as playwright:
-        args = [*QUIET.split(), "--disable-sync", "--no-proxy-server"]
-        with playwright.chromium.launch(executable_path=program, args=args) as browser:
-            yield browser
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as browser:
+        yield browser
 
 
 def new_page(browser, width, height):
-    """It cannot reach beyond loopback, and lists what it would have asked for there in `outside`."""
+    """It cannot reach beyond loopback, and lists what it has asked for there in `outside`."""
     page = browser.new_page(viewport={"width": width, "height": height})
     page.set_default_timeout(PATIENCE_MS)
     page.outside = []
 
-    def refuse(route):
-        page.outside.append(route.request.url)
-        route.abort()
+    def note(request):
+        if urlsplit(request.url).hostname not in (None, "127.0.0.1"):
+            page.outside.append(request.url)
 
-    page.route(lambda url: urlsplit(url).hostname != "127.0.0.1", refuse)
+    page.on("request", note)
     return page

@@ -20,6 +20,8 @@ from torch.utils.data import DataLoader
 from energy_tracking import console, session
 from energy_tracking.callback import EnergyCallback
 from energy_tracking.cli.digits import Perceptron, digits
+from energy_tracking.comparison import compare
+from energy_tracking.comparison.text import verdict
 from energy_tracking.record.text import heading, number
 
 STORE = "mlflow.db"
@@ -35,7 +37,7 @@ SIMULATED: dict[str, Any] = {"devices": "simulated", "settle_s": 0.5, "idle_s": 
 class Outcome(NamedTuple):
     record: dict[str, Any]
     accuracy: float
-    experiment_id: str | None
+    run_id: str
 
 
 def run_demo(epochs: int) -> None:
@@ -46,7 +48,9 @@ def run_demo(epochs: int) -> None:
         console.say(f"Training on the CPU, with a simulated GPU: {no_gpu}. Its energy follows from time alone.")
     outcomes = {name: _train_and_predict(name, epochs, simulated=bool(no_gpu)) for name in CONFIGURATIONS}
     click.echo(f"\n{_side_by_side(outcomes)}\n")
-    click.echo(_how_to_open(next(iter(outcomes.values())).experiment_id))
+    click.echo(f"To see the runs and their reports in MLflow:\n    {_command()} ui")
+    click.echo(f"To compare them in full:\n    {_command()} compare --experiment {EXPERIMENT}\n")
+    click.echo(verdict(compare(*(outcome.run_id for outcome in outcomes.values()), tracking_uri=_store())).text())
 
 
 def _why_no_gpu() -> str | None:
@@ -60,7 +64,7 @@ def _train_and_predict(name: str, epochs: int, simulated: bool) -> Outcome:
     configuration = CONFIGURATIONS[name]
     console.say(f"\n== {name}: {', '.join(f'{key}={value}' for key, value in configuration.items())}")
     lightning.seed_everything(0, verbose=False)
-    logger = MLFlowLogger(EXPERIMENT, run_name=name, tracking_uri=f"sqlite:///{Path(STORE).absolute()}")
+    logger = MLFlowLogger(EXPERIMENT, run_name=name, tracking_uri=_store())
     logger.log_hyperparams({**configuration, "epochs": epochs})
     callback = EnergyCallback(**(SIMULATED if simulated else {}))
     trainer = lightning.Trainer(
@@ -80,7 +84,7 @@ def _train_and_predict(name: str, epochs: int, simulated: bool) -> Outcome:
     logger.log_metrics({"accuracy": accuracy})
     if callback.record is None:
         raise click.ClickException("Nothing was tracked. Unset ENERGY_TRACKING_DISABLED, or see the warnings above.")
-    return Outcome(callback.record, accuracy, logger.experiment_id)
+    return Outcome(callback.record, accuracy, str(logger.run_id))
 
 
 def _side_by_side(outcomes: dict[str, Outcome]) -> str:
@@ -104,10 +108,11 @@ def _column(outcome: Outcome) -> dict[str, str]:
     }
 
 
-def _how_to_open(experiment_id: str | None) -> str:
-    mlflow = os.path.join(sysconfig.get_path("scripts"), "mlflow")
-    command = "mlflow" if shutil.which("mlflow") == mlflow else shlex.quote(mlflow)
-    return (
-        f"To see the runs in MLflow, start\n    {command} server --backend-store-uri sqlite:///{STORE}\n"
-        f"and open\n    http://127.0.0.1:5000/#/experiments/{experiment_id}/runs?workflowType=machine_learning"
-    )
+def _store() -> str:
+    return f"sqlite:///{Path(STORE).absolute()}"
+
+
+def _command() -> str:
+    """`make demo` leaves its environment off the PATH."""
+    installed = os.path.join(sysconfig.get_path("scripts"), "energy-tracking")
+    return "energy-tracking" if shutil.which("energy-tracking") == installed else shlex.quote(installed)

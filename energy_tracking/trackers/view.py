@@ -15,8 +15,9 @@ if TYPE_CHECKING:
 
 KEY = "gpu-energy"
 TAG = f"mlflow.sharedViewState.{KEY}"
-METRICS = ("energy/task_mj", "energy/margin_pct", "energy/sample_mj", "energy/total_j")
-TAGS = ("energy.task", "energy.source", "energy.quality")
+# In pixels: just enough for each name, so that all but the last fit a window of 1440.
+METRICS = {"energy/task_mj": 142, "energy/margin_pct": 142, "energy/sample_mj": 138, "energy/total_j": 112}
+TAGS = {"energy.source": 116, "energy.quality": 116, "energy.task": 150}
 CHARTED = ("energy/task_mj", "energy/sample_mj", "energy/total_j")
 WORKFLOW = "workflowType=machine_learning"  # without it, the UI opens on a page that has no runs
 
@@ -39,9 +40,9 @@ def artifact_link(experiment_id: str, run_id: str, path: str) -> str:
 
 
 def _state() -> dict[str, object]:
-    widths = {f"metrics.`{key}`": 150 for key in METRICS} | {f"tags.`{key}`": 125 for key in TAGS}
+    widths = {f"metrics.`{key}`": METRICS[key] for key in METRICS} | {f"tags.`{key}`": TAGS[key] for key in TAGS}
     return {
-        "orderByKey": f"metrics.`{METRICS[0]}`",
+        "orderByKey": "metrics.`energy/task_mj`",
         "orderByAsc": True,
         "selectedColumns": list(widths),
         "columnOrder": list(widths),  # without which the widths are ignored

@@ -1,22 +1,161 @@
-import logging
+"""What a new user does first: the demo, `energy-tracking ui`, and the link that it prints."""
 
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import quote
+
+import psutil
 import pytest
 import torch
 from click.testing import CliRunner
+from playwright.sync_api import expect
 
+from browser import PATIENCE_MS, chromium, new_page
 from energy_tracking.cli import main
+from support import Store
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the demo measures it")
+expect.set_options(timeout=PATIENCE_MS)
+
+COMMAND = [sys.executable, "-c", "from energy_tracking.cli import main; main()"]
+TAGS = ("energy.source", "energy.quality")
+NO_ASSISTANT = """try {
+    localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
+    localStorage.setItem("mlflow.assistant.panelOpen_v1", "false");
+} catch {}"""
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the demo measures it")
-def test_the_demo_logs_three_runs_and_calls_them_simulated(store, caplog):
-    for logger in ("lightning.pytorch", "pytorch_lightning", "mlflow", "mlflow.store"):
-        caplog.set_level(logging.INFO, logger)  # restores them afterwards
-    done = CliRunner().invoke(main, ["demo", "--epochs", "2"], catch_exceptions=False)
-    runs = store.runs()
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("demo")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("ENERGY_", "MLFLOW_"))}
+    place = {"cwd": folder, "env": environment | {"XDG_STATE_HOME": str(folder / "state")}, "text": True}
+    done = subprocess.run([*COMMAND, "demo", "--epochs", "4"], capture_output=True, timeout=600, **place)
+    assert done.returncode == 0, done.stderr
+    runs = Store(f"sqlite:///{folder}/mlflow.db").runs()
+    return SimpleNamespace(output=done.stdout, runs=runs, place=place)
+
+
+@pytest.fixture(scope="module")
+def ui(demo):
+    with subprocess.Popen([*COMMAND, "ui"], stdout=subprocess.PIPE, **demo.place) as process:
+        family = []
+        try:
+            experiment, _, link = process.stdout.readline().strip().partition(": ")
+            assert experiment == "energy-tracking-demo"
+            family = psutil.Process(process.pid).children(recursive=True)
+            yield SimpleNamespace(link=link, address=link.partition("/#")[0], family=family)
+        finally:
+            process.terminate()
+            process.wait()
+            survivors = [each for each in family if _is_alive(each)]
+            for each in survivors:
+                each.kill()
+    assert (process.returncode, survivors) == (0, [])
+
+
+def _is_alive(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+@pytest.fixture(scope="module")
+def tab():
+    """One for all, whose cache then holds MLflow's scripts."""
+    with chromium() as browser:
+        page = new_page(browser, 1440, 900)
+        page.add_init_script(NO_ASSISTANT)
+        yield page
+
+
+@pytest.fixture
+def page(tab, request):
+    (page := tab).goto("about:blank")
+    yield page
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.wait_for_timeout(2000)
+        page.screenshot(path=Path(folder, f"{request.node.name}.png"))
+    assert page.outside == []
+
+
+def test_the_demo_logs_three_runs_and_calls_them_simulated(demo):
+    runs = demo.runs
     assert [run.info.run_name for run in runs] == ["narrow", "wide", "wide-big-batch"]
-    assert [run.data.metrics["energy_train/invocations"] for run in runs] == [90, 90, 12]
+    assert [run.data.metrics["energy_train/invocations"] for run in runs] == [180, 180, 24]
     assert {run.data.tags["energy.source"] for run in runs} == {"simulated"}
     assert all(run.data.metrics["energy/task_mj"] > 0 and run.data.metrics["accuracy"] > 0.5 for run in runs)
-    assert "Simulated energy" in done.stdout
-    assert "mlflow server --backend-store-uri sqlite:///mlflow.db" in done.stdout
-    assert f"/#/experiments/{runs[0].info.experiment_id}/runs" in done.stdout
+    assert "Simulated energy" in demo.output
+
+
+def test_the_demo_ends_with_the_verdict(demo):
+    before, _, verdict = demo.output.partition("\nVerdict, on simulated energy\n")
+    assert "energy-tracking ui" in before
+    assert "\n\n" not in verdict
+    assert re.search(r"wide-big-batch (is higher than|is lower than|from) narrow", verdict)
+
+
+def test_the_server_listens_on_loopback_alone(ui):
+    listening = [each for process in ui.family for each in process.net_connections() if each.status == "LISTEN"]
+    assert {f"http://{each.laddr.ip}:{each.laddr.port}" for each in listening} == {ui.address}
+    assert ui.address.startswith("http://127.0.0.1:")
+
+
+def test_for_a_server_that_runs_already_ui_only_prints_the_link(ui):
+    done = CliRunner().invoke(main, ["ui", "--tracking-uri", ui.address], catch_exceptions=False)
+    assert done.stdout == f"energy-tracking-demo: {ui.link}\n"
+
+
+def test_a_port_that_is_taken_is_refused(store):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = CliRunner().invoke(main, ["ui", "--port", str(taken.getsockname()[1])], catch_exceptions=False)
+    assert (done.exit_code, "is taken" in done.stderr) == (2, True)
+
+
+def test_the_link_opens_the_runs_sorted_by_energy(demo, ui, page):
+    page.goto(ui.link)
+    for key in ("energy/task_mj", "energy/margin_pct", "energy/sample_mj", "energy/total_j", *TAGS):
+        heading = page.locator(".ag-header-cell", has_text=key)
+        expect(heading).to_be_in_viewport(ratio=0.99)
+        assert heading.evaluate("cell => [...cell.querySelectorAll('*')].every(e => e.scrollWidth <= cell.clientWidth)")
+    for row, energy_mj in enumerate(sorted(run.data.metrics["energy/task_mj"] for run in demo.runs)):
+        cell = page.locator(f'.ag-row[row-index="{row}"] [col-id*="energy/task_mj"]')
+        expect(cell).to_have_text(f"{energy_mj:g}")
+
+
+def test_the_view_has_bar_charts(ui, page):
+    page.goto(f"{ui.link}&compareRunsMode=CHART")
+    expect(page.locator("[data-testid*=section-header]").first).to_contain_text("GPU energy")
+    expect(page.locator(".js-plotly-plot").first.locator(".bars .point")).to_have_count(3)
+
+
+def test_the_compare_page_shows_the_metrics_and_tags_that_differ(demo, ui, page):
+    runs = demo.runs[:2]
+    ids, experiments = json.dumps([run.info.run_id for run in runs]), json.dumps([runs[0].info.experiment_id])
+    page.goto(f"{ui.address}/#/compare-runs?runs={quote(ids)}&experiments={quote(experiments)}")
+    expect(page.locator("tr", has_text="energy.driver")).to_have_count(1)
+    for switch in page.get_by_role("switch").all():
+        switch.click()
+    expect(page.locator("tr", has_text="energy.driver")).to_have_count(0)
+    expect(page.get_by_role("link", name="energy/task_mj")).to_have_count(1)
+    for run in runs:
+        expect(page.locator("tr", has_text="energy.train.state_after")).to_contain_text(
+            run.data.tags["energy.train.state_after"]
+        )
+
+
+def test_a_runs_description_links_to_its_report(demo, ui, page):
+    run = demo.runs[1].info
+    page.goto(f"{ui.address}/#/experiments/{run.experiment_id}/runs/{run.run_id}?workflowType=machine_learning")
+    link = page.locator("p", has_text="Simulated energy:").get_by_role("link", name="Report")
+    page.goto(f"{ui.address}/{link.get_attribute('href')}")
+    report = page.frame_locator("iframe.mlflow-html-iframe")
+    expect(report.locator("h1")).to_have_text("wide")
+    expect(report.locator("svg").first).to_contain_text("idle window")
