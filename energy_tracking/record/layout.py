@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from typing_extensions import NotRequired, TypedDict
@@ -60,7 +60,7 @@ class _Footprint(TypedDict):
 
 
 class _Section(TypedDict):
-    source: str
+    source: Literal["counter", "power_samples", "simulated", "none"]
     quality: str
     flags: dict[str, str]
     tasks: dict[str, _Task]

@@ -91,7 +91,7 @@ def _board_sheet(record: Mapping[str, Any]) -> Sheet:
     ]
     notes = [
         f"Energy and time are for each {invocation(record['task'])}, and the readings are means.",
-        "A straggler keeps the others waiting, and a hungry board uses more energy than they do for a step."
+        "A straggler is slower than the others or has a lower clock, and a hungry board uses more energy."
         if boards[0]["stands_out"]
         else "No board stands out.",
         f"{len(boards) - len(rows):,} more are in record.json." if len(boards) > len(rows) else "",

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 RUN_ID = re.compile(r"[0-9a-f]{32}")
 MAX_LISTED = 5
+_SECRET = re.compile(r"(?<=://)[^/\s]*@|[?&]\w*(?:pass|pwd|token|secret|key|odbc_connect)\w*=[^&\s]*", re.IGNORECASE)
 
 
 class StoredRun:
@@ -159,7 +160,7 @@ class Store:
 
     def download(self, run_id: str, artifact: str, into: str) -> Path:
         try:
-            with _no_progress_bar():
+            with no_progress_bar():
                 return Path(self.client.download_artifacts(run_id, artifact, into))
         except Exception as error:
             raise InputError(
@@ -187,11 +188,11 @@ def database_file(uri: str) -> Path | None:
 
 
 def without_secrets(text: str) -> str:
-    return re.sub(r"(?<=://)[^/\s]*@", "", text)
+    return _SECRET.sub("", text)
 
 
 @contextlib.contextmanager
-def _no_progress_bar() -> Iterator[None]:
+def no_progress_bar() -> Iterator[None]:
     """MLflow draws one for every download, and only this variable stops it."""
     name = "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"
     if name in os.environ:

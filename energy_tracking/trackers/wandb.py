@@ -103,7 +103,7 @@ class WandbMirror:
             self.run.config.update(batch.tags, allow_val_change=True)
         for path, render in batch.artifacts.items():
             self._attach(path, render())
-        if batch.status in ("FINISHED", "FAILED") and Path(self.run.dir, FOLDER, RECORD).exists():
+        if batch.ends_run and Path(self.run.dir, FOLDER, RECORD).exists():
             self._conclude()
         self._logged = True
 
