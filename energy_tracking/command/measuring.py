@@ -84,9 +84,8 @@ class _Executions:
                 )
             if stopped:
                 return
-            if (
-                energy_mj := task_figures(headline(segments), self._task.name)["idle_adjusted_mj_per_task"]
-            ) is not None:
+            energy_mj = task_figures(headline(segments), self._task.name)["idle_adjusted_mj_per_task"]
+            if energy_mj is not None:
                 self.energies_mj.append(energy_mj)
                 self._run.log_points(self._task.name, [Point("idle_adjusted_mj_by_trial", trial, energy_mj)])
 

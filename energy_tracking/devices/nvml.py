@@ -106,20 +106,18 @@ class NvmlDevice(Gpu):
             return None
         graphics = _optional(lambda: pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handle)) or []
         compute_pids, graphics_pids = {each.pid for each in compute}, {each.pid for each in graphics}
-        # Not by id: in some containers every process has the same one.
-        listed = [(each, True) for each in compute] + [
-            (each, False) for each in graphics if each.pid not in compute_pids
-        ]
+        # Not a dict by id: in some containers every process has the same one.
+        listed = [*compute, *(each for each in graphics if each.pid not in compute_pids)]
         samples = self._process_samples() if listed else {}
         return [
             Process(
                 each.pid,
-                type=nvidia.process_type(computes, each.pid in graphics_pids),
+                type=nvidia.process_type(each.pid in compute_pids, each.pid in graphics_pids),
                 memory_bytes=each.usedGpuMemory,
                 sm_pct=samples[each.pid].smUtil if each.pid in samples else None,
                 memory_controller_pct=samples[each.pid].memUtil if each.pid in samples else None,
             )
-            for each, computes in listed
+            for each in listed
         ]
 
     def _process_samples(self) -> dict[int, Any]:

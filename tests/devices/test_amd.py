@@ -185,6 +185,11 @@ def test_torchs_devices_are_matched_by_address_or_in_older_torch_by_serial(machi
     assert buses() == [0xC1]
 
 
+def test_a_board_that_reads_no_watts_has_no_sensor(machine):
+    machine.card(0, 3, watts=0)
+    assert look()[0]["method"] == "none"
+
+
 def test_the_displays_apu_is_not_added_to_a_card(machine):
     machine.card(0, 0x64, model="164E", watts=9)
     assert buses(("all",)) == [0x64]

@@ -190,6 +190,14 @@ def test_rows_that_do_not_fit_are_left_out_with_one_warning(recwarn):
     assert "nvidia-smi could not be parsed ('1, 2')" in warning
 
 
+def test_only_a_cell_that_is_no_known_way_of_saying_nothing_gives_a_warning(recwarn):
+    parsed(csv(*(CELLS | {"power.draw [W]": spelling} for spelling in NOT_AVAILABLE)))
+    assert energy_warnings(recwarn) == []
+    parsed(csv(CELLS | {"power.draw [W]": "61.25 kW", "temperature.gpu": "hot"}))
+    (warning,) = energy_warnings(recwarn)
+    assert "power.draw: 61.25 kW" in warning
+
+
 def test_a_comma_in_a_process_name_shifts_nothing():
     (row,) = tables.Table().rows("pid, process_name, used_gpu_memory [MiB]\n7, a, 99, b, 12 MiB\n")
     assert tables.compute_process(row) == Process(7, "a, 99, b", memory_bytes=12 * MIB)

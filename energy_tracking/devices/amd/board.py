@@ -38,7 +38,8 @@ class Identity:
 class AmdGpu(Gpu):
     vendor = "AMD"
 
-    def __init__(self, who: Identity, status: Readings, has_counter: bool) -> None:
+    def __init__(self, who: Identity, status: Readings, has_counter: bool, place: int = 0) -> None:
+        """`place` in a tool's list tells boards apart where nothing else does."""
         address, model = text(who.pci_address), hexadecimal(who.device_id)
         name = text(who.name)
         if name is None or hexadecimal(name) is not None:  # with no list of names, the tools give an id
@@ -50,9 +51,9 @@ class AmdGpu(Gpu):
         self.is_mi250 = model in _MI250 or "MI250" in name
         # An MI250's second die has no sensor, and some drivers give it a power of 0.
         self.lacks_sensor = self.is_mi250 and not status.get("power_w")
-        source = "counter" if has_counter else "power_samples" if "power_w" in status else "none"
+        source = "counter" if has_counter else "power_samples" if status.get("power_w") else "none"
         self.info = DeviceInfo(
-            uuid=uuid or files.stand_in_uuid(address or name),
+            uuid=uuid or files.stand_in_uuid(address or f"amd-{place}"),
             source="none" if self.lacks_sensor else source,
             name=name,
             pci_address=address,
@@ -73,7 +74,8 @@ class AmdGpu(Gpu):
         return energy_mj
 
     def power_w(self) -> float:
-        return self._known(None if self.lacks_sensor else self._power_w())
+        # A board that answers draws something, so 0 is no reading.
+        return self._known(None if self.lacks_sensor else self._power_w() or None)
 
     def readings(self) -> Readings:
         return self._finished(self._readings())

@@ -28,6 +28,7 @@ ROCM_SMI_STATUS = (
     *("--showmaxpower", "--showmemuse", "--showfan"),
 )
 
+_NOTHING_TO_SHOW = ("WARNING", "ERROR")
 _T = TypeVar("_T")
 
 
@@ -59,7 +60,7 @@ class ToolDevice(AmdGpu):
     ) -> None:
         self.backend, self._index, self._found = tool, index, status
         self._polled_readings, self._polled_processes = readings, processes
-        super().__init__(who, status, has_counter=False)
+        super().__init__(who, status, has_counter=False, place=index)
 
     def start(self) -> None:
         self._polled_readings.repeater.start()
@@ -72,7 +73,7 @@ class ToolDevice(AmdGpu):
 
     def relayed_power(self) -> tuple[Taken, float]:
         taken, readings = self._polled_readings.latest.get()
-        return taken, self._known(self._finished(readings.get(self._index, {})).get("power_w"))
+        return taken, self._known(readings.get(self._index, {}).get("power_w") or None)
 
     def processes(self) -> list[Process] | None:
         try:
@@ -118,25 +119,17 @@ def open_rocm_smi() -> list[AmdGpu]:
     cards = each(lambda card: card, *ROCM_SMI_STATUS)
     readings = _Polled("rocm-smi", lambda: each(documents.rocm_smi_readings, *ROCM_SMI_READINGS), READINGS_PAUSE_S)
     processes = _Polled("rocm-smi", on_the_only_board, PROCESSES_PAUSE_S)
-    return arranged(
-        [
-            ToolDevice(
-                "rocm-smi",
-                index,
-                documents.rocm_smi_identity(card),
-                documents.rocm_smi_readings(card),
-                readings,
-                processes,
-            )
-            for index, card in cards.items()
-        ]
-    )
+    boards = []
+    for index, card in cards.items():
+        who, status = documents.rocm_smi_identity(card), documents.rocm_smi_readings(card)
+        boards.append(ToolDevice("rocm-smi", index, who, status, readings, processes))
+    return arranged(boards)
 
 
 def _run(command: Sequence[str]) -> Any:
     output = programs.run(command)
     if (parsed := documents.document(output.text)) is None:
-        if output.text.lstrip().startswith(("[", "{")):  # anything else is the tool saying that it has nothing
+        if output.text.strip() and not output.text.lstrip().startswith(_NOTHING_TO_SHOW):
             warn_unparsed(command[0], output.text)
         raise DeviceError(output.complaint)
     return parsed

@@ -11,7 +11,7 @@ from energy_tracking.devices.base import DeviceError, DeviceInfo
 from energy_tracking.devices.cuda import same_pci_address
 from energy_tracking.devices.nvidia_smi import tables
 from energy_tracking.devices.processes import Process
-from energy_tracking.devices.values import first, whole
+from energy_tracking.devices.values import first, warn_unparsed, whole
 
 PMON = ("nvidia-smi", "pmon", "-s", "um")
 COMPUTE_APPS = (
@@ -80,6 +80,9 @@ def _is_on(row: tables.Row, board: DeviceInfo) -> bool:
 
 def _output(*command: str) -> str:
     try:
-        return programs.run(command).text
+        output = programs.run(command).text
     except DeviceError:
         return ""
+    if output.strip() and "pid" not in output and "not supported" not in output.lower():
+        warn_unparsed("nvidia-smi", output)
+    return output

@@ -125,12 +125,13 @@ def _surely_whole(cells: list[str], header: list[str], free: str) -> list[str]:
 
 
 def gpu(row: Row) -> Readings:
-    return present(
-        **{
-            name: first(*(parse(row[each]) for each in fields if each in row))
-            for name, (parse, fields) in FIELDS.items()
-        }
-    )
+    readings = {}
+    for name, (parse, fields) in FIELDS.items():
+        cells = [row[field] for field in fields if field in row]
+        readings[name] = first(*map(parse, cells))
+        if readings[name] is None and any(map(text, cells)):  # neither a value nor a way of saying that there is none
+            warn_unparsed("nvidia-smi", f"{fields[0]}: {cells[0]}")
+    return present(**readings)
 
 
 def monitored_process(row: Row) -> Process | None:
