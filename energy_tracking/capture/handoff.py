@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 VARIABLE = "ENERGY_TRACKING_PROFILE"
+NO_END = sys.maxsize
 _NOTES = "notes.jsonl"
 _SLICE = re.compile(r"(\d{1,18})?:(\d{1,18})?(?::(0*[1-9]\d{0,17})?)?")
 
@@ -46,7 +47,7 @@ def parse_steps(text: str) -> range:
     if not (match := _SLICE.fullmatch(f"{text}:{int(text) + 1}" if text.isdecimal() else text.replace(" ", ""))):
         raise ValueError(f"{text!r} is not valid. Give a slice with no negative number, like 10:20, 10: or :20.")
     start, stop, stride = match.groups()
-    if not (steps := range(int(start or 0), int(stop or sys.maxsize), int(stride or 1))):
+    if not (steps := range(int(start or 0), int(stop or NO_END), int(stride or 1))):
         raise ValueError(f"{text!r} holds no step. As in Python, 10:20 means 10 to 19.")
     return steps
 
