@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 
 NOT_EXECUTABLE, NOT_FOUND, SIGNALLED = 126, 127, 128  # exit codes, as shells give them
@@ -40,6 +41,7 @@ class Child:
         self.environment = dict(os.environ)  # before the libraries that we import add to it
         self.stopped_by: int | None = None  # a signal that asked us to end
         self._command = list(command)
+        self._stdout: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
         self._pending: list[int] | None = None  # signals that come while it starts
 
@@ -48,7 +50,8 @@ class Child:
         self._pending = []
         try:
             # What our caller left open is the command's. Python opens its own files so that no child gets them.
-            self._process = subprocess.Popen(self._command, env=self.environment | dict(variables), close_fds=False)
+            environment = self.environment | dict(variables)
+            self._process = subprocess.Popen(self._command, env=environment, stdout=self._stdout, close_fds=False)
             for number in self._pending:
                 self._process.send_signal(number)
             return self._process.wait()
@@ -56,6 +59,22 @@ class Child:
             raise CannotStart(f"{self._command[0]} did not start ({error.strerror}).", NOT_EXECUTABLE) from error
         finally:
             self._process = self._pending = None
+
+    @contextlib.contextmanager
+    def owning_stdout(self) -> Iterator[None]:
+        """Meanwhile whatever else is printed goes to stderr: MLflow and W&B both print links to stdout."""
+        if sys.stdout is None or sys.stderr is None:  # our caller has closed it
+            yield
+            return
+        self._stdout = stdout = os.dup(1)
+        os.dup2(2, 1)
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+            os.dup2(stdout, 1)
+            os.close(stdout)
+            self._stdout = None
 
     @contextlib.contextmanager
     def taking_signals(self) -> Iterator[None]:

@@ -63,9 +63,10 @@ def command(
         if experiment:
             os.environ.pop("MLFLOW_EXPERIMENT_ID", None)
             os.environ["MLFLOW_EXPERIMENT_NAME"] = experiment
-        from energy_tracking.command.measuring import measure_command
+        with child.owning_stdout():
+            from energy_tracking.command.measuring import measure_command
 
-        outcome = measure_command(child, options, name, repeat, tags, join)
+            outcome = measure_command(child, options, name, repeat, tags, join)
     except MeasurementError as error:
         raise InputError(str(error).replace("Pass strict=False", "Leave out --strict")) from error
     except CannotStart as error:
