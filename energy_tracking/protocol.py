@@ -168,9 +168,10 @@ def run_for(current: session.Session, options: Options) -> Run:
     runs = current.runs
     if not options.logs or global_rank() > 0:
         return runs.unlogged()
-    if options.run_id:
-        return runs.with_id(options.run_id)
-    return runs.active() or (runs.start() if options.trackers else runs.unlogged())
+    named = runs.with_id(options.run_id) if options.run_id else runs.active() if options.uses("mlflow") else None
+    if found := runs.wandb.joined(named, options):
+        return found
+    return runs.wandb.joined(runs.start(options), options) if options.trackers else runs.unlogged()
 
 
 def _run_trial(current: session.Session, task: Task, subject: Subject, repeats: int, target_s: float) -> None:

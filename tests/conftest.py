@@ -35,6 +35,9 @@ def fresh_process(tmp_path, monkeypatch):
     # This machine's own sensors stay out, and no test shares a journal.
     os.environ |= {"ENERGY_TRACKING_SYSFS": str(tmp_path / "no-sysfs"), "XDG_STATE_HOME": str(tmp_path / "state")}
     os.environ["ENERGY_TRACKING_REPORT"] = "0"  # it takes seconds to draw, so only its own tests do
+    # A shell's background job ignores SIGINT, and so would the processes that a test interrupts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(errors, "_warned", set())
     yield

@@ -69,6 +69,7 @@ def test_the_result_has_the_protocols_keys_and_its_formulas_hold(board, cuda, ca
         "nvml_pci_bus_id": "00000000:1A:00.0",
         "nvml_handle_selected_by_cuda_pci_bus_id": True,
         "gpu_count": 1,
+        "kind": "gpu",
     }
     assert list(result["software"]) == ["python", "torch", "numpy", "cuda", "nvidia_ml_py"]
     assert result["repeat_predictions_equal"] is result["repeat_state_hashes_equal"] is True

@@ -84,8 +84,8 @@ def attribute_samples(
     if near_work.any():
         terms, shifted_s = Terms.of(states), ticks.time_s - _offsets_s(ticks)[::COARSE, None]
         rivals = [replace(ticks, window_s=window_s) for window_s in windows]
-        change_w = near_work * np.abs(np.diff(ticks.power_w, prepend=ticks.power_w[0]))
-        some = near_work & (np.argsort(np.argsort(-change_w - near_work)) < CHOOSING_TICKS)
+        change_w = np.abs(np.diff(ticks.power_w, prepend=ticks.power_w[0]))
+        some = near_work & (np.argsort(np.argsort(-np.where(near_work, change_w, -1))) < CHOOSING_TICKS)
         problem = Problem.of(rivals, shifted_s, some, terms, pieces, start_s, end_s)
         powers = fit_powers(problem.seen, problem.energy_j, terms.prior(floor_w, ticks.power_w[near_work]))
         joint = CAUTION * powers.evidence + np.repeat(list(windows.values()), len(shifted_s))
@@ -131,7 +131,8 @@ def _states(ticks: Ticks, pieces: Pieces, window_s: float) -> tuple[States, Mask
 
 def _offsets_s(ticks: Ticks) -> Floats:
     # A power reading may reach us through a tool that polls, half a period late on average.
-    return OFFSETS_S if ticks.window_s is None else OFFSETS_S * max(1.0, ticks.period_s / 2 / OFFSETS_S[-1])
+    stretch = 1.0 if ticks.window_s is None else max(1.0, ticks.period_s / 2 / OFFSETS_S[-1])
+    return np.asarray(OFFSETS_S * stretch, np.float64)
 
 
 def _curve(ticks: Ticks, tick_s: Floats, states: States, rate_w: Floats) -> Curve:

@@ -31,7 +31,8 @@ class Readout:
 
     def mend(self, raw: Rows) -> Rows:
         """Those stamps that hold a reading, with an `energy_mj` that carries on from the last ones and never falls."""
-        known, raw = len(self._recent), raw[~np.isnan(raw["energy_mj" if self.source == COUNTER else "power_w"])]
+        column = "energy_mj" if self.source == COUNTER else "power_w"
+        known, raw = len(self._recent), raw.compress(~np.isnan(raw[column]))
         if not len(raw):
             return raw
         stamps = np.concatenate([self._recent, raw])

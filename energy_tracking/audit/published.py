@@ -165,7 +165,8 @@ def _figure_flags(rows: Sequence[Row]) -> Flags:
 
 
 def _board_flags(result: StoredResult) -> Flags:
-    hardware, monitor, flags = result.hardware, result.concurrency_monitor, {}
+    hardware, monitor = result.hardware, result.concurrency_monitor
+    flags: Flags = {}
     contexts = len(hardware.compute_processes or ()) if hardware else 0
     if contexts > 1 or (monitor and monitor.interference_observations):
         flags |= flag("gpu_shared", contexts=max(contexts, 2))

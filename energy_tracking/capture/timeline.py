@@ -15,7 +15,7 @@ from energy_tracking.analysis.data import SPAN, Rows
 from energy_tracking.capture.clocks import HostClock, Mark
 
 RESOLVE_EVERY_S = 0.05
-_PACK = struct.Struct(f"{len(SPAN)}d").pack
+_PACK = struct.Struct(f"{len(SPAN.names or ())}d").pack
 
 # What a span adds to its task: invocations, samples, step and epoch. NaN is "not known".
 Tally = tuple[float, float, float, float]

@@ -129,7 +129,7 @@ class Diagnosis:
             ),
             "effect of reading on the counter, %": number(rest.reading_effect_pct, rest.reading_effect_margin_pct),
             "counter and power reading at rest, W": f"{digits(rest.counter_w, 1)}, {digits(rest.power_reading_w, 1)}",
-            "idle power, W": digits(empty and empty.idle_w, 1),
+            "idle power, W": digits(empty.idle_w if empty else None, 1),
             "time to settle after a load, s": digits(rest.settle_s, 1),
             "empty trial, W above idle": number(empty.power_w, empty.margin_w) if empty else digits(None),
             "matmul, W above idle": number(block.power_w, block.margin_w) if block else digits(None),

@@ -17,7 +17,8 @@ from energy_tracking.record.profile_sheets import TOP, profile_sheets
 from energy_tracking.trackers import mlflow_runs
 from energy_tracking.trackers.keys import FOLDER, RECORD, REPORT
 from energy_tracking.trackers.presentation import present
-from energy_tracking.trackers.stored import Store, open_run, without_secrets
+from energy_tracking.trackers.stored import Store, open_run
+from energy_tracking.trackers.uris import without_secrets
 
 
 def fetch_baseline(source: str, task: str | None, tracking_uri: str | None) -> Baseline:

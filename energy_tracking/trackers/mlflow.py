@@ -28,21 +28,20 @@ from energy_tracking.record.segment import Segment
 from energy_tracking.trackers.base import RUNNING, Address, Batch, Logged, TrackerError
 from energy_tracking.trackers.keys import FOLDER
 from energy_tracking.trackers.presentation import present
-from energy_tracking.trackers.stored import database_file, without_secrets
+from energy_tracking.trackers.uris import database_file, without_secrets
 
 DEFAULT_EXPERIMENT_ID = "0"
 KEY_TAG = "energy.run_key"
 PASSING_ERRORS = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
 PASSING_LIBRARIES = ("requests", "sqlalchemy", "urllib3")
 CONNECT_S = 1.0
-_SECRET_OPTION = re.compile(r"(?<=[?&])\w*(?:pass|pwd|token|secret|key|odbc_connect)\w*=[^&\s]*&?", re.IGNORECASE)
 
 
 class MlflowTracker:
     def __init__(self, uri: str, run_id: str | None, address: Address | None = None) -> None:
         """With no `run_id`, the first batch starts a run: the one at `address`, or one in the experiment set now."""
         self.uri, self.run_id = _absolute(uri), run_id
-        self._address = address or Address(public_uri(self.uri), run_id)
+        self._address = address or Address(without_secrets(self.uri), run_id)
         if address is None and run_id is None:
             self._address = replace(
                 self._address,
@@ -54,11 +53,8 @@ class MlflowTracker:
         self._client: MlflowClient | None = None
 
     def __str__(self) -> str:
-        return (
-            f"MLflow run {self.run_id} at {public_uri(self.uri)}"
-            if self.run_id
-            else f"MLflow at {public_uri(self.uri)}"
-        )
+        run = f" run {self.run_id}" if self.run_id else ""
+        return f"MLflow{run} at {without_secrets(self.uri)}"
 
     def address(self) -> Address:
         if self._address.key and not self._address.tags:
@@ -120,7 +116,7 @@ class MlflowTracker:
                 remedy = "MLflow no longer takes a folder as its store, so use one like sqlite:///mlflow.db."
             else:
                 remedy = "Check the tracking URI and the run."
-            message = public_uri(f"Could not log to {self} ({error}). {remedy}")
+            message = without_secrets(f"Could not log to {self} ({error}). {remedy}")
             raise TrackerError(message, passing=_may_pass(error) and not is_folder) from error
 
     def _start_run(self, client: MlflowClient) -> str:
@@ -134,11 +130,6 @@ class MlflowTracker:
         started = client.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{address.key}'", ViewType.ALL, 1)
         run = started[0] if started else client.create_run(experiment_id, address.started_ms, address.tags)
         return str(run.info.run_id)
-
-
-def public_uri(uri: str) -> str:
-    """Without its user, its password and any option that may be a secret."""
-    return _SECRET_OPTION.sub("", without_secrets(uri)).rstrip("?&")
 
 
 def _absolute(uri: str) -> str:

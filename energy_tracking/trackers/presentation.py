@@ -18,7 +18,8 @@ from energy_tracking.record.sheet import invocation, markdown_text
 from energy_tracking.record.text import number
 from energy_tracking.report.drawing import draw_apart, is_wanted
 from energy_tracking.trackers.keys import FOLDER, RECORD, REPORT
-from energy_tracking.trackers.stored import Store, without_secrets
+from energy_tracking.trackers.stored import Store
+from energy_tracking.trackers.uris import without_secrets
 from energy_tracking.trackers.view import add_view, artifact_link, view_link
 
 DESCRIPTION = "mlflow.note.content"

@@ -18,6 +18,7 @@ from energy_tracking.record.merge import Record
 from energy_tracking.report.drawing import Series
 from energy_tracking.trackers import mlflow_runs
 from energy_tracking.trackers.keys import FOLDER, RECORD, charted_series
+from energy_tracking.trackers.uris import database_file, without_secrets
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 RUN_ID = re.compile(r"[0-9a-f]{32}")
 MAX_LISTED = 5
-_SECRET = re.compile(r"(?<=://)[^/\s]*@|[?&]\w*(?:pass|pwd|token|secret|key|odbc_connect)\w*=[^&\s]*", re.IGNORECASE)
 
 
 class StoredRun:
@@ -180,15 +180,6 @@ class Store:
 
     def _search(self, experiment_ids: Sequence[str], condition: str = "") -> list[Run]:
         return _all_pages(self.client.search_runs, experiment_ids, condition, order_by=["attributes.start_time ASC"])
-
-
-def database_file(uri: str) -> Path | None:
-    """None unless the store is a SQLite file."""
-    return Path(uri.removeprefix("sqlite:///").partition("?")[0]) if uri.startswith("sqlite:///") else None
-
-
-def without_secrets(text: str) -> str:
-    return _SECRET.sub("", text)
 
 
 @contextlib.contextmanager

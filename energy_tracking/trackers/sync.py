@@ -7,8 +7,9 @@ from pathlib import Path
 
 from energy_tracking.trackers.base import Batch
 from energy_tracking.trackers.journal import Journal
-from energy_tracking.trackers.mlflow import MlflowTracker, public_uri
+from energy_tracking.trackers.mlflow import MlflowTracker
 from energy_tracking.trackers.outbox import Outbox
+from energy_tracking.trackers.uris import without_secrets
 
 
 def sync(folder: Path, tracking_uri: str | None = None) -> str:
@@ -18,7 +19,7 @@ def sync(folder: Path, tracking_uri: str | None = None) -> str:
         return f"Left {folder} to its job, which is still running."
     address = journal.address
     configured = os.environ.get("MLFLOW_TRACKING_URI", "")  # which has the credentials that a journal lacks
-    uri = tracking_uri or (configured if public_uri(configured) == address.uri else address.uri)
+    uri = tracking_uri or (configured if without_secrets(configured) == address.uri else address.uri)
     outbox, killed = Outbox(MlflowTracker(uri, address.run_id, address), journal), journal.is_open
     if killed:
         ending = Batch(status="KILLED", status_ms=round(1000 * folder.stat().st_mtime), fallback=[])

@@ -82,7 +82,7 @@ def test_a_counter_that_resets_draws_no_spike():
 def test_a_resume_a_day_later_follows_on_without_the_pause():
     trace = two_loads()
     for name, zero_s in (("first", 1e9), ("second", 1e9 + 86_400)):
-        store_segment(trace.segment(id=name, process=Process(name, zero_s)), trace.stamps(), trace.spans())
+        store_segment(trace.segment(id=name, process=Process(zero_s)), trace.stamps(), trace.spans())
     history = history_here()
     assert history.edges_s[-1] == approx(34, abs=0.5)
     assert np.ravel(history.idles)[4:] == approx([17, 20, 31, 34], abs=0.5)

@@ -59,7 +59,7 @@ def test_every_key_reaches_a_real_server(server, board, cuda):
     assert "mlflow.user" in tags
     assert server.record() == record
 
-    manual = (ROOT / "docs/logged-keys.md").read_text()
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("logged-keys", "devices"))
     keys = [key for key in [*metrics, *tags] if not key.startswith("mlflow.")]
     assert len(keys) >= 37
     assert [key for key in keys if key.replace("/", ".").rsplit(".")[-1] + "`" not in manual] == []
