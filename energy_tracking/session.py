@@ -6,7 +6,6 @@ import atexit
 import concurrent.futures.thread  # noqa: F401 (registers the pools' exit hook now, so that ours runs before it)
 import contextlib
 import os
-import sys
 import threading
 import time
 from collections.abc import Hashable, Iterator, Sequence
@@ -23,7 +22,7 @@ from energy_tracking.measuring.ranks.job import Job
 from energy_tracking.measuring.run import Run, Standby
 from energy_tracking.measuring.runs import Runs
 from energy_tracking.measuring.task import Task
-from energy_tracking.measuring.termination import Termination
+from energy_tracking.measuring.termination import Termination, keep_exit_by_sigint, uncaught_error
 from energy_tracking.provenance import environment
 from energy_tracking.record.segment import Segment
 from energy_tracking.trackers import mlflow_runs, wandb
@@ -283,10 +282,9 @@ def existing() -> Session | None:
 
 def _flush_at_exit() -> None:
     if _current is not None:
-        crashed = hasattr(sys, "last_value") and not hasattr(sys, "ps1")  # a prompt outlives its errors
         try:
             _current.termination.wait_if_signalled()
-            _current.wind_up(failed=crashed)
+            _current.wind_up(failed=uncaught_error() is not None)
             _current.termination.wait_if_signalled()
         except Exception as error:
             absorb(error, "logging at exit")
@@ -295,6 +293,7 @@ def _flush_at_exit() -> None:
 def _stop() -> None:
     if _current is not None:
         _current.stop()
+        keep_exit_by_sigint()
     _forget()
 
 

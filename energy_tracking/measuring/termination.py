@@ -1,7 +1,7 @@
-"""Logs the figures when SIGTERM comes, and then lets it end the process as it would have.
+"""Lets the figures be logged when a signal comes, and then lets it end the process as it would have.
 
-It stands in only for the default action. A handler of the job's own, or Lightning's, decides for itself how the job
-ends, and the figures are logged then.
+For SIGTERM it stands in only for the default action. A handler of the job's own, or Lightning's, decides for itself
+how the job ends, and the figures are logged then.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import ctypes
 import os
 import signal
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,18 @@ from collections.abc import Callable
 from energy_tracking.errors import absorb
 
 HANDLER_S = 1.0  # for the main thread to take the signal
+
+
+def uncaught_error() -> BaseException | None:
+    """The one that is ending the process. A prompt outlives its errors."""
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+
+
+def keep_exit_by_sigint() -> None:
+    """CPython forgets an uncaught Ctrl-C, and exits with 1, if source text is run after it, as a late import may do."""
+    if isinstance(uncaught_error(), KeyboardInterrupt):
+        with contextlib.suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")
 
 
 class Termination:
