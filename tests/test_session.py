@@ -97,6 +97,16 @@ def test_several_boards_add_up(monkeypatch):
     assert record["tasks"]["step"][ADJUSTED] == approx(350_000, rel=0.03)
 
 
+def test_one_name_on_different_devices_counts_each_call_once():
+    boards = [rig.add_board(awake_w=0, awake_s=0) for _ in range(2)]
+    for devices, calls in (([0], 3), ([1], 2), ([0, 1], 1)):
+        for _ in range(calls):
+            with track_energy(name="step", devices=devices, samples=4, idle_w=68.6, trackers=[]):
+                rig.sleep_until(max(boards[index].launch(200, 0.5)[1] for index in devices))
+    (step,) = flush()["tasks"].values()
+    assert (step["invocations"], step["samples"], step[ADJUSTED]) == (6, 24, approx(7 * 100_000 / 6, rel=0.03))
+
+
 def test_cuda_is_not_started_for_the_job_and_its_later_choice_of_device_is_followed(monkeypatch):
     other, chosen, cuda = two_boards(monkeypatch)
     cuda.started = False

@@ -18,9 +18,11 @@ HOT_C = 8.0  # above the typical board
 def board_figures(segments: Sequence[Segment], task: str | None) -> list[dict[str, Any]]:
     """`task` is the run's main one, by its stored name."""
     boards = [_board(own, task) for own in grouped((each for each in segments if each.device), board_of).values()]
-    slow = _above(boards, "ms_per_task", ODD_SHARE) | _above(boards, "graphics_clock_mhz", ODD_SHARE, sign=-1)
+    # Ranks in lockstep take equally long, and only its clock gives the slow one away. But one that waits slows too.
+    waiting = _above(boards, "utilization_pct", ODD_SHARE, sign=-1)
+    throttled = _above(boards, "graphics_clock_mhz", ODD_SHARE, sign=-1) - waiting
     odd = {
-        "straggler": slow,  # ranks in lockstep take equally long, and then only its clock gives it away
+        "straggler": _above(boards, "ms_per_task", ODD_SHARE) | throttled,
         "hot": _above(boards, "temperature_c", by=HOT_C),
         "hungry": _above(boards, "unadjusted_mj_per_task", ODD_SHARE),
     }

@@ -16,7 +16,7 @@ from energy_tracking.record.merge import merge
 from energy_tracking.record.resumes import of_training
 from energy_tracking.record.segment import Attempt, Segment, fullness, latest, segments_to_json
 from energy_tracking.trackers import journal as journals
-from energy_tracking.trackers.base import Batch, Tracker, TrackerError
+from energy_tracking.trackers.base import RUNNING, Batch, Tracker, TrackerError
 from energy_tracking.trackers.figures import Figures, json_bytes, record_file, segment_files
 from energy_tracking.trackers.journal import Journal
 from energy_tracking.trackers.keys import FOLDER, SERIES, Keys
@@ -69,6 +69,9 @@ class Outbox:
     def _send_rest(self, batch: Batch) -> None:
         if batch.unfinished is not None:
             self._unfinished = batch.unfinished
+        if batch.status == RUNNING and self.tracker.run_id and not self._in_step:
+            with contextlib.suppress(TrackerError):  # early, for the job's checkpoints and its table
+                self._fetch()
         status = Batch(status=batch.status, status_ms=batch.status_ms)
         try:
             if batch.segments or batch.unfinished:

@@ -48,3 +48,13 @@ def test_an_epoch_has_one_point_with_its_mean():
 def test_devices_add_up():
     both, second_only = across_devices([[charges(4)], [charges(4, 3.0), charges(2, task=1)]])
     assert (both.energy_j, second_only.energy_j) == (approx([5] * 4), approx([2] * 2))
+
+
+def test_a_long_run_has_few_points_and_they_still_cover_every_step():
+    series = Series()
+    points = [point for epoch in range(5000) for point in series.add(charges(10, ticks=10, epoch=epoch))]
+    by_step, by_epoch = ([each.step for each in points if each.series.endswith(axis)] for axis in ("step", "epoch"))
+    assert (by_step[:500], by_epoch[:500]) == (list(range(500)), list(range(500)))
+    assert (len(by_step), len(by_epoch)) == (approx(500 + 2 * 1150, rel=0.1), approx(500 + 1150, rel=0.15))
+    assert (by_step[-1], by_epoch[-1]) == (approx(50_000, rel=0.003), approx(5000, rel=0.003))
+    assert {each.value_mj for each in points} == {2000}

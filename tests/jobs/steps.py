@@ -1,0 +1,56 @@
+"""Tracked steps on the simulated board, until a file named "stop" is there. Its argument is how it then ends."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+
+from energy_tracking import flush, session, track_energy
+from energy_tracking.measuring import measurement
+from energy_tracking.trackers import writer
+from energy_tracking.trackers.keys import SERIES, is_reading
+from jobs import note
+
+ending = sys.argv[1]
+writer.PATIENCE_S = float(os.environ.get("PATIENCE_S", writer.PATIENCE_S))
+measurement.REFRESH_S = 2
+tracked = track_energy(name="step", devices="simulated", idle_w=60, run_id=os.environ.get("RUN_ID"))
+
+
+class Witness:
+    """Notes every point as it is made."""
+
+    def submit(self, batch):
+        for metric in batch.metrics:
+            if SERIES.fullmatch(metric.key) or is_reading(metric.key):
+                note("points", metric)
+
+    def wait(self, deadline_s):
+        pass
+
+
+def steps():
+    while not os.path.exists("stop"):
+        with tracked:
+            time.sleep(0.05)
+        if (run := session.current().runs.default) and not run.mirrors:
+            run.add_mirror(Witness())
+        note("steps", time.perf_counter())
+
+
+if ending == "own_handler":
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+if ending == "one_call":
+    with tracked:
+        note("steps", time.perf_counter())
+        time.sleep(600)
+steps()
+if ending == "error":
+    raise LookupError("the job's own")
+if ending == "stuck":
+    note("stuck", True)
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):  # like a collective whose peer is dead, the second never returns to Python
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)
+note("record", flush())

@@ -1,0 +1,72 @@
+"""A Trainer on two CPU ranks, each of which loads its own board. Arguments: the strategy, and what to do."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+
+import lightning.pytorch as pl
+import mlflow
+import torch
+from torch.utils.data import DataLoader
+
+import rig
+from energy_tracking import EnergyCallback
+from jobs import note
+
+WATTS = (200, 300)
+
+
+class OwnBoard(pl.Callback):
+    def setup(self, trainer, pl_module, stage):
+        os.environ["CUDA_VISIBLE_DEVICES"] = str(trainer.global_rank)
+
+
+class Model(pl.LightningModule):
+    def __init__(self, dies_at=None):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.dies_at = torch.nn.Linear(2, 1), dies_at
+
+    def work(self, seconds):
+        rig.boards()[self.global_rank].run(WATTS[self.global_rank], seconds)
+
+    def mark(self, *_):
+        note(f"worked-{self.trainer.state.fn.value}", (self.global_rank, now_s := time.perf_counter(), now_s))
+
+    on_train_start = on_train_batch_end = on_predict_start = on_predict_batch_end = mark
+
+    def training_step(self, batch, batch_idx):
+        if (self.global_rank, batch_idx) == (1, self.dies_at):
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.work(0.05)
+        return self.layer(batch).square().mean()
+
+    def predict_step(self, batch, batch_idx):
+        self.work(0.6)
+        return self.layer(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+def main(strategy, plan):
+    callback = EnergyCallback(devices=0, settle_s=0.15, idle_s=0.8, log_every_n_steps=10)
+    saving = pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=20, save_top_k=-1)
+    trainer = pl.Trainer(
+        accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, callbacks=[OwnBoard(), callback, saving],
+        logger=False, enable_progress_bar=False, enable_model_summary=False,
+    )  # fmt: skip
+    batches = DataLoader(torch.ones(2 * 50 * 4, 2), batch_size=4)
+    with mlflow.start_run() if plan == "in_run" else contextlib.nullcontext():
+        model = Model(dies_at=45 if plan == "die" else None)
+        trainer.fit(model, batches, ckpt_path="step=40.ckpt" if plan == "resume" else None)
+        if plan != "resume":
+            trainer.predict(model, DataLoader(torch.ones(5, 2)), return_predictions=False)
+    if trainer.is_global_zero:
+        note("record", callback.record)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

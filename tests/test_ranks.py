@@ -1,0 +1,109 @@
+"""Jobs of several processes, over gloo."""
+
+import signal
+
+import pytest
+import torch
+from pytest import approx
+
+import rig
+from energy_tracking.record.folder import read_segments, read_trace
+from energy_tracking.trackers import journal
+from jobs import HERE, Job, free_port, notes, ranks, true_total_j
+from support import ADJUSTED
+
+TRAINER, LOOP = HERE / "trainer.py", HERE / "loop.py"
+
+
+@pytest.fixture
+def boards():
+    return [rig.add_board(awake_w=0, awake_s=0) for _ in range(2)]
+
+
+def all_end_well(jobs):
+    try:
+        return [job.ends_with(0) for job in jobs]
+    finally:
+        for job in jobs:
+            job.kill()
+
+
+@pytest.mark.parametrize(
+    ("strategy", "plan"), [("ddp", "own_run"), ("ddp_spawn", "own_run"), ("ddp_notebook", "in_run")]
+)
+def test_two_ranks_make_one_run_of_the_whole_job(boards, store, strategy, plan):
+    output = Job(TRAINER, strategy, plan).ends_with(0)
+    (record,), run = notes("record"), store.only_run()
+    train, predict = record["tasks"]["train"], record["tasks"]["predict"]
+    assert record == store.record()
+    assert (run.info.status, run.data.tags["energy.gpu_count"], record["ranks"]) == ("FINISHED", "2", 2)
+    assert record["quality"] == "ok", output
+    assert record["total_j"] == approx(true_total_j("worked-fit") + true_total_j("worked-predict"), rel=0.01)
+    assert (train["invocations"], train["samples"], train[ADJUSTED]) == (50, 400, approx(25_000, rel=0.02))
+    # Five samples give one rank three batches, and the other two.
+    assert (predict["invocations"], predict["samples"]) == (3, 5)
+    assert predict["idle_adjusted_mj_per_sample"] == approx(600 * (3 * 200 + 2 * 300) / 5, rel=0.03)
+    assert [(each["uuid"], each["ranks"], each[ADJUSTED]) for each in record["boards"]] == [
+        (boards[0].uuid, [0], approx(10_000, rel=0.03)),
+        (boards[1].uuid, [1], approx(15_000, rel=0.03)),
+    ]
+    by_step = [value for _, value in store.history("energy_train/unadjusted_mj_by_step")]
+    assert by_step[-1] == approx(train["unadjusted_mj_per_task"], rel=0.25)  # rank 0's alone would be under half
+    assert run.data.metrics["system/energy_gpu_1/energy_j"] > run.data.metrics["system/energy_gpu_0/energy_j"]
+    assert journal.folders() == []
+
+    segments = read_segments(folder := store.artifacts())
+    assert all(read_trace(folder, segment.id) for segment in segments)
+    first, second = (each.idle_after.window for each in segments if "predict" in each.tasks)
+    assert first.start.time_s == approx(second.start.time_s, abs=0.4)  # though one had 0.6 s more to do
+
+
+def test_a_rank_that_is_killed_hangs_nobody_and_a_resume_makes_the_job_whole(boards, store):
+    survivor, victim = ranks(2, TRAINER, "ddp", "die")
+    victim.ends_with(-signal.SIGKILL)
+    assert "Flagged partial" in survivor.ends_with(1)
+    run, record = store.only_run(), store.record()
+    assert (run.info.status, record["tasks"]["train"]["invocations"]) == ("FAILED", 45)
+    assert {"partial", "killed", "interrupted"} <= set(run.data.tags["energy.quality"].split(","))
+    assert 0.6 * true_total_j("worked-fit") < record["total_j"] < 1.01 * true_total_j("worked-fit")
+    assert record["boards"][1]["total_j"] > 40 * 0.05 * 367 * 0.98  # its figures at the last checkpoint, at least
+
+    assert torch.load("step=40.ckpt", weights_only=True)["energy_tracking"]
+    all_end_well(ranks(2, TRAINER, "ddp", "resume"))
+    (resumed,) = notes("record")
+    train = resumed["tasks"]["train"]
+    assert (train["invocations"], train["samples"], train[ADJUSTED]) == (50, 400, approx(25_000, rel=0.03))
+    assert "partial" not in resumed["flags"]
+    assert resumed["total_j"] > record["total_j"] + 10 * 0.05 * 630
+
+
+def test_two_nodes_of_torchrun_log_at_exit_after_their_group_is_gone(boards, store):
+    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    all_end_well([Job(*launcher, f"--node-rank={node}", LOOP, "logged") for node in range(2)])
+    run, record = store.only_run(), store.record()
+    step = record["tasks"]["step"]
+    assert (run.info.status, record["quality"], step["invocations"], step["samples"]) == ("FINISHED", "ok", 30, 240)
+    assert run.data.metrics["energy/total_j"] == approx(true_total_j(), rel=0.01)
+    assert step[ADJUSTED] == approx(300 * 150, rel=0.02)
+    assert "straggler" in record["boards"][1]["stands_out"]
+    assert "straggler" not in record["boards"][0]["stands_out"]
+
+
+def test_two_ranks_on_one_board_count_it_once_and_hash_their_shards_apart(board):
+    all_end_well(ranks(2, LOOP, "sharded"))
+    (record,), (own,) = notes("record"), notes("own")
+    assert (len(record["hardware"]), record["boards"][0]["ranks"], record["quality"]) == (1, [0, 1], "ok")
+    assert record["total_j"] == approx(true_total_j(), rel=0.01)
+    assert (record["tasks"]["step"]["invocations"], record["tasks"]["step"]["samples"]) == (30, 240)
+    assert own["quality"] == "one_rank_only"
+    assert record["tasks"]["step"]["state_after"] not in (None, own["tasks"]["step"]["state_after"])
+    assert len({digest for hashes in notes("hashes") for digest in hashes}) == 4
+
+
+def test_rank_0_may_flush_alone_while_the_others_wait_for_it(boards):
+    output, _ = all_end_well(ranks(2, LOOP, "flush_alone"))
+    early, final = notes("record")
+    assert "Track, flush and save on every rank" in output
+    assert ("partial" in early["flags"], len(early["hardware"]), early["tasks"]["step"]["samples"]) == (True, 2, 240)
+    assert "partial" not in final["flags"]
+    assert (final["tasks"]["step"]["invocations"], final["tasks"]["step"]["samples"]) == (31, 248)
