@@ -87,6 +87,9 @@ class Pairing:
         for team in (measurement.team for measurement in measurements if measurement.team.size > 1):
             team.arrive_to_close(patient)
             quiet_from_s = time.perf_counter()  # another rank may have been at work on this board
+        if all(sensor.device.info.kind == "gpu" for each in self.measurements for sensor in each.sensors):
+            for measurement in measurements:  # work for the CPU, so not where that is measured
+                measurement.run.expect_end()
         for plan in {measurement.plan for measurement in measurements if measurement.plan.measures}:
             alike = [measurement for measurement in measurements if measurement.plan == plan]
             if sensors := list(dict.fromkeys(sensor for measurement in alike for sensor in measurement.sensors)):

@@ -16,6 +16,7 @@ from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import shown_name
 from energy_tracking.record.resumes import Saved
 from energy_tracking.record.segment import Attempt, Segment, latest, updated
+from energy_tracking.report import drawing
 from energy_tracking.trackers.base import RUNNING, Batch, Metric, Mirror
 from energy_tracking.trackers.figures import Figures, record_file, segment_files
 from energy_tracking.trackers.keys import FOLDER, Keys, reading_key
@@ -123,6 +124,10 @@ class Run:
             batch = self._mirrored.changes(record := self.record, final=True)
             batch.artifacts = segment_files(segments) | record_file(record)
             self._to_mirrors(batch)
+
+    def expect_end(self) -> None:
+        if self.outbox:
+            drawing.get_ready()
 
     def conclude(self, failed: bool, table: object = None) -> None:
         """Show the figures and the doubts, and end the run if the package started it."""

@@ -7,6 +7,8 @@ from pathlib import Path
 from energy_tracking.record.layout import read_record
 from energy_tracking.report.run import run_report
 
-request = json.load(sys.stdin)
-page = run_report(request["name"], read_record(Path("record.json")), Path(), request["series"])
-sys.stdout.buffer.write(page.encode())
+if line := sys.stdin.readline():  # none comes if the job ends with its tracker down
+    request = json.loads(line)
+    folder = Path(request["folder"])
+    page = run_report(request["name"], read_record(folder / "record.json"), folder, request["series"])
+    sys.stdout.buffer.write(page.encode())

@@ -6,6 +6,7 @@ share its settings, which are not thread-safe, with the user's own plots.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import subprocess
@@ -18,25 +19,44 @@ Series: TypeAlias = Mapping[str, Sequence[tuple[int, float]]]  # each task's poi
 
 TIMEOUT_S = 120
 
+_ready: dict[int, subprocess.Popen[bytes]] = {}  # by the process that started it, as a forked child has no claim on it
+
 
 def is_wanted() -> bool:
     """A sweep of many short runs may rather not wait for each one's report."""
     return os.environ.get("ENERGY_TRACKING_REPORT", "").lower() not in ("0", "false", "no", "off")
 
 
+def get_ready() -> None:
+    """Starts the next report's process. Most of its time goes on imports, which a closing idle can hide."""
+    if is_wanted() and os.getpid() not in _ready:
+        with contextlib.suppress(OSError):  # `draw_apart` tries again, and says why
+            _ready[os.getpid()] = _start()
+
+
 def draw_apart(name: str, folder: Path, series: Series) -> bytes:
     """`folder` holds the run's energy/ artifacts."""
+    ready = _ready.pop(os.getpid(), None)
+    request = json.dumps({"name": name, "folder": str(folder.absolute()), "series": series})
+    with ready if ready and ready.poll() is None else _start() as process:
+        try:
+            page, errors = process.communicate(f"{request}\n".encode(), TIMEOUT_S)
+        finally:
+            process.kill()
+    if process.returncode:
+        last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        raise RuntimeError(last_line or f"the process that draws it ended with {process.returncode}")
+    return page
+
+
+def _start() -> subprocess.Popen[bytes]:
     # The package may have been found through the script's folder, and a notebook's backend is not to be had there.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "MPLBACKEND": "svg"}
-    done = subprocess.run(
+    return subprocess.Popen(
         [sys.executable, "-m", "energy_tracking.report"],
-        input=json.dumps({"name": name, "series": series}).encode(),
-        capture_output=True,
-        cwd=folder,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        cwd=Path(__file__).parents[2],  # which goes first on its path, so not a folder that others may write to
         env=environment,
-        timeout=TIMEOUT_S,
     )
-    if done.returncode:
-        last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise RuntimeError(last_line or f"the process that draws it ended with {done.returncode}")
-    return done.stdout
