@@ -143,11 +143,14 @@ def test_hundreds_of_tasks_are_all_counted_and_their_margins_admit_the_guess():
 
 
 def test_tasks_in_lockstep_with_the_tick_get_a_wide_margin():
-    trace = Trace()
-    for _ in range(300):
-        trace.run(0, 250, trace.period_s / 8).run(1, 60, trace.period_s / 8)
-    light = trace.ledger().tasks[1]
-    assert margin_j(light) > max(abs(light.energy_j - trace.true_task_j()[1]), 0.25 * trace.true_task_j()[1])
+    held = []
+    for seed in range(20):
+        trace = Trace(seed, noise=0.005)
+        for _ in range(300):
+            trace.run(0, 250, trace.period_s / 8).run(1, 60, trace.period_s / 8)
+        light, true_j = trace.ledger().tasks[1], trace.true_task_j()[1]
+        held.append(margin_j(light) > max(abs(light.energy_j - true_j), 0.25 * true_j))
+    assert np.mean(held) >= 0.9
 
 
 def test_margins_hold_the_truth_and_are_not_far_wider():
