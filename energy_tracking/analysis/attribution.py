@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
+from scipy.ndimage import maximum_filter1d
 from scipy.special import logsumexp, softmax
 
 from energy_tracking.analysis.curve import Curve
 from energy_tracking.analysis.data import Floats, Mask, Rows
-from energy_tracking.analysis.powers import fit_powers
+from energy_tracking.analysis.powers import Powers, fit_powers
 from energy_tracking.analysis.problem import Fit, Problem, median
 from energy_tracking.analysis.samples import Windows
 from energy_tracking.analysis.states import Pieces, States
@@ -23,10 +25,13 @@ OFFSETS_S = OFFSET_STEP_S * np.arange(-30, 31)  # how late a tick may show the w
 ANY_OFFSET = np.full(len(OFFSETS_S), 1 / len(OFFSETS_S))
 EDGE_S = 0.4  # how much of a long gap, at either end, shows the power next to a task
 COARSE, CHOOSING_TICKS = 3, 100  # one offset in so many, and the ticks that change most, are enough to choose a window
+AROUND_A_CHANGE = 5  # ticks
 CAUTION = 0.1  # a rival may lose for falling between the coarse offsets, so its evidence counts for this much
+FINER_WINDOWS = np.geomspace(0.75, 1 / 0.75, 11)  # as multiples of the one that was chosen
 RULED_OUT = 12.0  # the log likelihood by which a window must trail to be tried no more
 PARTS, MAX_SHAPE_SHIFT_S = 4, 0.007  # into which a state is cut to show its shape, and the shift that they may leave
 TELLING = 1.5  # log likelihood a term: three times what a needless one gains
+SOAKED_UP = 0.5  # of the scatter that misplaced ticks cause: what parts can explain with no shape behind it
 DECISIVE = 0.7  # log likelihood a tick: what halving the scatter gains
 
 
@@ -62,8 +67,7 @@ def attribute(
         # only approximate a shape, so some doubt about that line remains.
         part_s = min(float(free.problem.terms.length_s[rivals].min()) / PARTS, MAX_SHAPE_SHIFT_S)
         shaped = fitted(states.cut(rivals, PARTS), math.hypot(ticks.error_s, part_s))
-        more_terms = len(shaped.prior.error_w) - len(free.prior.error_w)
-        free = shaped if shaped.evidence - free.evidence > TELLING * more_terms else free
+        free = shaped if _shows_a_shape(free, shaped) else free
     fit, problem, terms = _with_gaps_judged(free, offset_chances, ticks.period_s), free.problem, free.problem.terms
     variance_j2, bias_j = problem.errors(free)
     chosen_j, free_j = (problem.task_j(each.powers)[each.best] for each in (fit, free))
@@ -80,22 +84,37 @@ def attribute_samples(
 ) -> tuple[Attribution, Windows]:
     """For power readings, whose window is learned as well. What is left of that doubt goes into the bias."""
     states, near_work = _states(ticks, pieces, max(windows))
-    doubt_j: Floats | float = 0.0
-    if near_work.any():
-        terms, shifted_s = Terms.of(states), ticks.time_s - _offsets_s(ticks)[::COARSE, None]
-        rivals = [replace(ticks, window_s=window_s) for window_s in windows]
-        change_w = np.abs(np.diff(ticks.power_w, prepend=ticks.power_w[0]))
-        some = near_work & (np.argsort(np.argsort(-np.where(near_work, change_w, -1))) < CHOOSING_TICKS)
-        problem = Problem.of(rivals, shifted_s, some, terms, pieces, start_s, end_s)
-        powers = fit_powers(problem.seen, problem.energy_j, terms.prior(floor_w, ticks.power_w[near_work]))
-        joint = CAUTION * powers.evidence + np.repeat(list(windows.values()), len(shifted_s))
-        evidence = logsumexp(joint.reshape(len(windows), -1), axis=1)
-        by_window = zip(windows, evidence - evidence.max(), strict=True)
-        windows = {window_s: its_own for window_s, its_own in by_window if its_own > -RULED_OUT}
-        doubt_j = problem.spread_j(powers, softmax(joint), int(joint.argmax())) * near_work.sum() / some.sum()
-    likeliest = replace(ticks, window_s=max(windows, key=lambda window_s: windows[window_s]))
-    found = attribute(likeliest, pieces, start_s, end_s, ANY_OFFSET, floor_w)
-    return replace(found, bias_j=np.hypot(found.bias_j, doubt_j)), windows
+    if not near_work.any():
+        likeliest = replace(ticks, window_s=max(windows, key=lambda window_s: windows[window_s]))
+        return attribute(likeliest, pieces, start_s, end_s, ANY_OFFSET, floor_w), windows
+
+    # A change shows the window only together with the levels on either side of it.
+    change_w = np.where(near_work, maximum_filter1d(np.abs(np.gradient(ticks.power_w)), AROUND_A_CHANGE), -1)
+    some = near_work & (np.argsort(np.argsort(-change_w)) < CHOOSING_TICKS)
+    terms = Terms.of(states)
+    prior = terms.prior(floor_w, ticks.power_w[near_work])
+
+    def fitted(windows_s: Iterable[float], offsets_s: Floats) -> tuple[Problem, Powers]:
+        rivals = [replace(ticks, window_s=window_s) for window_s in windows_s]
+        problem = Problem.of(rivals, ticks.time_s - offsets_s[:, None], some, terms, pieces, start_s, end_s)
+        return problem, fit_powers(problem.seen, problem.energy_j, prior)
+
+    offsets_s = _offsets_s(ticks)
+    problem, powers = fitted(windows, coarse_s := offsets_s[::COARSE])
+    joint = CAUTION * powers.evidence + np.repeat(list(windows.values()), len(coarse_s))
+    doubt_j = problem.spread_j(powers, softmax(joint), int(joint.argmax())) * near_work.sum() / some.sum()
+
+    # A window that is a tenth out would pass for a shape within the tasks.
+    window, offset = divmod(int(joint.argmax()), len(coarse_s))
+    finer_s = list(windows)[window] * FINER_WINDOWS
+    near_s = offsets_s[np.abs(np.arange(len(offsets_s)) - COARSE * offset) <= COARSE + 1]
+    window_s = float(finer_s[fitted(finer_s, near_s)[1].evidence.argmax() // len(near_s)])
+    found = attribute(replace(ticks, window_s=window_s), pieces, start_s, end_s, ANY_OFFSET, floor_w)
+
+    evidence = logsumexp(joint.reshape(len(windows), -1), axis=1)
+    by_window = zip(windows, evidence - evidence.max(), strict=True)
+    left = {window_s: its_own for window_s, its_own in by_window if its_own > -RULED_OUT}
+    return replace(found, bias_j=np.hypot(found.bias_j, doubt_j)), left
 
 
 def unshared(stamps: Rows, pieces: Pieces, offset_chances: Floats) -> Attribution | None:
@@ -107,6 +126,17 @@ def _evenly(time_s: Floats, energy_j: Floats, pieces: Pieces, offset_chances: Fl
     one_state = States(time_s[[0, -1]] + [-EDGE_S, EDGE_S], np.zeros(1, np.intp), np.zeros(1))
     no_error = np.zeros(pieces.task.max(initial=-1) + 1)
     return Attribution(Curve(one_state, np.ones(1), time_s, energy_j), offset_chances, no_error, no_error)
+
+
+def _shows_a_shape(flat: Fit, shaped: Fit) -> bool:
+    """Parts also soak up a slight misplacement of the ticks, so they must explain more than that would."""
+    more_terms = len(shaped.prior.error_w) - len(flat.prior.error_w)
+    flat_j2, shaped_j2 = (np.mean(fit.powers.scatter_j[fit.best] ** 2) for fit in (flat, shaped))
+    modelled_j = flat.problem.seen @ flat.powers.power_w[flat.best]
+    misplaced_j2 = np.mean((flat.blur_offsets * np.gradient(modelled_j, axis=0)[flat.best]) ** 2)
+    return shaped.evidence - flat.evidence > TELLING * more_terms and bool(
+        flat_j2 - shaped_j2 > SOAKED_UP * misplaced_j2
+    )
 
 
 def _with_gaps_judged(free: Fit, offset_chances: Floats, period_s: float) -> Fit:

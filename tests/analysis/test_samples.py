@@ -26,6 +26,18 @@ def test_the_averaging_window_is_learned_and_allowed_for(period_s, window_s):
     assert trace.ledger().tasks[0].energy_j == approx(trace.true_task_j()[0], rel=0.02)
 
 
+@pytest.mark.parametrize(("source", "window_s"), [("counter", 0.01), ("power_samples", 0.02), ("power_samples", 0.014)])
+def test_a_sharp_sensor_finds_no_shape_in_flat_tasks(source, window_s):
+    shares = []
+    for seed in range(6):
+        board = {"period_s": 0.02, "jitter_s": 2e-4, "delay_s": 0.0035 * seed, "power_window_s": window_s}
+        trace = Trace(seed, source=source, **board).cycle([(0, 250, 0.04), (1, 60, 0.025)], 9)
+        light = trace.ledger().tasks[1]
+        shares.append(np.array([abs(light.energy_j - trace.true_task_j()[1]), light.bias_j]) / light.energy_j)
+    error, bias = np.max(shares, axis=0)
+    assert (error < 0.05, bias < 0.1) == (True, True), shares
+
+
 def test_tasks_in_turn_are_told_apart_by_power_readings():
     trace = Trace(source="power_samples", period_s=0.02, jitter_s=2e-4, power_window_s=0.02)
     ledger = trace.cycle([(0, 250, 0.04), (1, 60, 0.025)], 25).ledger()
