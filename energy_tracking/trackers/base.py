@@ -35,6 +35,11 @@ class Batch:
     def ends_run(self) -> bool:
         return self.status not in (None, RUNNING)
 
+    @property
+    def can_wait(self) -> bool:
+        """Whether it only adds to charts."""
+        return not (self.status or self.tags or self.segments or self.unfinished or self.resumed)
+
     def absorb(self, newer: Batch) -> None:
         self.metrics += newer.metrics
         self.tags |= newer.tags

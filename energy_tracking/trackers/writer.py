@@ -14,6 +14,7 @@ from energy_tracking.errors import absorb, warn_once
 from energy_tracking.trackers.base import Batch, TrackerError
 from energy_tracking.trackers.outbox import Outbox
 
+GATHER_S = 5.0  # for points: a send costs about 10 ms of the interpreter, however few it holds
 RETRY_S = 2.0
 RETRY_REFUSED_S = 30.0
 PATIENCE_S = 27.0  # with a tracker that takes nothing
@@ -24,6 +25,7 @@ LAST_CHANCE_S = 3.0  # for one that has used that up already
 class _Backlog:
     stuck_since_s: float = field(default_factory=time.perf_counter)
     due_s: float = 0.0
+    failed: bool = False
     refused: bool = False
 
 
@@ -77,6 +79,12 @@ class Writer:
     def _is_written(self, outbox: Outbox) -> bool:
         return outbox not in self._unwritten and self._writing is not outbox
 
+    def _schedule(self, outbox: Outbox, wait_s: float) -> None:
+        due_s = time.perf_counter() + wait_s
+        backlog = self._unsent.setdefault(outbox, _Backlog(due_s=due_s))
+        if not backlog.failed:
+            backlog.due_s = min(backlog.due_s, due_s)
+
     def _write_often(self) -> None:
         while True:
             with self._changed:
@@ -91,7 +99,7 @@ class Writer:
                 absorb(error, "writing the journal")
             with self._changed:
                 if outbox.journal.has_unsent:
-                    self._unsent.setdefault(outbox, _Backlog())
+                    self._schedule(outbox, GATHER_S if batch.can_wait else 0.0)
                 self._writing = None
                 self._changed.notify_all()
             del outbox, batch  # which may be large, and the next is long in coming
@@ -107,6 +115,7 @@ class Writer:
             with self._changed:
                 backlog = self._unsent.pop(outbox)  # and to the back, so that the runs take turns
                 if failure:
+                    backlog.failed = True
                     backlog.refused = not (isinstance(failure, TrackerError) and failure.passing)
                     backlog.due_s = time.perf_counter() + (RETRY_REFUSED_S if backlog.refused else RETRY_S)
                 if failure or outbox.journal.has_unsent:

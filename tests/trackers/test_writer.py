@@ -41,7 +41,21 @@ def within(seconds):
     return time.perf_counter() + seconds
 
 
-def test_a_hung_tracker_blocks_neither_the_job_nor_its_journal(sender, capsys):
+def test_points_are_gathered_until_something_cannot_wait(sender, monkeypatch):
+    monkeypatch.setattr(writer, "GATHER_S", 3600)
+    outbox = Outbox(tracker := Tracker())
+    tracker.let_go.set()
+    for step in range(3):
+        sender.submit(outbox, point(step))
+        assert not tracker.called.wait(0.05)
+    sender.submit(outbox, Batch(tags={"energy.task": "train"}))
+    assert tracker.called.wait(30)
+    assert sender.drain(outbox, within(30))
+    assert tracker.batches == [[0, 1, 2]]
+
+
+def test_a_hung_tracker_blocks_neither_the_job_nor_its_journal(sender, capsys, monkeypatch):
+    monkeypatch.setattr(writer, "GATHER_S", 0)
     outbox = Outbox(tracker := Tracker())
     sender.submit(outbox, point(0))
     tracker.called.wait()
