@@ -123,7 +123,7 @@ def unshared(stamps: Rows, pieces: Pieces, offset_chances: Floats) -> Attributio
 
 
 def _evenly(time_s: Floats, energy_j: Floats, pieces: Pieces, offset_chances: Floats) -> Attribution:
-    one_state = States(time_s[[0, -1]] + [-EDGE_S, EDGE_S], np.zeros(1, np.intp), np.zeros(1))
+    one_state = States(time_s[[0, -1]] + [-EDGE_S, EDGE_S], np.zeros(1, np.intp), np.zeros(1), np.ones(1))
     no_error = np.zeros(pieces.task.max(initial=-1) + 1)
     return Attribution(Curve(one_state, np.ones(1), time_s, energy_j), offset_chances, no_error, no_error)
 

@@ -53,6 +53,7 @@ class States:
     knot_s: Floats  # the moments at which the state changes
     state: Indices  # from each knot to the next
     busy: Floats  # 1 where a task runs, else 0
+    calls: Floats  # that it stands for: 1, unless it is a packed span
 
     @classmethod
     def of(cls, pieces: Pieces, start_s: float, end_s: float, long_gap_s: float) -> States:
@@ -64,17 +65,18 @@ class States:
         np.bitwise_xor.at(toggles, knot[:-2], np.tile(task_key, 2))
         key = np.bitwise_xor.accumulate(toggles)[:-1]
 
-        busy = key != 0
+        busy, calls, (first, last) = key != 0, np.ones(len(key)), knot[:-2].reshape(2, -1)
+        calls[first[last == first + 1]] = pieces.spans["invocations"][last == first + 1].clip(1)
         key = np.where(busy, key, -np.r_[0, key[:-1]])
         long_gap = np.flatnonzero(~busy & (np.diff(knot_s) > long_gap_s))
         key[long_gap] = 2**62 + 2 * long_gap
         knot_s = np.insert(knot_s, long_gap + 1, (knot_s[long_gap] + knot_s[long_gap + 1]) / 2)
         key = np.insert(key, long_gap + 1, key[long_gap] + 1)
-        busy = np.insert(busy, long_gap + 1, False)
+        busy, calls = np.insert(busy, long_gap + 1, False), np.insert(calls, long_gap + 1, 1)
 
         state = np.unique(key, return_inverse=True)[1]
         rank = np.argsort(np.argsort(-np.bincount(state, np.diff(knot_s))))
-        return cls(knot_s, np.minimum(rank[state], MAX_STATES - 1), busy.astype(np.float64))
+        return cls(knot_s, np.minimum(rank[state], MAX_STATES - 1), busy.astype(np.float64), calls)
 
     def cut(self, chosen: Mask, parts: int) -> States:
         """Each occurrence of the chosen states in equal parts, which are states of their own."""
@@ -82,7 +84,8 @@ class States:
         whole = np.repeat(np.arange(len(count)), count)
         part = np.arange(len(whole)) - np.repeat(np.cumsum(count) - count, count)
         knot_s = np.r_[self.knot_s[whole] + np.diff(self.knot_s)[whole] * part / parts, self.knot_s[-1]]
-        return States(knot_s, np.unique(self.state[whole] * parts + part, return_inverse=True)[1], self.busy[whole])
+        state = np.unique(self.state[whole] * parts + part, return_inverse=True)[1]
+        return States(knot_s, state, self.busy[whole], self.calls[whole])
 
     def __len__(self) -> int:
         return int(self.state.max()) + 1

@@ -36,15 +36,16 @@ class Terms:
     state: Indices  # of each term
     works: Floats  # 1 for a state in which a task runs, else 0
     length_s: Floats  # each state's mean, from knot to knot
-    spread: Floats  # from each knot to the next: its state's mean length over its own
+    spread: Floats  # from each knot to the next: its state's mean time for a call, over its own
 
     @classmethod
     def of(cls, states: States) -> Terms:
         length_s, occurrences = np.diff(states.knot_s), np.bincount(states.state)
         works = np.bincount(states.state, states.busy).clip(max=1)
         state = np.r_[np.arange(len(states)), np.flatnonzero((works > 0) & (occurrences > 1))]
-        mean_length_s = np.bincount(states.state, length_s) / occurrences
-        return cls(states, state, works, mean_length_s, mean_length_s[states.state] / length_s)
+        total_s = np.bincount(states.state, length_s)
+        call_s = total_s / np.bincount(states.state, states.calls)
+        return cls(states, state, works, total_s / occurrences, call_s[states.state] * states.calls / length_s)
 
     def integrals(self) -> list[Callable[[Floats], Floats]]:
         """For each term, how much of it there has been by given times."""

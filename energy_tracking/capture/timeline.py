@@ -12,10 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from energy_tracking.analysis.data import SPAN, Rows
+from energy_tracking.analysis.packing import packed
 from energy_tracking.capture.clocks import HostClock, Mark
 
 RESOLVE_EVERY_S = 0.05
-_PACK = struct.Struct(f"{len(SPAN.names or ())}d").pack
+PACK_EVERY_BYTES = 4096 * SPAN.itemsize  # on the job's thread, which a busy job would not let the analyst keep up with
+_ROW = struct.Struct(f"{len(SPAN.names or ())}d").pack
 
 # What a span adds to its task: invocations, samples, step and epoch. NaN is "not known".
 Tally = tuple[float, float, float, float]
@@ -49,6 +51,7 @@ class Timeline:
         self._load = load
         self._ended: deque[tuple[int, Mark, Mark, Tally]] = deque()
         self._rows = bytearray()
+        self._packed: list[Rows] = []
         self._resolve_due_s = 0.0
         self._latest = Mark(-math.inf, -math.inf)
 
@@ -110,6 +113,8 @@ class Timeline:
         self.clock.resolve()
         self._resolve_due_s = perf_counter() + RESOLVE_EVERY_S
         self._flatten()
+        if len(self._rows) > PACK_EVERY_BYTES:
+            self._pack()
 
     def abandon(self) -> None:
         """Forget the spans that the device never finished."""
@@ -119,7 +124,8 @@ class Timeline:
 
     def drain(self) -> Drained:
         self._flatten()
-        rows, self._rows = self._rows, bytearray()
+        self._pack()
+        spans, self._packed = np.concatenate(self._packed), []
         starts = [(span.task, span.start) for span in self.open] + [ended[:2] for ended in self._ended]
         running = [
             (task, start.device_s, math.inf, start.host_s, math.inf, *NOTHING)
@@ -127,7 +133,7 @@ class Timeline:
             if start and start.device_s is not None
         ]
         known_until_s = min(perf_counter(), self.clock.unresolved_since_s)
-        return Drained(np.frombuffer(rows, SPAN), np.array(running, SPAN), known_until_s)
+        return Drained(spans, np.array(running, SPAN), known_until_s)
 
     def adopt_clock(self) -> None:
         if self._find_clock and (clock := self._find_clock()):
@@ -136,6 +142,10 @@ class Timeline:
     def _mark_once_adopted(self) -> Mark:
         self.adopt_clock()
         return self.clock.mark()
+
+    def _pack(self) -> None:
+        self._packed.append(packed(np.frombuffer(self._rows, SPAN)))
+        self._rows = bytearray()
 
     def _flatten(self) -> None:
         ended, rows = self._ended, self._rows
@@ -146,4 +156,4 @@ class Timeline:
                 break
             ended.popleft()
             # An end can precede its start if the job changed streams in between.
-            rows += _PACK(task, start_s, end_s if end_s > start_s else start_s, start.host_s, end.host_s, *tally)
+            rows += _ROW(task, start_s, end_s if end_s > start_s else start_s, start.host_s, end.host_s, *tally)

@@ -10,7 +10,7 @@ import numpy as np
 from energy_tracking.analysis.data import Rows
 from energy_tracking.record.trace import TracePart, to_bytes
 
-WHOLE_BYTES = 40 * 10**6  # of a job's readings, before compression, are stored as they came
+WHOLE_BYTES = 25 * 10**6  # of a job's readings, before compression, are stored as they came
 STAMP_EVERY_S = 10.0
 POOL_S = 60.0  # for spans and telemetry
 THINNED_PART_S = 6 * 3600.0

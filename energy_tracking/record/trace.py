@@ -12,7 +12,7 @@ from energy_tracking.analysis.data import Rows
 from energy_tracking.record.segment import FORMAT_VERSION
 
 MAX_STAMPS = 5_000  # about five minutes
-MAX_SPANS = 100_000
+MAX_SPANS = 30_000
 
 
 @dataclass
