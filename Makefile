@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
+PEERS := .venv/peers
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
@@ -19,9 +20,13 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: $(INSTALLED)
-	$(BIN)/pip install --quiet --constraint constraints.txt codecarbon zeus
-	$(BIN)/python benchmarks/peers.py
+benchmark: $(PEERS)
+	PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/peers.py
+
+# Apart from the rest, as they bring AMD's bindings, which the tests must not find.
+$(PEERS): $(INSTALLED)
+	rm -rf $@
+	$(BIN)/pip install --quiet --constraint constraints.txt --target $@ codecarbon zeus
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import time
@@ -35,19 +36,20 @@ class Ours(Untracked):
     """With its defaults, logging to a SQLite store where MLflow is installed."""
 
     def __init__(self) -> None:
-        self._trackers = None if find_spec("mlflow") else []
+        self._trackers, self._run = None if find_spec("mlflow") else [], contextlib.ExitStack()
         if self._trackers is None:
             import mlflow
 
             mlflow.set_tracking_uri("sqlite:///mlflow.db")
-            mlflow.start_run()
+            self._run.enter_context(mlflow.start_run())
         track_energy(name="opening", trackers=self._trackers)(lambda: None)()  # which waits for the idle
 
     def around(self, work: Work) -> Work:
         return track_energy(name="window", trackers=self._trackers)(work)
 
     def joules(self) -> Joules:
-        window = flush()["tasks"]["window"]
+        with self._run:
+            window = flush()["tasks"]["window"]
         return Joules(window["energy_j"], window["idle_adjusted_mj_per_task"] * window["invocations"] / 1000)
 
 

@@ -1,0 +1,231 @@
+"""What a long or wide run costs: `python benchmarks/long_runs.py [memory|storage|merge]...`
+
+All of it is simulated, and on a virtual clock. It exits with 1 if a limit is passed.
+"""
+
+import os
+
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "ENERGY_TRACKING_REPORT": "0"}
+
+import contextlib
+import io
+import multiprocessing
+import resource
+import socket
+import sys
+import tempfile
+import threading
+import time
+import timeit
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+
+MB = 1e6
+STEP_S = 0.001
+WEEK_S, BOARDS, WEEK_STEP_S, CHUNK_S = 7 * 86_400, 8, 0.1, 320
+
+
+class VirtualClock:
+    """Time passes only when the job says so. The sampler and the analyst then run in turn, as they fall due."""
+
+    def __init__(self):
+        self.now_s = self._next_s = 1000.0
+        self._asleep = {}  # by thread name: when it is due, and what wakes it
+        self._back = threading.Semaphore(0)
+        self._awaited = None
+        real_wait, real_sleep = threading.Event.wait, time.sleep
+
+        def wait(event, timeout=None):
+            name = threading.current_thread().name
+            if name not in ("energy-sampler", "energy-analyst") or timeout is None:
+                return real_wait(event, timeout)
+            self._asleep[name] = (self.now_s + timeout, bell := threading.Semaphore(0))
+            if self._awaited == name:
+                self._back.release()
+            bell.acquire()
+            return event.is_set()
+
+        def sleep(seconds):
+            if threading.current_thread() is not threading.main_thread():
+                return real_sleep(seconds)
+            return self._run_until(self.now_s + seconds, "energy-sampler")  # the job may hold the analyst's lock
+
+        threading.Event.wait, time.sleep, time.perf_counter = wait, sleep, lambda: self.now_s
+
+    def step(self):
+        if (until_s := self.now_s + STEP_S) < self._next_s:
+            self.now_s = until_s
+        else:
+            self._run_until(until_s)
+
+    def _run_until(self, until_s, only=None):
+        while due := [
+            (at_s, name) for name, (at_s, _) in self._asleep.items() if at_s <= until_s and only in (None, name)
+        ]:
+            at_s, self._awaited = min(due)
+            self.now_s = max(self.now_s, at_s)
+            self._asleep.pop(self._awaited)[1].release()
+            self._back.acquire()
+        self.now_s, self._next_s = until_s, min((at_s for at_s, _ in self._asleep.values()), default=until_s)
+
+
+def track(steps, folder):
+    """The whole package, from the decorator to the journal, with the tracker down throughout."""
+    clock = VirtualClock()
+    warnings.simplefilter("ignore")
+    with socket.socket() as closed, contextlib.redirect_stderr(io.StringIO()):
+        closed.bind(("127.0.0.1", 0))
+        os.environ |= {"XDG_STATE_HOME": folder, "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{closed.getsockname()[1]}"}
+        from energy_tracking import flush, track_energy
+
+        step = track_energy(name="step", samples=32, devices="simulated", idle_w=60)(clock.step)
+        step()  # which imports MLflow
+        flush()
+        before_bytes = psutil.Process().memory_info().rss
+        for _ in range(steps):
+            step()
+        record = flush()
+    peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return peak_bytes - before_bytes, record["tasks"]["step"]["invocations"] - 1, record["total_j"], size_bytes(folder)
+
+
+def memory():
+    grown = []
+    for steps in (10**6, 10**7):
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+        ):
+            grown_bytes, counted, total_j, journal_bytes = pool.submit(track, steps, folder).result()
+        print(
+            f"{steps:,} steps: peak memory {grown_bytes / MB:.1f} MB higher; {counted:,} counted, "
+            f"{total_j:,.0f} J of {210 * STEP_S * steps:,.0f}; journal {journal_bytes / MB:.1f} MB"
+        )
+        grown.append(grown_bytes)
+    print(f"Ten times the steps: {grown[1] / grown[0]:.2f} times the memory (limits: 1.2, and 50 MB)")
+    return grown[1] < 1.2 * grown[0] and grown[1] < 50 * MB
+
+
+def a_segment(rank, ranks):
+    from energy_tracking.analysis.data import Stamp, Window
+    from energy_tracking.analysis.idle import Idle
+    from energy_tracking.analysis.ledger import Totals
+    from energy_tracking.devices.base import DeviceInfo
+    from energy_tracking.provenance import environment
+    from energy_tracking.record.segment import Checks, Process, Segment
+
+    idle = Idle(Window.starting(Stamp(0, 0), 3, 200), 3, error_w=0.1, swing_w=1, power_reading_w=67)
+    totals = Totals(1000, 32_000.0, 100, 100, 100, 100, 27_000 + rank, variance_j2=4, bias_j=1, first=Stamp(3, 0))
+    return Segment(
+        id=f"{rank:032x}", pair_id=str(rank), device=DeviceInfo(f"GPU-{rank}", "counter", "A100"), clock="cuda",
+        opened_s=3, closed_s=210, idle_before=idle, idle_after=idle, given_idle_w=None, opening_idle_w=67,
+        tick_period_s=0.1, total_j=54_000, tasks={"train": totals, "validation": totals},
+        checks={"train": Checks(str(rank), str(-rank))}, flags={}, scope=None, trial=None,
+        environment=environment.describe(), process=Process(0, rank, ranks), busy_until_s=203, joint_id="job",
+        readings={"temperature_c": 60 + rank % 5},
+    )  # fmt: skip
+
+
+def harvests(chance, rank):
+    """A board's week, in the parts that a meter would hand over. The fit is left out, as it stores nothing."""
+    from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY
+    from energy_tracking.analysis.ledger import Charges
+    from energy_tracking.measuring.meter import Harvest
+    from energy_tracking.record.trace import TracePart
+
+    def rows(columns, count, start_s):
+        noise = chance.normal(100, 5, (count, len(columns)))  # which compresses worse than any real reading
+        return noise.view(columns)[:, 0], start_s + (np.arange(count) + chance.random(count)) * CHUNK_S / count
+
+    for number, start_s in enumerate(range(0, WEEK_S, CHUNK_S)):
+        stamps, stamps["time_s"] = rows(STAMP, 16 * CHUNK_S, start_s)
+        stamps["energy_mj"] += 270_000 * stamps["time_s"]
+        telemetry, telemetry["time_s"] = rows(TELEMETRY, CHUNK_S, start_s)
+        spans, spans["end_s"] = rows(SPAN, count := round(CHUNK_S / WEEK_STEP_S), start_s)
+        spans["task"], spans["invocations"], spans["start_s"] = 0, 1, spans["end_s"] - WEEK_STEP_S
+        spans["step"], spans["epoch"] = number * count + np.arange(1, count + 1), number
+        (part := TracePart(f"{rank:032x}", number)).add(stamps, spans, telemetry)
+        charges = Charges(0, spans, np.ones(count), chance.normal(27, 1, count), np.ones(count))
+        yield Harvest([charges], stamps, telemetry, part)
+
+
+def refreshes(chance):
+    """The whole-run figures, every 15 s and then every 30, as each board's sums grow."""
+    from energy_tracking.measuring.measurement import MAX_REFRESH_S, REFRESH_S, REFRESH_SHARE
+
+    segments, age_s, energy_j = [a_segment(rank, BOARDS) for rank in range(BOARDS)], 0.0, np.zeros(BOARDS)
+    totals = segments[0].tasks["train"]
+    while age_s < WEEK_S:
+        age_s += (gap_s := min(MAX_REFRESH_S, max(REFRESH_S, REFRESH_SHARE * age_s)))
+        energy_j += gap_s * chance.normal(270, 10, BOARDS)
+        steps, times = round(age_s / WEEK_STEP_S), dict.fromkeys(("wall_s", "device_s", "busy_s", "measured_s"), age_s)
+        sums = replace(totals, invocations=steps, samples=32.0 * steps, variance_j2=age_s, bias_j=age_s / 100, **times)
+        yield [
+            replace(segment, total_j=own_j, tasks={"train": replace(sums, energy_j=own_j)})
+            for segment, own_j in zip(segments, energy_j.tolist(), strict=True)
+        ]
+
+
+def storage():
+    from energy_tracking.measuring.charts import Charts, Drawn, Lane
+    from energy_tracking.measuring.run import Run
+    from energy_tracking.record.merge import merge
+    from energy_tracking.trackers.base import Batch
+    from energy_tracking.trackers.figures import Figures, record_file, segment_files
+    from energy_tracking.trackers.keys import Keys
+    from energy_tracking.trackers.mlflow import MlflowTracker
+
+    chance, sent, run = np.random.default_rng(0), Batch(), Run(None, None)
+    run.add_mirror(SimpleNamespace(submit=sent.absorb))
+    for rank in range(BOARDS):
+        charts, device = Charts(), type("Board", (), {"info": a_segment(rank, BOARDS).device})
+        for harvest in harvests(chance, rank):
+            drawn = charts.add({device: harvest}, [Lane("train", "train", 50)], rank, BOARDS, closing=False)
+            run.log_drawn(Drawn([], drawn.readings, drawn.traces) if rank else drawn)  # the ranks' points are added up
+    figures = Figures(Keys())
+    for segments in refreshes(chance):
+        sent.absorb(figures.changes(merge(segments), final=False))
+    sent.artifacts |= segment_files(segments) | record_file(merge(segments))
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)  # where the artifacts go
+        MlflowTracker("sqlite:///mlflow.db", None).send(sent)
+        database_bytes, whole_bytes = Path("mlflow.db").stat().st_size, size_bytes(folder)
+        os.chdir(Path(__file__).parent)
+    print(
+        f"A week on {BOARDS} boards: {whole_bytes / MB:.1f} MB (limit: 100), of which {database_bytes / MB:.1f} are "
+        f"{len(sent.metrics):,} points in SQLite, and the rest {len(sent.artifacts)} artifacts"
+    )
+    return whole_bytes < 100 * MB
+
+
+def merge():
+    from energy_tracking.record import merge as merging
+
+    jobs = {ranks: [a_segment(rank, ranks) for rank in range(ranks)] for ranks in (102, 1024)}
+    took_s = {ranks: [] for ranks in jobs}
+    for _ in range(15):  # in turn, so that a busy machine slows both
+        for ranks, segments in jobs.items():
+            times = 1024 // ranks
+            timer = timeit.Timer(lambda segments=segments: merging.merge(segments), timer=time.process_time)
+            took_s[ranks].append(timer.timeit(times) / times)
+    few_s, many_s = min(took_s[102]), min(took_s[1024])
+    print(f"Merging 102: {1000 * few_s:.1f} ms; 1,024: {1000 * many_s:.1f} ms, {many_s / few_s:.1f} times (limit: 12)")
+    return many_s < 12 * few_s
+
+
+def size_bytes(folder):
+    return sum(path.stat().st_size for path in Path(folder).rglob("*") if path.is_file())
+
+
+if __name__ == "__main__":
+    parts = {"memory": memory, "storage": storage, "merge": merge}
+    if unknown := set(sys.argv[1:]) - set(parts):
+        sys.exit(f"{', '.join(unknown)} is not one of {', '.join(parts)}.")
+    sys.exit(not all([parts[name]() for name in sys.argv[1:] or parts]))  # noqa: C419 (every one must run)
