@@ -75,7 +75,7 @@ def _work(run: StoredRun, task: str) -> dict[str, object]:
     counts = {
         "steps" if task in STAGES else "calls": f"{invocations:,}",
         "samples": None if samples is None else f"{samples:,.10g}",
-        "mean batch size": f"{samples / invocations:,.6g}" if samples and invocations else None,
+        "mean batch size": f"{round(samples / invocations, 2):,.10g}" if samples and invocations else None,
     }
     # `measure` repeats a task for a time, so its count says how fast the task is and not what it does.
     return ({} if run.record.get("timed_repeats") else counts) | {name: figures[key] for key, name in HASHES.items()}
