@@ -11,7 +11,7 @@ from energy_tracking.analysis import quality, sensor
 from energy_tracking.analysis.data import Window
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.readout import USUAL_PERIOD_S
-from energy_tracking.audit.findings import Findings, Row
+from energy_tracking.audit.findings import ROUNDING, Findings, Row
 from energy_tracking.audit.layouts import TRIAL_KEYS, WINDOW_KEYS, StoredResult, StoredTrial, StoredWindow
 from energy_tracking.devices.nvidia import throttle_reasons
 from energy_tracking.record.figures import Z_95
@@ -22,6 +22,7 @@ from energy_tracking.record.segment import check_version
 Figures: TypeAlias = dict[str, float | None]
 
 STALENESS_S = USUAL_PERIOD_S / math.sqrt(12)  # the standard deviation of a raw stamp's age
+GROSS = {"net_j": "gross_j", "adjusted_mj": "unadjusted_mj"}
 STATISTICS: dict[str, Callable[[Sequence[float]], float | None]] = {
     "mean": statistics.fmean,
     "median": statistics.median,
@@ -48,8 +49,8 @@ def audit_published(document: dict[str, Any], name: str) -> Findings:
     result, rows = parsed(StoredResult, document, name), "trials" if "trials" in document else "rounds"
     findings = Findings(name, "stamps", simulated=result.source == "simulated")
 
-    def check(place: str, stated: Any, recomputed: float | None) -> None:
-        findings.check(place, parsed(Figure | None, stated, f"{name}, at {place},"), recomputed)
+    def check(place: str, stated: Any, recomputed: float | None, within: float = 0.0) -> None:
+        findings.check(place, parsed(Figure | None, stated, f"{name}, at {place},"), recomputed, within)
 
     by_trial = [_figures(trial, result, f"{name}, at {rows}[{at}],") for at, trial in enumerate(result.trials)]
     for at, (trial, figures) in enumerate(zip(result.trials, by_trial, strict=True)):
@@ -58,7 +59,7 @@ def audit_published(document: dict[str, Any], name: str) -> Findings:
             Row(at, None, trial.invocations, adjusted_mj, margin_mj, figures["unadjusted_mj"], figures["idle_w"])
         )
         for key in (key for key in TRIAL_KEYS if key in trial.stated):
-            check(f"{rows}[{at}].{key}", trial.stated[key], _in_units_of(key, figures))
+            check(f"{rows}[{at}].{key}", trial.stated[key], _in_units_of(key, figures), _rounding(key, figures))
         for part, stored in _windows(trial).items():
             for key in (key for key in WINDOW_KEYS if key in stored.stated):
                 check(f"{rows}[{at}].{part}.{key}", stored.stated[key], getattr(stored.window, WINDOW_KEYS[key]))
@@ -66,9 +67,10 @@ def audit_published(document: dict[str, Any], name: str) -> Findings:
     summary = _flattened(result.summary or {})
     for key in TRIAL_KEYS:
         values = [value for figures in by_trial if (value := _in_units_of(key, figures)) is not None]
+        within = max((_rounding(key, figures) for figures in by_trial), default=0.0)
         for statistic in (each for each in STATISTICS if f"{key}_{each}" in summary):
             recomputed = STATISTICS[statistic](values) if values else None
-            check(f"summary's {statistic} of {key}", summary[f"{key}_{statistic}"], recomputed)
+            check(f"summary's {statistic} of {key}", summary[f"{key}_{statistic}"], recomputed, within)
 
     if result.format_version is None:
         findings.flags = _sensor_flags(result.trials) | _figure_flags(findings.trials) | _board_flags(result)
@@ -101,6 +103,7 @@ def _figures(trial: StoredTrial, result: StoredResult, origin: str) -> Figures:
         "after_w": after.average_power_w if after else None,
         "idle_w": idle_w,
         "net_j": net_j,
+        "gross_j": active.energy_j if active else None,
         "adjusted_mj": None if net_j is None else 1000 * net_j / trial.invocations,
         "unadjusted_mj": 1000 * active.energy_j / trial.invocations if active else None,
         "margin_mj": 1000 * _margin_j(active, idles) / trial.invocations if active and raw else None,
@@ -120,6 +123,12 @@ def _margin_j(active: Window, idles: Sequence[Window]) -> float:
 def _in_units_of(key: str, figures: Figures) -> float | None:
     name, unit = TRIAL_KEYS[key]
     return None if (value := figures[name]) is None else value / unit
+
+
+def _rounding(key: str, figures: Figures) -> float:
+    """A spread, or a figure near idle, is a small difference of large numbers, and keeps all of their rounding."""
+    name, unit = TRIAL_KEYS[key]
+    return ROUNDING * abs(figures[GROSS.get(name, name)] or 0) / unit
 
 
 def _flattened(summary: Mapping[str, Any]) -> dict[str, Any]:

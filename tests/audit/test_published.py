@@ -45,6 +45,15 @@ def test_each_layout_is_read_in_any_encoding_and_with_extra_keys(layout, encodin
     assert (code, findings["flags"], [trial[ADJUSTED] for trial in findings["trials"]]) == (0, {}, [approx(6950)])
 
 
+def test_rounding_is_no_difference_in_a_spread_or_a_figure_near_idle():
+    document = result(active_j=305.001, idle_adjusted_mj_per_task=0.01 + 1e-6)
+    document["trials"] *= 2
+    document["summary"] = {ADJUSTED: {"mean": 0.01 + 1e-6, "sample_sd": 1e-6}}
+    assert found(document)[1]["differences"] == []
+    document["summary"][ADJUSTED]["sample_sd"] = 0.001
+    assert len(found(document)[1]["differences"]) == 1
+
+
 def test_a_result_under_a_key_is_found():
     assert found({"accuracy": 0.9, "energy": result()})[0] == 0
 

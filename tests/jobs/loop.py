@@ -20,7 +20,7 @@ trackers = None if plan == "logged" else []
 weights = torch.full((3,), float(rank))
 
 
-@track_energy(name="step", samples=4, state=weights, devices=board.uuid, settle_s=0.15, idle_s=0.8, trackers=trackers)
+@track_energy(name="step", samples=4, state=weights, devices=board.uuid, settle_s=0.15, idle_s=1.5, trackers=trackers)
 def step(seconds):
     start_s = time.perf_counter()
     board.run(300, seconds)

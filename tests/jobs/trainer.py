@@ -52,7 +52,7 @@ class Model(pl.LightningModule):
 
 
 def main(strategy, plan):
-    callback = EnergyCallback(devices=0, settle_s=0.15, idle_s=0.8, log_every_n_steps=10)
+    callback = EnergyCallback(devices=0, settle_s=0.15, idle_s=1.5, log_every_n_steps=10)
     saving = pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=20, save_top_k=-1)
     trainer = pl.Trainer(
         accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, callbacks=[OwnBoard(), callback, saving],
