@@ -30,6 +30,11 @@ def offline(fresh_process, tmp_path):
     wandb.teardown()
     wandb.setup(wandb.Settings(mode="offline", console="off", silent=True, disable_git=True, **quiet))
     yield
+    end_wandb()
+
+
+def end_wandb():
+    wandb.finish()  # teardown alone would leave the run as `wandb.run`, for the next test to log to
     wandb.teardown()
 
 
@@ -50,7 +55,7 @@ class Stored:
 
 
 def stored_runs():
-    wandb.teardown()
+    end_wandb()
     return [Stored(file) for file in sorted(Path().glob("wandb/offline-run-*/*.wandb"), key=os.path.getmtime)]
 
 
