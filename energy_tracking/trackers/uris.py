@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 _SECRET = re.compile(
-    r"(?<=://)[^/\s]*@|(?<=[?&])\w*(?:pass|pwd|token|secret|key|odbc_connect)\w*=[^&\s]*&?", re.IGNORECASE
+    r"(?<=://)[^/\s]*@|(?<=[?&])[^=&\s]*(?:pass|pwd|token|secret|key|odbc_connect)[^=&\s]*=[^&\s]*&?", re.IGNORECASE
 )
 
 

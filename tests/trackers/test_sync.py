@@ -156,6 +156,7 @@ def test_a_journal_holds_no_credentials_and_sync_finds_them_again(monkeypatch, r
     [
         ("postgresql://me:p@ss@db/runs?password=x&sslmode=require", "postgresql://db/runs?sslmode=require"),
         ("https://mlflow.example/?a=1&access_token=x", "https://mlflow.example/?a=1"),
+        ("https://mlflow.example/?api-key=x&a=1&auth.token=y", "https://mlflow.example/?a=1"),
         ("sqlite:////data/R&D/mlflow.db", "sqlite:////data/R&D/mlflow.db"),
     ],
 )
