@@ -17,7 +17,7 @@ from energy_tracking.analysis.terms import Terms
 from energy_tracking.analysis.ticks import Ticks
 
 MAX_SENSOR_NOISE = 0.01  # of a tick's energy; scatter beyond it is the work varying
-COVERED, Z_COVERED = 0.95, 1.96  # the chance that a margin is to hold, and its standard deviations
+COVERED, Z_95 = 0.95, 1.96  # the chance that a margin is to hold, and its standard deviations
 
 
 class Fit(NamedTuple):
@@ -88,7 +88,7 @@ class Problem:
         order = np.argsort(away_j, axis=0)
         likely = np.cumsum(chances[order], axis=0) - chances[order] < COVERED * chances.sum()
         reach_j = (np.take_along_axis(away_j, order, axis=0) * likely).max(axis=0)
-        return np.asarray(np.maximum(np.sqrt(chances @ away_j**2), reach_j / Z_COVERED))
+        return np.asarray(np.maximum(np.sqrt(chances @ away_j**2), reach_j / Z_95))
 
     def errors(self, fit: Fit) -> tuple[Floats, Floats]:
         """Each task's variance and bias."""

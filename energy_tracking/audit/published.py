@@ -10,11 +10,11 @@ from typing import Any, TypeAlias
 from energy_tracking.analysis import quality, sensor
 from energy_tracking.analysis.data import Window
 from energy_tracking.analysis.flags import Flags, flag
+from energy_tracking.analysis.problem import Z_95
 from energy_tracking.analysis.readout import USUAL_PERIOD_S
 from energy_tracking.audit.findings import ROUNDING, Findings, Row
 from energy_tracking.audit.layouts import TRIAL_KEYS, WINDOW_KEYS, StoredResult, StoredTrial, StoredWindow
 from energy_tracking.devices.nvidia import throttle_reasons
-from energy_tracking.record.figures import Z_95
 from energy_tracking.record.layout import Figure
 from energy_tracking.record.reading import parsed
 from energy_tracking.record.segment import check_version

@@ -9,10 +9,10 @@ import numpy as np
 
 from energy_tracking.analysis import sensor
 from energy_tracking.analysis.data import Rows, between
+from energy_tracking.analysis.problem import Z_95
 from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES, Readout
 from energy_tracking.analysis.samples import WINDOWS_S, ticks_of
 from energy_tracking.analysis.ticks import Ticks
-from energy_tracking.record.figures import Z_95
 
 SETTLED = 0.03  # of idle power
 SETTLING_STEP_S = 0.5

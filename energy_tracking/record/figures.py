@@ -12,10 +12,10 @@ from scipy.special import stdtrit
 
 from energy_tracking.analysis.idle import Baseline, subtracted_error_j
 from energy_tracking.analysis.ledger import Totals
+from energy_tracking.analysis.problem import Z_95
 from energy_tracking.record.host import headline
 from energy_tracking.record.segment import Segment
 
-Z_95 = 1.96
 MAX_MISSED = 0.05  # of a task's time. So much goes wholly into its margin, and more spoils its figure
 
 

@@ -7,8 +7,9 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from energy_tracking.analysis.flags import Flags, flag, spoiling
+from energy_tracking.analysis.problem import Z_95
 from energy_tracking.record.boards import board_figures
-from energy_tracking.record.figures import MAX_MISSED, Z_95, attribution_error_j, task_figures
+from energy_tracking.record.figures import MAX_MISSED, attribution_error_j, task_figures
 from energy_tracking.record.footprint import footprint
 from energy_tracking.record.host import headline, host_sections
 from energy_tracking.record.names import shown_name
