@@ -33,20 +33,19 @@ class Fitter:
         if still_s:
             self.flags = flag("counter_frozen", still_s=still_s, then=sensor.LEFT_OUT) | self.flags
         stamps = max(stretches, key=lambda stretch: len(between(stretch, start_s, end_s)))
-        if self._source == COUNTER:
-            self.flags = sensor.disagreement(sensor.both_powers(stamps), sensor.KEPT) | self.flags
         edges_s = np.r_[pieces.start_s, pieces.end_s]
-        if not (np.abs(edges_s - (start_s + end_s) / 2) <= (end_s - start_s) / 2 + CONTEXT_S).any():
-            return unshared(stamps, pieces, self._offset_chances)  # a night's pause is caught up in seconds
-        if self._source != COUNTER:  # earlier readings may average over spans that are forgotten by now
+        has_edges = (np.abs(edges_s - (start_s + end_s) / 2) <= (end_s - start_s) / 2 + CONTEXT_S).any()
+        if has_edges and self._source != COUNTER:  # earlier readings may average over spans that are forgotten by now
             stamps = between(stamps, start_s - CONTEXT_S + WINDOWS_S[-1], math.inf)
-        if (ticks := ticks_of(stamps, self._source)) is None:
-            return None
+        ticks = ticks_of(stamps, self._source) if has_edges else None  # so a night's pause is caught up in seconds
+        if self._source == COUNTER:
+            self.flags = sensor.faults_in_use(stamps, ticks, pieces) | self.flags
+        if ticks is None:
+            return None if has_edges else unshared(stamps, pieces, self._offset_chances)
 
         self._least_w, self.period_s = min(self._least_w, float(ticks.power_w.min())), ticks.period_s
         floor_w = FLOOR_SHARE * self._least_w
         if self._source == COUNTER:
-            self.flags = sensor.drain_in_use(stamps, ticks) | self.flags
             fit = attribute(ticks, pieces, start_s, end_s, self._offset_chances, floor_w)
             self._offset_chances = fit.offset_chances
         else:

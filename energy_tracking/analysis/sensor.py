@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from energy_tracking.analysis.data import Rows
+from energy_tracking.analysis.data import Rows, between
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.readout import COUNTER, USUAL_PERIOD_S, Readout, unbroken
+from energy_tracking.analysis.states import Pieces, by_task
 from energy_tracking.analysis.ticks import Ticks, fit_ticks
 
 MAX_DISAGREEMENT = 0.08  # healthy boards are within 4%
@@ -18,6 +19,8 @@ MAX_DRAIN = 0.04  # of the energy
 SURE = 4.0  # standard errors
 MIN_TICKS = 8
 MIN_SECONDS = 0.5
+CALLS_A_TICK = np.arange(1, 5)  # any more, and a reading that covers a quarter of a tick sees a whole call
+IN_STEP, MIN_CALLS = 0.5, 4  # 1 if every call starts at one phase of the ticks, and near 0 if they start anywhere
 BRIDGED = "The gap is bridged at the power just before it, and the margin is wider."
 LEFT_OUT = "That time is left out."
 KEPT = "Figures come from the counter."
@@ -41,8 +44,11 @@ class Effect(NamedTuple):
         return self.share < -max(MAX_DRAIN, SURE * self.error)
 
 
-def unfit_counter(raw: Rows) -> Flags:
-    """Why the board's power readings should be used and not its counter. Empty if they should not."""
+def unfit_counter(raw: Rows, quiet_from_s: float = -math.inf) -> Flags:
+    """Why the board's power readings should be used and not its counter. Empty if they should not.
+
+    The two are compared only from `quiet_from_s` on, as readings may see too little of the work before it.
+    """
     if np.isnan(raw["power_w"]).all():
         return {}
     if not len(stamps := Readout(COUNTER).mend(raw)):
@@ -52,13 +58,23 @@ def unfit_counter(raw: Rows) -> Flags:
         return flag("counter_frozen", still_s=still_s, then=REPLACED)
     if (ticks := fit_ticks(stretches[-1])) and (effect := reading_effect(stretches[-1], ticks)) and effect.drains:
         return flag("counter_drained", lost=-effect.share)
-    return disagreement(both_powers(stretches[-1]), REPLACED)
+    return disagreement(both_powers(between(stretches[-1], quiet_from_s, math.inf)), REPLACED)
 
 
-def drain_in_use(stamps: Rows, ticks: Ticks) -> Flags:
-    """A drained counter from which figures are being made is wrong, however well a varying load hides it."""
-    effect = reading_effect(stamps, ticks)
-    return disagreement(both_powers(stamps), KEPT, certain=True) if effect and effect.drains else {}
+def faults_in_use(stamps: Rows, ticks: Ticks | None, pieces: Pieces) -> Flags:
+    """Of a counter from which figures are being made."""
+    if ticks and (effect := reading_effect(stamps, ticks)) and effect.drains:
+        return disagreement(both_powers(stamps), KEPT, certain=True)  # however well a varying load hides it
+    if ticks and _in_step(pieces, ticks.period_s):
+        stamps = between(stamps, pieces.end_s.max(), math.inf)
+    return disagreement(both_powers(stamps), KEPT)
+
+
+def _in_step(pieces: Pieces, period_s: float) -> bool:
+    """Whether a task keeps time with the ticks. Brief readings then see one moment of it, and not its mean."""
+    turns = np.exp(2j * np.pi * np.outer(pieces.start_s / period_s, CALLS_A_TICK))
+    tasks = (turns[rows] for rows in by_task(pieces.task).values())
+    return any(len(calls) >= MIN_CALLS and np.abs(calls.mean(axis=0)).max() > IN_STEP for calls in tasks)
 
 
 def disagreement(powers: Powers | None, then: str, certain: bool = False) -> Flags:

@@ -68,10 +68,11 @@ class Sampler:
         lag_s = (self.device.info.power_window_s or 0) + 2 * min(gap_s, MAX_POWER_GAP_S)
         return lag_s if self.source == POWER_SAMPLES else 0.0
 
-    def judge_counter(self) -> None:
+    def judge_counter(self, quiet_from_s: float) -> None:
         """Go over to power readings for good, if the counter has just shown itself unfit."""
         if self.source == COUNTER:
-            self.flags = unfit_counter(between(self.feed().drain()[0], time.perf_counter() - JUDGED_S, math.inf))
+            stamps = between(self.feed().drain()[0], time.perf_counter() - JUDGED_S, math.inf)
+            self.flags = unfit_counter(stamps, quiet_from_s)
             self.source = POWER_SAMPLES if self.flags else COUNTER
 
     def ask_for_telemetry(self) -> None:

@@ -49,7 +49,7 @@ class Idler:
         sleep_until(end_s)
         idles: Idles = {}
         for sampler, feed in feeds.items():
-            sampler.judge_counter()
+            sampler.judge_counter(quiet_from_s)
             idles[sampler] = measure_idle(*feed.drain(), start_s, end_s, plan.settle_s, sampler.source)
         return self._remember(idles, plan)
 
@@ -82,7 +82,7 @@ def _quiet_idle(sampler: Sampler, plan: IdlePlan, busy_until_s: float) -> Idle |
     unused = (between(telemetry, quiet_from_s, end_s)["utilization_pct"] == 0).all()
     if not unused or quiet_from_s < max(busy_until_s, telemetry["time_s"][0]):
         return None
-    sampler.judge_counter()
+    sampler.judge_counter(quiet_from_s)
     idle = measure_idle(stamps, telemetry, start_s, end_s, plan.settle_s, sampler.source)
     # Utilisation is read only now and then. The stamps miss nothing.
     return idle if idle and idle.swing_w <= MAX_QUIET_SWING * idle.window.average_power_w else None

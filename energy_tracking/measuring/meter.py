@@ -83,8 +83,6 @@ class Meter:
     def open(self, now_s: float, idles: Idles, plan: IdlePlan) -> None:
         source, flags, window_s = COUNTER, {}, None
         if sensor := self.sensor:
-            if not plan.measures:  # or else it was judged in the idle, when it shows its faults best
-                sensor.judge_counter()
             source, flags, window_s = sensor.source, sensor.flags, sensor.device.info.power_window_s
             if source == POWER_SAMPLES and not flags:
                 warn_once(

@@ -68,6 +68,8 @@ class Pairing:
         if plan.measures:
             return self._idler.wait(sensors, plan, time.perf_counter(), "before the work")
         time.sleep(EDGE_S + max(sensor.lag_s for sensor in sensors))  # the ticks just before the first span
+        for sensor in sensors:  # there is no idle, in which a counter shows its faults best
+            sensor.judge_counter(self._busy_until())
         return {}
 
     def _finish(

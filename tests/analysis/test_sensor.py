@@ -41,12 +41,15 @@ def test_a_counter_that_is_wrong_or_missing_gives_way_to_power_readings(gain, na
     assert unfit_counter(stamps) == {}
 
 
+def slowed(stamps, from_s):
+    late = stamps["time_s"] > from_s
+    stamps["energy_mj"][late] -= (stamps["energy_mj"][late] - stamps["energy_mj"][late][0]) / 4
+    return stamps
+
+
 def test_a_counter_that_goes_wrong_during_the_work_is_flagged():
     trace = Trace().run(0, 200, 40)
-    stamps = trace.stamps()
-    late = stamps["time_s"] > 20
-    stamps["energy_mj"][late] -= (stamps["energy_mj"][late] - stamps["energy_mj"][late][0]) / 4
-    assert list(trace.ledger(stamps).flags) == ["counter_disagrees"]
+    assert list(trace.ledger(slowed(trace.stamps(), from_s=20)).flags) == ["counter_disagrees"]
 
 
 def test_readings_that_alias_a_periodic_load_do_not_discredit_the_counter():
@@ -54,3 +57,25 @@ def test_readings_that_alias_a_periodic_load_do_not_discredit_the_counter():
     for _ in range(300):
         trace.run(0, 130, 0.052).pause(0.052)
     assert trace.ledger().flags == {}
+
+
+def in_step(seed, cycle_s, seconds=3):
+    trace = Trace(seed)
+    for _ in range(int(seconds / cycle_s)):
+        trace.run(0, 300, 0.4 * cycle_s).pause(0.6 * cycle_s)
+    return trace
+
+
+@pytest.mark.parametrize("cycle_s", [0.0503, 0.1005, 0.1012, 0.201])
+def test_nor_do_readings_that_see_one_moment_of_every_step(cycle_s):
+    assert [in_step(seed, cycle_s, seconds=14).ledger().flags for seed in range(6)] == [{}] * 6
+
+
+def test_a_short_idle_after_such_steps_does_not_give_the_counter_up():
+    for trace in (in_step(seed, 0.1005) for seed in range(10)):
+        assert unfit_counter(between(trace.stamps(), trace.now_s - 2, trace.now_s + 1), trace.now_s) == {}
+
+
+def test_a_counter_that_goes_wrong_during_such_steps_is_flagged_after_them():
+    trace = in_step(0, 0.1005, seconds=20)
+    assert list(trace.ledger(slowed(trace.stamps(), from_s=15)).flags) == ["counter_disagrees"]
