@@ -46,8 +46,9 @@ def sharded_hashes():
 
 if plan == "sharded":
     sharded_hashes()
-for _ in range(30):
-    step(0.05 + 0.05 * rank)
+# Steps of one length would keep time with the sensor's ticks, where a margin is wider than the tests allow.
+for seconds in torch.linspace(0.03, 0.07, 30).tolist():
+    step(seconds * (1 + rank))
     dist.all_reduce(torch.ones(1))
 if plan == "flush_alone":
     team.MEETING_S = 1
