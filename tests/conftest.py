@@ -3,6 +3,7 @@ import os
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "OMP_NUM_THREADS": "1"}
 
 import contextlib
+import gc
 import shutil
 import signal
 import socket
@@ -27,6 +28,9 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def fresh_process(tmp_path, monkeypatch):
     """Each test starts as a new process would: no boards, no session, no run, and a folder of its own."""
+    # Walking all that torch and MLflow hold would stop every thread for up to a second, in the midst of a tracked call.
+    gc.collect()
+    gc.freeze()
     rig.remove_boards()
     environment = dict(os.environ)
     for name in list(os.environ):

@@ -32,9 +32,7 @@ def run(*arguments, **settings):
 def test_a_command_on_two_boards_is_one_task_without_the_tail_after_it(store):
     rig.add_board(awake_w=60, awake_s=1), rig.add_board(awake_w=0, awake_s=0)
     work = """
-        import mlflow, rig
-        with mlflow.start_run():
-            mlflow.log_metric("loss", 0.25)
+        import rig
         one, other = rig.boards()
         one.add_process(os.getpid(), 2**30, sm_percent=80)
         other.add_process(os.getppid() + 2**22, 3 * 2**30)
@@ -46,7 +44,7 @@ def test_a_command_on_two_boards_is_one_task_without_the_tail_after_it(store):
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
     logged = store.only_run()
     assert logged.data.metrics["energy/task_mj"] == approx(2.5 * (100 + 60 + 50) * 1000, rel=0.04)  # the tail is 11%
-    assert (logged.data.metrics["loss"], logged.data.metrics["energy_command/invocations"]) == (0.25, 1)
+    assert logged.data.metrics["energy_command/invocations"] == 1
     assert (logged.info.status, logged.info.run_name) == ("FINISHED", "big")
     assert store.client.get_experiment(logged.info.experiment_id).name == "trials"
     assert (logged.data.tags["energy.command"], logged.data.tags["energy.exit_code"]) == (
@@ -55,6 +53,19 @@ def test_a_command_on_two_boards_is_one_task_without_the_tail_after_it(store):
     )
     assert "Devices: 2 GPUs" in done.stderr
     assert re.search(r"whole GPU +\| +3,072 MiB \| +100%\nprocess tree +\| +1,024 MiB \| +80%", done.stderr)
+
+
+def test_a_command_that_uses_mlflow_joins_the_run(store):
+    work = """
+        import mlflow
+        with mlflow.start_run():
+            mlflow.log_metric("loss", 0.25)
+    """
+    done = run(*NO_WAIT, "--experiment", "trials", *python(work))
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    logged = store.only_run()
+    assert (logged.data.metrics["loss"], logged.data.metrics["energy_command/invocations"]) == (0.25, 1)
+    assert logged.info.status == "FINISHED"
 
 
 def test_repeats_give_a_spread_and_a_container_says_unknown(board):

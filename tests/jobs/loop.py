@@ -1,5 +1,6 @@
 """A plain loop on several ranks. Its argument is what to do."""
 
+import gc
 import sys
 import time
 
@@ -46,6 +47,7 @@ def sharded_hashes():
 
 if plan == "sharded":
     sharded_hashes()
+gc.freeze()  # so that no collection stalls a step
 # Steps of one length would keep time with the sensor's ticks, where a margin is wider than the tests allow.
 for seconds in torch.linspace(0.03, 0.07, 30).tolist():
     step(seconds * (1 + rank))

@@ -1,6 +1,7 @@
 """A Trainer on two CPU ranks, each of which loads its own board. Arguments: the strategy, and what to do."""
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -21,6 +22,7 @@ WATTS = (200, 300)
 class OwnBoard(pl.Callback):
     def setup(self, trainer, pl_module, stage):
         os.environ["CUDA_VISIBLE_DEVICES"] = str(trainer.global_rank)
+        gc.freeze()  # so that no collection stalls a step
 
 
 class Model(pl.LightningModule):
