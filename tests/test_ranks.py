@@ -84,7 +84,7 @@ def test_two_nodes_of_torchrun_log_at_exit_after_their_group_is_gone(boards, sto
     step = record["tasks"]["step"]
     assert (run.info.status, record["quality"], step["invocations"], step["samples"]) == ("FINISHED", "ok", 30, 240)
     assert run.data.metrics["energy/total_j"] == approx(true_total_j(), rel=0.01)
-    assert step[ADJUSTED] == approx(300 * 150, rel=0.02)
+    assert step[ADJUSTED] == approx(300 * (120 + 240), rel=0.02)
     assert "straggler" in record["boards"][1]["stands_out"]
     assert "straggler" not in record["boards"][0]["stands_out"]
 

@@ -48,9 +48,8 @@ def sharded_hashes():
 if plan == "sharded":
     sharded_hashes()
 gc.freeze()  # so that no collection stalls a step
-# Steps of one length would keep time with the sensor's ticks, where a margin is wider than the tests allow.
-for seconds in torch.linspace(0.03, 0.07, 30).tolist():
-    step(seconds * (1 + rank))
+for _ in range(30):
+    step(0.12 * (1 + rank))  # longer than a tick, or rank 0's wait would give it a margin wider than the tests allow
     dist.all_reduce(torch.ones(1))
 if plan == "flush_alone":
     team.MEETING_S = 1
