@@ -14,14 +14,15 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, softmax
 
-from energy_tracking.analysis.data import Floats, Indices, Rows
+from energy_tracking.analysis.data import Floats, Indices, Mask, Rows
 
 PERIODS_S = np.geomspace(0.008, 1.5, 300)  # boards on record tick every 10 to 107 ms
+USUAL_S, USUAL_ODDS = (0.099, 0.102), 100  # where most of them tick; it decides only while reads are few
 JITTER_S = 0.0007  # how far a tick strays from a strict period
 STRAY_CHANCE = 0.002  # that a pair of reads contradicts the true period and phase
 MAX_STRAY_SHARE = 0.03  # past this, the counter is not periodic
 CERTAINTY = 0.99  # needed to tie a counter value to one tick
-CANDIDATES = 40
+CANDIDATES, USUAL_CANDIDATES = 40, 4
 ENOUGH_PAIRS = 400  # of reads, to fit a rhythm by; more only cost time
 GRID = np.linspace(-1, 1, 17)
 
@@ -106,7 +107,8 @@ class _Pairs:
     def posterior(self, periods_s: Floats, phases_s: Floats, slack_s: float) -> Floats:
         """A weight for each of those rhythms. `slack_s` allows for how coarsely they were chosen."""
         chances = self.chances(periods_s[:, None], phases_s[:, None], slack_s)
-        return np.asarray(softmax(np.log(chances + STRAY_CHANCE).sum(axis=1)))
+        evidence = np.log(chances + STRAY_CHANCE).sum(axis=1)
+        return np.asarray(softmax(evidence + math.log(USUAL_ODDS) * _is_usual(periods_s)))
 
 
 class _Rhythm(NamedTuple):
@@ -133,7 +135,7 @@ def _plausible_periods_s(pairs: _Pairs) -> Floats:
 
 
 def _candidate_periods_s(pairs: _Pairs, plausible_s: Floats) -> Floats:
-    """The periods at which a matched filter over the reads' answers responds most."""
+    """The periods at which a matched filter over the reads' answers responds most, and the best usual ones."""
     hertz = np.arange(0.98 / plausible_s.max(), 1.02 / plausible_s.min(), 1 / (8 * pairs.span_s))
     telling = pairs.gap_s < plausible_s.max()  # a longer gap always holds a tick
     expected = np.minimum(1, hertz[:, None] * pairs.gap_s[telling])
@@ -141,7 +143,12 @@ def _candidate_periods_s(pairs: _Pairs, plausible_s: Floats) -> Floats:
     turns = np.exp(2j * np.pi * hertz[:, None] * pairs.middle_s[telling])
     response = np.abs(((pairs.moved[telling] - expected) * gain * turns).sum(axis=1))
     strength = response / np.sqrt(1 + (gain**2).sum(axis=1))
-    return np.asarray(1 / hertz[np.argsort(-strength)[:CANDIDATES]])
+    best_s = 1 / hertz[np.argsort(-strength)]
+    return np.union1d(best_s[:CANDIDATES], best_s[_is_usual(best_s)][:USUAL_CANDIDATES])
+
+
+def _is_usual(periods_s: Floats) -> Mask:
+    return (periods_s > USUAL_S[0]) & (periods_s < USUAL_S[1])
 
 
 def _fit_rhythm(pairs: _Pairs, candidates_s: Floats) -> _Rhythm | None:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from energy_tracking import console
 from energy_tracking.analysis.data import between
-from energy_tracking.analysis.idle import CONTEXT_S, Idle, measure_idle
+from energy_tracking.analysis.idle import CONTEXT_S, SURE, Idle, measure_idle
 from energy_tracking.capture.sampler import TELEMETRY_EVERY_S, Sampler
 from energy_tracking.options import IdlePlan
 
@@ -19,6 +19,7 @@ MIN_IDLE_S = 0.4  # a shorter window may not hold two whole ticks
 MIN_QUIET_READINGS = 3
 MAX_QUIET_SWING = 0.1  # of the idle power
 ROUGH_IDLE = 0.005  # an error above this share of the power comes from ticks that were placed on too few stamps
+YOUNG_S = 3.0  # of stamps; fewer can suit a wrong period so well that no error shows
 
 
 class Idler:
@@ -60,12 +61,16 @@ class Idler:
 
 def sharpened(idle: Idle, sampler: Sampler) -> Idle:
     """A short first idle, measured again now that later stamps have shown the board's period."""
-    all_context_in = time.perf_counter() > idle.window.end.time_s + CONTEXT_S + 2 * TELEMETRY_EVERY_S
-    if all_context_in or idle.error_w <= ROUGH_IDLE * idle.window.average_power_w:
+    start_s, end_s, power_w = idle.window.start.time_s, idle.window.end.time_s, idle.window.average_power_w
+    if time.perf_counter() > end_s + CONTEXT_S + 2 * TELEMETRY_EVERY_S:
         return idle
-    start_s, end_s = idle.window.start.time_s, idle.window.end.time_s
-    again = measure_idle(*sampler.feed().drain(), start_s, end_s, idle.settle_s, idle.source)
-    return again if again and again.error_w < idle.error_w else idle
+    stamps, telemetry = sampler.feed().drain()
+    if idle.error_w <= ROUGH_IDLE * power_w and stamps["time_s"][0] < end_s - YOUNG_S:
+        return idle
+    if (again := measure_idle(stamps, telemetry, start_s, end_s, idle.settle_s, idle.source)) is None:
+        return idle
+    refuted = abs(again.window.average_power_w - power_w) > SURE * again.error_w
+    return again if refuted or again.error_w < idle.error_w else idle
 
 
 def sleep_until(moment_s: float) -> None:

@@ -49,6 +49,14 @@ def test_a_short_series_gives_ticks_in_order(seconds):
         assert (np.diff(ticks.energy_j) > 0).all()
 
 
+@pytest.mark.parametrize(("period_s", "reads"), [(0.1005, 16), (0.1005, 32), (0.1005, 48), (0.107, 48)])
+def test_a_few_reads_are_not_fitted_to_a_wrong_period(period_s, reads):
+    fits = [fit_ticks(Trace(seed, period_s=period_s).stamps()[:reads]) for seed in range(100)]
+    periods_s = [ticks.period_s for ticks in fits if ticks.error_s < 0.015]
+    assert len(periods_s) > 70
+    assert periods_s == approx([period_s] * len(periods_s), rel=0.03)
+
+
 def test_the_period_of_a_recorded_a100():
     rows = np.genfromtxt(recording("sensor-traces/a100-counter-after-load.csv"), delimiter=",", names=True)
     stamps = np.array([(row["energy_time_s"], 0.003, row["energy_mj"], row["power_w"]) for row in rows], STAMP)
