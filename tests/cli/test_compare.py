@@ -104,6 +104,12 @@ def test_a_logged_comparison_is_a_run_beside_those_compared(store, sweep):
     assert len(compare(experiment="sweep")["runs"]) == 8
 
 
+def test_logging_to_a_server_adds_nothing_to_the_json(server):
+    done = run(*files(record_of(1000), record_of(1100)), "--json", "--log", "--tracking-uri", server.uri)
+    assert json.loads(done.stdout)["comparisons"][0]["verdict"] == "higher"
+    assert server.only_run().info.run_id in done.stderr
+
+
 def test_bad_input_exits_2_with_the_cause(store, sweep):
     log_record(store.client, record_of(), "0.1-0")
     (good,) = files(record_of())

@@ -33,6 +33,12 @@ def test_json_has_the_largest_total_first(invoke, table):
     assert not Path("mlflow.db").exists()
 
 
+def test_logging_to_a_server_adds_nothing_to_the_json(invoke, table, server):
+    done = invoke("profile", "--import", table, "--json", "--tracking-uri", server.uri)
+    assert json.loads(done.stdout)["kernels"][0]["name"] == "gemm"
+    assert server.only_run().info.run_id in done.stderr
+
+
 def test_a_table_joins_a_run_and_its_report_with_estimates(invoke, table, store, monkeypatch):
     with mlflow.start_run(run_name="plain"):
         energy_mj = tracked_record()["tasks"]["step"][ADJUSTED]

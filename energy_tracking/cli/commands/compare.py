@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -76,7 +78,9 @@ def command(
         from energy_tracking.trackers.stored import Store
 
         store = Store(tracking_uri, create=True)
-        click.echo(f"Logged to MLflow run {log_comparison(comparison, store)} at {store}", err=True)
+        with contextlib.redirect_stdout(sys.stderr):  # where MLflow prints a server's links
+            run_id = log_comparison(comparison, store)
+        click.echo(f"Logged to MLflow run {run_id} at {store}", err=True)
     if fail_above is not None and _fails(comparison, fail_above):
         raise SystemExit(1)
 

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from energy_tracking import console
+from energy_tracking.cli.stores import quieten_mlflow
 from energy_tracking.errors import InputError
 
 if TYPE_CHECKING:
@@ -121,7 +122,7 @@ def _profile(given: _Given) -> int:
     from energy_tracking.record.profile_sheets import profile_sheets
 
     # What can fail does so before the command has run.
-    with _environment_kept():
+    with _using_mlflow():
         baseline = given.baseline and storing.fetch_baseline(given.baseline, given.captured_task, given.tracking_uri)
         run = storing.find_run(given.run, given.tracking_uri) if given.run else None
     outcome = _import(given.file, given) if given.file else _run(given)
@@ -140,7 +141,7 @@ def _log(profile: Profile, outcome: Outcome, run: tuple[str, str] | None, given:
 
     raw_report = outcome.report if given.upload_report else None
     try:
-        with _environment_kept():
+        with _using_mlflow():
             run = run or outcome.run or storing.start_run(profile.tool, given.tracking_uri)
             where = storing.log_profile(profile, run, raw_report)
     except InputError as error:
@@ -175,12 +176,13 @@ def _run(given: _Given) -> Outcome:
 
 
 @contextlib.contextmanager
-def _environment_kept() -> Iterator[None]:
-    """For the use of MLflow, whose settings here are not the command's."""
+def _using_mlflow() -> Iterator[None]:
+    """Our settings for it are not the command's, and the links that it prints are no part of the tables."""
     before = dict(os.environ)
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")  # read when MLflow is imported
+    quieten_mlflow()
     try:
-        yield
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
     finally:
         os.environ.clear()
         os.environ.update(before)
