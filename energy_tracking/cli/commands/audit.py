@@ -6,6 +6,8 @@ import json
 
 import click
 
+from energy_tracking.cli.stores import quieten_mlflow
+
 
 @click.command("audit")
 @click.argument("source")
@@ -17,6 +19,7 @@ def command(source: str, tracking_uri: str | None, as_json: bool) -> None:
     SOURCE is a run's id or name, a record, or a result of the paired-idle protocol. Exits with 0 if the figures agree
     and no flag spoils them, 1 if not, and 2 if SOURCE cannot be read.
     """
+    quieten_mlflow()
     from energy_tracking.audit import audit
 
     findings = audit(source, tracking_uri)
