@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -38,6 +39,22 @@ def showing_with(display: Callable[[object], object]) -> Iterator[None]:
         yield
     finally:
         _displays.pop()
+
+
+@contextlib.contextmanager
+def stdout_to_stderr() -> Iterator[int | None]:
+    """Holds for child processes too. Yields the real stdout's descriptor."""
+    if sys.stdout is None or sys.stderr is None:  # our caller has closed it
+        yield None
+        return
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield stdout
+    finally:
+        sys.stdout.flush()
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

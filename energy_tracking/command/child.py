@@ -7,8 +7,9 @@ import os
 import shutil
 import signal
 import subprocess
-import sys
 from collections.abc import Iterator, Mapping, Sequence
+
+from energy_tracking import console
 
 NOT_EXECUTABLE, NOT_FOUND, SIGNALLED = 126, 127, 128  # exit codes, as shells give them
 
@@ -63,17 +64,10 @@ class Child:
     @contextlib.contextmanager
     def owning_stdout(self) -> Iterator[None]:
         """Meanwhile whatever else is printed goes to stderr: MLflow and W&B both print links to stdout."""
-        if sys.stdout is None or sys.stderr is None:  # our caller has closed it
-            yield
-            return
-        self._stdout = stdout = os.dup(1)
-        os.dup2(2, 1)
         try:
-            yield
+            with console.stdout_to_stderr() as self._stdout:
+                yield
         finally:
-            sys.stdout.flush()
-            os.dup2(stdout, 1)
-            os.close(stdout)
             self._stdout = None
 
     @contextlib.contextmanager

@@ -171,7 +171,7 @@ def _run(given: _Given) -> Outcome:
 
     tool, task = find_tool(given.tool or "nsys", given.tool_path), given.captured_task
     report = report_path(tool.name, given.report, task)
-    with _stdout_to_stderr() if given.as_json else contextlib.nullcontext():
+    with console.stdout_to_stderr() if given.as_json else contextlib.nullcontext():
         return profile_command(tool, given.options, given.program, task, given.steps or ":", report)
 
 
@@ -186,14 +186,3 @@ def _using_mlflow() -> Iterator[None]:
     finally:
         os.environ.clear()
         os.environ.update(before)
-
-
-@contextlib.contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        os.dup2(saved, 1)
-        os.close(saved)
