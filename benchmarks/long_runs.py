@@ -14,7 +14,6 @@ import resource
 import socket
 import sys
 import tempfile
-import threading
 import time
 import timeit
 import warnings
@@ -31,60 +30,18 @@ STEP_S = 0.001
 WEEK_S, BOARDS, WEEK_STEP_S, CHUNK_S = 7 * 86_400, 8, 0.1, 320
 
 
-class VirtualClock:
-    """Time passes only when the job says so. The sampler and the analyst then run in turn, as they fall due."""
-
-    def __init__(self):
-        self.now_s = self._next_s = 1000.0
-        self._asleep = {}  # by thread name: when it is due, and what wakes it
-        self._back = threading.Semaphore(0)
-        self._awaited = None
-        real_wait, real_sleep = threading.Event.wait, time.sleep
-
-        def wait(event, timeout=None):
-            name = threading.current_thread().name
-            if name not in ("energy-sampler", "energy-analyst") or timeout is None:
-                return real_wait(event, timeout)
-            self._asleep[name] = (self.now_s + timeout, bell := threading.Semaphore(0))
-            if self._awaited == name:
-                self._back.release()
-            bell.acquire()
-            return event.is_set()
-
-        def sleep(seconds):
-            if threading.current_thread() is not threading.main_thread():
-                return real_sleep(seconds)
-            return self._run_until(self.now_s + seconds, "energy-sampler")  # the job may hold the analyst's lock
-
-        threading.Event.wait, time.sleep, time.perf_counter = wait, sleep, lambda: self.now_s
-
-    def step(self):
-        if (until_s := self.now_s + STEP_S) < self._next_s:
-            self.now_s = until_s
-        else:
-            self._run_until(until_s)
-
-    def _run_until(self, until_s, only=None):
-        while due := [
-            (at_s, name) for name, (at_s, _) in self._asleep.items() if at_s <= until_s and only in (None, name)
-        ]:
-            at_s, self._awaited = min(due)
-            self.now_s = max(self.now_s, at_s)
-            self._asleep.pop(self._awaited)[1].release()
-            self._back.acquire()
-        self.now_s, self._next_s = until_s, min((at_s for at_s, _ in self._asleep.values()), default=until_s)
-
-
 def track(steps, folder):
     """The whole package, from the decorator to the journal, with the tracker down throughout."""
-    clock = VirtualClock()
     warnings.simplefilter("ignore")
     with socket.socket() as closed, contextlib.redirect_stderr(io.StringIO()):
         closed.bind(("127.0.0.1", 0))
         os.environ |= {"XDG_STATE_HOME": folder, "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{closed.getsockname()[1]}"}
-        from energy_tracking import flush, track_energy
+        sys.path.append(str(Path(__file__).parents[1] / "tests/rig"))
+        from energy_tracking import flush, session, track_energy
+        from virtual_clock import VirtualClock
 
-        step = track_energy(name="step", samples=32, devices="simulated", idle_w=60)(clock.step)
+        session.clock = clock = VirtualClock()
+        step = track_energy(name="step", samples=32, devices="simulated", idle_w=60)(lambda: clock.sleep(STEP_S))
         step()  # which imports MLflow
         flush()
         before_bytes = psutil.Process().memory_info().rss
@@ -136,7 +93,7 @@ def harvests(chance, rank):
     """A board's week, in the parts that a meter would hand over. The fit is left out, as it stores nothing."""
     from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY
     from energy_tracking.analysis.ledger import Charges
-    from energy_tracking.measuring.meter import Harvest
+    from energy_tracking.engine.meter import Harvest
     from energy_tracking.record.trace import TracePart
 
     def rows(columns, count, start_s):
@@ -157,7 +114,7 @@ def harvests(chance, rank):
 
 def refreshes(chance):
     """The whole-run figures, every 15 s and then every 30, as each board's sums grow."""
-    from energy_tracking.measuring.measurement import MAX_REFRESH_S, REFRESH_S, REFRESH_SHARE
+    from energy_tracking.engine.measurement import MAX_REFRESH_S, REFRESH_S, REFRESH_SHARE
 
     segments, age_s, energy_j = [a_segment(rank, BOARDS) for rank in range(BOARDS)], 0.0, np.zeros(BOARDS)
     totals = segments[0].tasks["train"]
@@ -173,13 +130,13 @@ def refreshes(chance):
 
 
 def storage():
-    from energy_tracking.measuring.charts import Charts, Drawn, Lane
-    from energy_tracking.measuring.run import Run
+    from energy_tracking.engine.charts import Charts, Drawn, Lane
+    from energy_tracking.export.base import Batch
+    from energy_tracking.export.figures import Figures, record_file, segment_files
+    from energy_tracking.export.keys import Keys
+    from energy_tracking.export.mlflow import MlflowTracker
     from energy_tracking.record.merge import merge
-    from energy_tracking.trackers.base import Batch
-    from energy_tracking.trackers.figures import Figures, record_file, segment_files
-    from energy_tracking.trackers.keys import Keys
-    from energy_tracking.trackers.mlflow import MlflowTracker
+    from energy_tracking.routing.run import Run
 
     chance, sent, run = np.random.default_rng(0), Batch(), Run(None, None)
     run.add_mirror(SimpleNamespace(submit=sent.absorb))

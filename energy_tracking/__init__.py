@@ -10,10 +10,10 @@ from energy_tracking.errors import EnergyWarning, MeasurementError, RepeatError
 if TYPE_CHECKING:
     from energy_tracking.callback import EnergyCallback
     from energy_tracking.comparison import compare
-    from energy_tracking.decorator import flush, track_energy
+    from energy_tracking.frontends.decorator import flush, track_energy
+    from energy_tracking.frontends.protocol import measure
     from energy_tracking.inventory import gpus
     from energy_tracking.profiling.block import profile
-    from energy_tracking.protocol import measure
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,10 +33,10 @@ __all__ = [
 _MODULES = {
     "EnergyCallback": "callback",
     "compare": "comparison",
-    "flush": "decorator",
-    "track_energy": "decorator",
+    "flush": "frontends.decorator",
+    "track_energy": "frontends.decorator",
     "gpus": "inventory",
-    "measure": "protocol",
+    "measure": "frontends.protocol",
     "profile": "profiling.block",
 }
 

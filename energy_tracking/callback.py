@@ -12,10 +12,12 @@ from typing_extensions import override
 
 from energy_tracking import session
 from energy_tracking.devices.selection import Target
+from energy_tracking.engine.boards import check_sensors
+from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb
-from energy_tracking.measuring.boards import check_sensors
-from energy_tracking.measuring.callback_runs import CallbackRuns
-from energy_tracking.measuring.task import Task
+from energy_tracking.export.trainer_loggers import TrainerMirror
+from energy_tracking.frontends.callback_runs import CallbackRuns
+from energy_tracking.frontends.stage import Stage, guarded
 from energy_tracking.options import (
     IDLE_S,
     SETTLE_S,
@@ -31,8 +33,6 @@ from energy_tracking.provenance.hashing import hash_value
 from energy_tracking.record.merge import Record
 from energy_tracking.record.resumes import Saved
 from energy_tracking.record.segment import Checks
-from energy_tracking.stage import Stage, guarded
-from energy_tracking.trackers.trainer_loggers import TrainerMirror
 
 MAIN_TASKS = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
 MLFLOW_LOGGERS = (lightning.pytorch.loggers.MLFlowLogger, pytorch_lightning.loggers.MLFlowLogger)

@@ -16,14 +16,14 @@ from IPython.core.magic import no_var_expand
 from IPython.display import publish_display_data
 
 from energy_tracking import console, session
+from energy_tracking.engine.boards import check_sensors
+from energy_tracking.engine.task import Task
 from energy_tracking.errors import InputError, MeasurementError
-from energy_tracking.measuring.boards import check_sensors
-from energy_tracking.measuring.task import Task
+from energy_tracking.frontends.protocol import measure, run_for
 from energy_tracking.options import IDLE_S, SETTLE_S, Options, check_text
 from energy_tracking.profiling import reports
 from energy_tracking.profiling.arguments import OUTPUT, check_for_cell
 from energy_tracking.profiling.recorder import Recorder
-from energy_tracking.protocol import measure, run_for
 from energy_tracking.record.names import stored_name
 from energy_tracking.record.profile_sheets import profile_sheets
 from energy_tracking.record.sheet import Sheet

@@ -13,20 +13,21 @@ from collections.abc import Hashable, Iterator, Sequence
 from energy_tracking.analysis.flags import Flags
 from energy_tracking.capture.timeline import Tally
 from energy_tracking.devices import cuda
+from energy_tracking.distributed.job import Job
+from energy_tracking.engine.boards import Boards, check_sensors
+from energy_tracking.engine.calls import Call, Probe
+from energy_tracking.engine.measurement import Measurement, is_held
+from energy_tracking.engine.pairing import Pairing
+from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb, warn_once
-from energy_tracking.measuring.boards import Boards, check_sensors
-from energy_tracking.measuring.calls import Call, Probe
-from energy_tracking.measuring.measurement import Measurement, is_held
-from energy_tracking.measuring.pairing import Pairing
-from energy_tracking.measuring.ranks.job import Job
-from energy_tracking.measuring.run import Run, Standby
-from energy_tracking.measuring.runs import Runs
-from energy_tracking.measuring.task import Task
-from energy_tracking.measuring.termination import Termination, keep_exit_by_sigint, uncaught_error
+from energy_tracking.export import mlflow_runs, wandb
+from energy_tracking.export.writer import PATIENCE_S, Writer
 from energy_tracking.provenance import environment
 from energy_tracking.record.segment import Segment
-from energy_tracking.trackers import mlflow_runs, wandb
-from energy_tracking.trackers.writer import PATIENCE_S, Writer
+from energy_tracking.routing.run import Run, Standby
+from energy_tracking.routing.runs import Runs
+from energy_tracking.runtime.clock import Clock
+from energy_tracking.runtime.termination import Termination, keep_exit_by_sigint, uncaught_error
 
 MAX_TASK_NAMES = 1000
 COLLECT_EVERY_S = 1.0
@@ -35,10 +36,11 @@ LOCK_S = 10.0  # how long a signal waits for the session
 
 
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
         self._writer = Writer()
-        self.boards, self.runs = Boards(), Runs(self._writer, self.finish)
-        self._pairing, self._job = Pairing(), Job()
+        self.boards, self.runs = Boards(clock), Runs(self._writer, self.finish)
+        self._pairing, self._job = Pairing(clock), Job()
         self._lock = threading.RLock()  # for everything but `begin` and `end` of a task that is already prepared
         self._probes: dict[Hashable, Probe] = {}
         self._names: set[str] = set()
@@ -46,9 +48,8 @@ class Session:
         self._undecided: Measurement | None = None
         self._ended_run_id: str | None = None  # MLflow's last, when the undecided call began
         self._ending = False
-        self._stopped = threading.Event()
         self.termination = Termination(self._is_at_rest, lambda: self.wind_up(failed=True), self._cut_short)
-        threading.Thread(target=self._collect_often, name="energy-analyst", daemon=True).start()
+        self._stop_collecting = clock.repeat(self._collect_if_free, "energy-analyst")
 
     def begin(self, task: Task) -> Call | None:
         """None if this call is not tracked. A span inside a graph capture would time the capture, not the work."""
@@ -150,7 +151,7 @@ class Session:
         self._probes = {}
 
     def stop(self) -> None:
-        self._stopped.set()
+        self._stop_collecting()
         self.termination.stand_down()
         self._job.stop()
         self.boards.stop()
@@ -171,11 +172,11 @@ class Session:
         if run is None:
             if self._undecided is None:
                 self._ended_run_id = mlflow_runs.last_ended_run_id()
-            return self._undecided or Measurement(self.runs.standby(), task.options.idle)
+            return self._undecided or Measurement(self.runs.standby(), task.options.idle, self.clock)
         if (run.outbox or run.mirrors) and not (task.options.run_id and task.run is None):
             self._decide(run)  # the function that is running has opened this run, or a Trainer has
         found = next((each for each in self._pairing.measurements if each.run is run), None)
-        return found or Measurement(run, task.options.idle)
+        return found or Measurement(run, task.options.idle, self.clock)
 
     def _change_run(self) -> None:
         """One idle closes the earlier runs' pairs, and will open the new run's."""
@@ -244,19 +245,22 @@ class Session:
                 self._conclude(list(self._used), failed=True)
             self._wait_for_trackers(list(self._used))
 
-    def _collect_often(self) -> None:
-        while not self._stopped.wait(COLLECT_EVERY_S):
+    def _collect_if_free(self) -> float:
+        """Returns when it is next due."""
+        if self._lock.acquire(blocking=False):
             try:
-                with self._lock:
-                    self._collect()
+                self._collect()
             except Exception as error:
                 absorb(error, "analysing the readings")
+            finally:
+                self._lock.release()
+        return self.clock.now() + COLLECT_EVERY_S
 
     def _collect(self) -> None:
         if self._ending:
             return
         if undecided := self._undecided:
-            waited_until_s = time.perf_counter() if undecided.team.size > 1 else undecided.busy_until_s
+            waited_until_s = self.clock.now() if undecided.team.size > 1 else undecided.busy_until_s
             overdue = waited_until_s > undecided.created_s + UNDECIDED_S
             if run := self.runs.active() or (self.runs.start_default() if overdue else None):
                 self._decide(run)
@@ -264,6 +268,7 @@ class Session:
             measurement.collect()
 
 
+clock = Clock()  # for the next session
 _current: Session | None = None
 _creating = threading.Lock()
 
@@ -272,7 +277,7 @@ def current() -> Session:
     global _current
     if _current is None:
         with _creating:
-            _current = _current or Session()
+            _current = _current or Session(clock)
     return _current
 
 

@@ -10,10 +10,10 @@ from typing_extensions import override
 
 from energy_tracking import session
 from energy_tracking.devices.selection import Target
+from energy_tracking.engine.boards import check_sensors
+from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb
-from energy_tracking.measuring.boards import check_sensors
-from energy_tracking.measuring.run import Run
-from energy_tracking.measuring.task import Task
+from energy_tracking.frontends.stage import Stage, guarded
 from energy_tracking.options import (
     IDLE_S,
     SETTLE_S,
@@ -26,7 +26,7 @@ from energy_tracking.options import (
 )
 from energy_tracking.record.merge import Record
 from energy_tracking.record.segment import Checks
-from energy_tracking.stage import Stage, guarded
+from energy_tracking.routing.run import Run
 
 try:
     from transformers import TrainerCallback

@@ -20,13 +20,25 @@ from hypothesis import settings
 import rig
 from energy_tracking import errors, session
 from support import Store
+from virtual_clock import VirtualClock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
 
+@pytest.fixture
+def clock(request):
+    """The boards and the package run on a virtual one. `rig.sleep` and `rig.now` follow it too."""
+    if request.node.get_closest_marker("real_time"):
+        yield session.clock
+        return
+    with rig.on_clock(VirtualClock()) as virtual, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(session, "clock", virtual)
+        yield virtual
+
+
 @pytest.fixture(autouse=True)
-def fresh_process(tmp_path, monkeypatch):
+def fresh_process(tmp_path, monkeypatch, clock):
     """Each test starts as a new process would: no boards, no session, no run, and a folder of its own."""
     # Walking all that torch and MLflow hold would stop every thread for up to a second, in the midst of a tracked call.
     gc.collect()
@@ -46,7 +58,7 @@ def fresh_process(tmp_path, monkeypatch):
     monkeypatch.setattr(errors, "_warned", set())
     yield
     session._stop()
-    for thread in threading.enumerate():
+    for thread in [] if isinstance(clock, VirtualClock) else threading.enumerate():
         if thread.name in ("energy-sampler", "energy-analyst"):
             thread.join(0.3)
     while mlflow.active_run():

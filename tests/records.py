@@ -4,9 +4,9 @@ from energy_tracking.analysis.data import Stamp, Window
 from energy_tracking.analysis.idle import Idle
 from energy_tracking.analysis.ledger import Totals
 from energy_tracking.devices.base import DeviceInfo
+from energy_tracking.export.keys import Keys
 from energy_tracking.record.merge import merge
 from energy_tracking.record.segment import Checks, Segment
-from energy_tracking.trackers.keys import Keys
 
 IDLE_W = 60
 

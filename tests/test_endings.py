@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from pytest import approx
 
 from energy_tracking.cli import main
-from energy_tracking.trackers import journal
+from energy_tracking.export import journal
 from jobs import HERE, Job, notes, wait_until
 
 

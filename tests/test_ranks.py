@@ -7,10 +7,12 @@ import torch
 from pytest import approx
 
 import rig
+from energy_tracking.export import journal
 from energy_tracking.record.folder import read_segments, read_trace
-from energy_tracking.trackers import journal
 from jobs import HERE, Job, free_port, notes, ranks, true_total_j
 from support import ADJUSTED
+
+pytestmark = pytest.mark.real_time
 
 TRAINER, LOOP = HERE / "trainer.py", HERE / "loop.py"
 

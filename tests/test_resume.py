@@ -4,7 +4,6 @@ import contextlib
 import shutil
 import signal
 import sys
-import time
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -15,10 +14,11 @@ from lightning.pytorch.cli import LightningCLI
 from pytest import approx
 from torch.utils.data import DataLoader
 
+import rig
 from energy_tracking import EnergyCallback, session, track_energy
+from energy_tracking.export import journal
 from energy_tracking.record.folder import read_segments
 from energy_tracking.record.merge import merge
-from energy_tracking.trackers import journal
 from support import ADJUSTED, NO_WAIT, energy_warnings, run_python
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
@@ -91,7 +91,7 @@ def test_redone_steps_count_once_in_a_step_and_twice_in_the_total(board, cuda, s
 def test_the_checkpoint_alone_carries_the_totals_through_several_resumes():
     def attempt(ckpt_path, epochs):
         new_process()
-        trainer = fit(callback := EnergyCallback(trackers=[], **NO_WAIT), lambda _: time.sleep(0.03), ckpt_path, epochs)
+        trainer = fit(callback := EnergyCallback(trackers=[], **NO_WAIT), lambda _: rig.sleep(0.03), ckpt_path, epochs)
         trainer.save_checkpoint("after.ckpt")
         return callback.record
 
@@ -106,10 +106,10 @@ def test_the_checkpoint_alone_carries_the_totals_through_several_resumes():
 
 def test_a_resume_finds_the_lost_steps_in_the_journal_of_a_job_that_was_killed(store, monkeypatch):
     def work(step):
-        time.sleep(0.05)
+        rig.sleep(0.05)
         if step == 35:  # the journal as SIGKILL would leave it
             session.current().take_stock(session.current().runs.stage, "now")
-            time.sleep(0.5)
+            rig.sleep(0.5)
             shutil.copytree(journal.home(), "left")
 
     fit(EnergyCallback(**NO_WAIT), work, epochs=2)
@@ -117,7 +117,7 @@ def test_a_resume_finds_the_lost_steps_in_the_journal_of_a_job_that_was_killed(s
     shutil.rmtree(store.only_run().info.artifact_uri.removeprefix("file://"))
     shutil.copytree("left", journal.home(), dirs_exist_ok=True)
     monkeypatch.setattr(journal.Journal, "process_lives", False)
-    fit(callback := EnergyCallback(**NO_WAIT), lambda _: time.sleep(0.05), "step=20.ckpt", epochs=2)
+    fit(callback := EnergyCallback(**NO_WAIT), lambda _: rig.sleep(0.05), "step=20.ckpt", epochs=2)
     assert (callback.record["tasks"]["train"]["invocations"], callback.record["quality"]) == (40, "killed")
     assert callback.record["total_j"] > (35 + 20) * 0.05 * 205
 
@@ -143,9 +143,10 @@ def test_a_checkpoint_whose_sums_cannot_be_read_still_resumes(recwarn, state, sa
     assert sum(said in warning for warning in energy_warnings(recwarn)) == 1
 
 
+@pytest.mark.real_time
 def test_fit_test_and_a_second_process_make_one_record_in_any_order(store):
     run_id = store.client.create_run("0").info.run_id
-    trainer = fit(callback := EnergyCallback(run_id=run_id, **NO_WAIT), lambda _: time.sleep(0.02), epochs=1)
+    trainer = fit(callback := EnergyCallback(run_id=run_id, **NO_WAIT), lambda _: rig.sleep(0.02), epochs=1)
     done = run_python(f"""
         import time
         from energy_tracking import track_energy

@@ -2,8 +2,6 @@
 
 import os
 import signal
-import threading
-import time
 import warnings
 
 import mlflow
@@ -13,7 +11,7 @@ from pytest import approx
 
 import rig
 from energy_tracking import MeasurementError, flush, track_energy
-from energy_tracking.measuring import boards
+from energy_tracking.engine import boards
 from support import ADJUSTED, OFFLINE, QUICK, UNADJUSTED, energy_warnings, run_python
 
 
@@ -43,7 +41,7 @@ def test_one_idle_closes_a_run_and_opens_the_next(board, cuda, store, capsys):
 def test_nobody_waits_for_a_gpu_that_has_been_quiet(board, cuda, capsys):
     work(board)
     assert waits(capsys) == 1
-    time.sleep(5.5)
+    rig.sleep(5.5)
     record = flush()
     assert waits(capsys) == 0
     assert (record["tasks"]["step"]["paired_idle_w"], record["quality"]) == (approx(68.6, abs=1.5), "ok")
@@ -82,8 +80,9 @@ def test_with_no_idle_there_are_only_unadjusted_figures(board, cuda, capsys):
 
 def test_ctrl_c_ends_the_closing_wait_and_keeps_the_figures(board, cuda, monkeypatch):
     work(board)
-    interrupt = threading.Timer(0.1, signal.pthread_kill, (threading.get_ident(), signal.SIGINT))
-    monkeypatch.setattr("energy_tracking.console.say", lambda line: "waiting" in line and interrupt.start())
+    monkeypatch.setattr(
+        "energy_tracking.console.say", lambda line: "waiting" in line and signal.raise_signal(signal.SIGINT)
+    )
     record = flush()
     assert (record["quality"], record["tasks"]["step"][ADJUSTED]) == ("idle_unpaired", approx(200_000, rel=0.04))
 
@@ -127,6 +126,7 @@ def test_a_change_of_device_is_flagged(monkeypatch):
     assert flush()["quality"] == "device_changed"
 
 
+@pytest.mark.real_time
 def test_a_driver_that_hangs_from_the_start_does_not_hang_the_job(board, monkeypatch, recwarn):
     monkeypatch.setattr(boards, "DRIVER_START_S", 0.05)
     board.set(hang_s=1)

@@ -6,8 +6,8 @@ from energy_tracking.audit.findings import Findings
 from energy_tracking.audit.published import audit_published, result_within
 from energy_tracking.audit.replay import audit_run
 from energy_tracking.errors import InputError
+from energy_tracking.export.stored import open_run, record_file
 from energy_tracking.record.reading import read_json
-from energy_tracking.trackers.stored import open_run, record_file
 
 
 def audit(source: str, tracking_uri: str | None = None) -> Findings:

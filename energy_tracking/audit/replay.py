@@ -12,11 +12,11 @@ from energy_tracking.analysis.ledger import Ledger
 from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES
 from energy_tracking.audit.findings import Findings, Row
 from energy_tracking.errors import InputError
+from energy_tracking.export.stored import StoredRun
 from energy_tracking.record.folder import Trace, read_segments, read_trace
 from energy_tracking.record.host import headline
 from energy_tracking.record.merge import merge
 from energy_tracking.record.segment import Segment
-from energy_tracking.trackers.stored import StoredRun
 
 ADJUSTED, UNADJUSTED, MARGIN = "idle_adjusted_mj_per_task", "unadjusted_mj_per_task", "margin_mj_per_task"
 SUMS = (ADJUSTED, UNADJUSTED, "idle_adjusted_mj_per_sample", "paired_idle_w", "energy_j")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -18,9 +17,11 @@ from energy_tracking.analysis.sensor import unfit_counter
 from energy_tracking.capture.schedule import read_gaps_s, sample_gaps_s
 from energy_tracking.devices.base import Device, DeviceError
 from energy_tracking.devices.gpu import Gpu
+from energy_tracking.runtime.clock import Clock
 
 TELEMETRY_EVERY_S = 1.0
 TELEMETRY_NEEDS_S = 0.05  # of the gap to the next read
+POLL_S = 0.005
 HISTORY_S = 60
 JUDGED_S = 3.0  # of the latest stamps, by which the counter is judged
 
@@ -42,8 +43,8 @@ class Feed:
 
 
 class Sampler:
-    def __init__(self, device: Device) -> None:
-        self.device = device
+    def __init__(self, device: Device, clock: Clock) -> None:
+        self.device, self.clock = device, clock
         self.failure: str | None = "the driver does not answer"  # why the sensor has never been read
         self.source = COUNTER  # until the counter turns out to be missing or unfit
         self.flags: Flags = {}  # why it is unfit
@@ -51,19 +52,19 @@ class Sampler:
         self._telemetry: deque[_Row] = deque(maxlen=int(HISTORY_S / TELEMETRY_EVERY_S))
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._telemetry_due_s = 0.0
-        self._changed = threading.Condition()
-        self._stopped = threading.Event()
-        threading.Thread(target=self._run, name="energy-sampler", daemon=True).start()
+        self._due_s, self._usual_gaps_s, self._brief_gaps_s = clock.now(), read_gaps_s(), sample_gaps_s()
+        self._lock = threading.Lock()
+        self.stop = clock.repeat(self._sample, "energy-sampler")
 
     def feed(self) -> Feed:
-        with self._changed:
+        with self._lock:
             self._feeds.add(feed := Feed(self._stamps, self._telemetry))
         return feed
 
     @property
     def lag_s(self) -> float:
         """How much longer than a counter's its readings take to show the end of some work."""
-        with self._changed:
+        with self._lock:
             gap_s = self._stamps[-1][0] - self._stamps[-2][0] if len(self._stamps) > 1 else 0.0
         lag_s = (self.device.info.power_window_s or 0) + 2 * min(gap_s, MAX_POWER_GAP_S)
         return lag_s if self.source == POWER_SAMPLES else 0.0
@@ -71,7 +72,7 @@ class Sampler:
     def judge_counter(self, quiet_from_s: float) -> None:
         """Go over to power readings for good, if the counter has just shown itself unfit."""
         if self.source == COUNTER:
-            stamps = between(self.feed().drain()[0], time.perf_counter() - JUDGED_S, math.inf)
+            stamps = between(self.feed().drain()[0], self.clock.now() - JUDGED_S, math.inf)
             self.flags = unfit_counter(stamps, quiet_from_s)
             self.source = POWER_SAMPLES if self.flags else COUNTER
 
@@ -80,37 +81,31 @@ class Sampler:
 
     def fresh_telemetry(self, timeout_s: float) -> dict[str, float | None]:
         """Readings taken from now on. All are None if none come in time."""
-        asked_s = time.perf_counter()
-        with self._changed:
-            self.ask_for_telemetry()
-            came = self._changed.wait_for(lambda: self._telemetry and self._telemetry[-1][0] >= asked_s, timeout_s)
-            row = self._telemetry[-1] if came else (math.nan,) * len(_COLUMNS)
+        asked_s = self.clock.now()
+        self.ask_for_telemetry()
+        while not (self._telemetry and (row := self._telemetry[-1])[0] >= asked_s):
+            if self.clock.now() > asked_s + timeout_s:
+                return dict.fromkeys(_COLUMNS)
+            self.clock.sleep(POLL_S)
         return {name: None if math.isnan(value) else value for name, value in zip(_COLUMNS, row, strict=True)}
 
-    def stop(self) -> None:
-        self._stopped.set()
-
-    def _run(self) -> None:
-        due_s, usual_gaps_s, brief_gaps_s = time.perf_counter(), read_gaps_s(), sample_gaps_s()
-        brief_readings = (self.device.info.power_window_s or 0) < USUAL_PERIOD_S
-        while True:
-            self._stamp()
-            hurried = brief_readings and self.source == POWER_SAMPLES
-            gap_s = next(brief_gaps_s if hurried else usual_gaps_s)
-            if (hurried or gap_s > TELEMETRY_NEEDS_S) and time.perf_counter() >= self._telemetry_due_s:
-                self._read_telemetry()
-            # A late read does not lower the rate, but after a stall there is no burst to catch up.
-            now_s = time.perf_counter()
-            due_s = max(due_s + gap_s, now_s - min(gap_s, TELEMETRY_NEEDS_S))
-            if self._stopped.wait(due_s - now_s):
-                return
+    def _sample(self) -> float:
+        """Returns when the next read is due."""
+        self._stamp()
+        hurried = (self.device.info.power_window_s or 0) < USUAL_PERIOD_S and self.source == POWER_SAMPLES
+        gap_s = next(self._brief_gaps_s if hurried else self._usual_gaps_s)
+        if (hurried or gap_s > TELEMETRY_NEEDS_S) and self.clock.now() >= self._telemetry_due_s:
+            self._read_telemetry()
+        # A late read does not lower the rate, but after a stall there is no burst to catch up.
+        self._due_s = max(self._due_s + gap_s, self.clock.now() - min(gap_s, TELEMETRY_NEEDS_S))
+        return self._due_s
 
     def _stamp(self) -> None:
         """A read that fails is a stamp too, with NaN for what is missing."""
         stamp = self._relayed_stamp() or self._direct_stamp()
         if self._stamps and stamp[0] <= self._stamps[-1][0]:  # the program has no newer reading
             return
-        with self._changed:
+        with self._lock:
             for queue in (self._stamps, *(feed.stamps for feed in self._feeds)):
                 queue.append(stamp)
             while self._stamps[0][0] < stamp[0] - HISTORY_S:
@@ -127,14 +122,14 @@ class Sampler:
         return *relayed[0], math.nan, relayed[1]
 
     def _direct_stamp(self) -> _Row:
-        before_s = time.perf_counter()
+        before_s = self.clock.now()
         # The made-up board has no second readout by which to check its first.
         power_w = math.nan if self.device.info.source == "simulated" else self._read(self.device.power_w)
         energy_mj = math.nan
         if self.source == COUNTER:
-            before_s = time.perf_counter()
+            before_s = self.clock.now()
             energy_mj = self._read(self.device.energy_mj)
-        after_s = time.perf_counter()
+        after_s = self.clock.now()
         if self.failure and not (math.isnan(energy_mj) and math.isnan(power_w)):
             self.source, self.failure = POWER_SAMPLES if math.isnan(energy_mj) else COUNTER, None
         return (before_s + after_s) / 2, after_s - before_s, energy_mj, power_w
@@ -147,14 +142,13 @@ class Sampler:
             return math.nan
 
     def _read_telemetry(self) -> None:
-        now_s = time.perf_counter()
+        now_s = self.clock.now()
         self._telemetry_due_s = now_s + TELEMETRY_EVERY_S
         readings = {"time_s": now_s, **self.device.telemetry()}
         row = tuple(readings.get(name, math.nan) for name in _COLUMNS)
-        with self._changed:
+        with self._lock:
             for queue in (self._telemetry, *(feed.telemetry for feed in self._feeds)):
                 queue.append(row)
-            self._changed.notify_all()
 
 
 _COLUMNS = TELEMETRY.names or ()

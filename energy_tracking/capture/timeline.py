@@ -6,14 +6,13 @@ import math
 import struct
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
 from energy_tracking.analysis.data import SPAN, Rows
 from energy_tracking.analysis.packing import packed
-from energy_tracking.capture.clocks import HostClock, Mark
+from energy_tracking.capture.timers import HostTimer, Mark
 
 RESOLVE_EVERY_S = 0.05
 PACK_EVERY_BYTES = 4096 * SPAN.itemsize  # on the job's thread, which a busy job would not let the analyst keep up with
@@ -41,13 +40,19 @@ class Drained(NamedTuple):
 class Timeline:
     """Not thread-safe: the caller holds a lock. Only `drain` may be called off the job's own threads."""
 
-    def __init__(self, find_clock: Callable[[], HostClock | None], load: Callable[[int], None] | None = None) -> None:
-        """Until `find_clock` gives one, the host's clock serves. `load` hears of each span's start and end."""
-        self.clock = HostClock()
-        self._mark = self._mark_once_adopted  # the clock's own method takes its place, which saves a call
+    def __init__(
+        self,
+        now: Callable[[], float],
+        find_timer: Callable[[], HostTimer | None],
+        load: Callable[[int], None] | None = None,
+    ) -> None:
+        """Until `find_timer` gives one, the host's clock serves. `load` hears of each span's start and end."""
+        self._now = now
+        self.timer = HostTimer(now)
+        self._mark = self._mark_once_adopted  # the timer's own method takes its place, which saves a call
         self.open: dict[OpenSpan, None] = {}  # oldest first
         self.overlap: tuple[int, int] | None = None  # two tasks that ran together with neither inside the other
-        self._find_clock: Callable[[], HostClock | None] | None = find_clock
+        self._find_timer: Callable[[], HostTimer | None] | None = find_timer
         self._load = load
         self._ended: deque[tuple[int, Mark, Mark, Tally]] = deque()
         self._rows = bytearray()
@@ -58,7 +63,7 @@ class Timeline:
     @property
     def busy_until_s(self) -> float:
         """When the latest span ended, or now if the device may not have got there."""
-        return perf_counter() if self._latest.device_s is None else self._latest.device_s
+        return self._now() if self._latest.device_s is None else self._latest.device_s
 
     def begin(self, task: int) -> OpenSpan:
         span = OpenSpan(task, self._mark())
@@ -76,7 +81,7 @@ class Timeline:
     def lap(self, span: OpenSpan, tally: Tally) -> None:
         """End one invocation and begin the next at the same mark."""
         if span.start is None:  # it ended during a wait, which is charged to no task
-            end = HostClock().mark()
+            end = HostTimer(self._now).mark()
             self._ended.append((span.task, end, end, tally))
             return
         end = self._mark()
@@ -102,7 +107,7 @@ class Timeline:
                         self._load(-1)
 
     def resume(self) -> None:
-        self.adopt_clock()
+        self.adopt_timer()
         for span in self.open:
             if span.start is None:
                 span.start = self._mark()
@@ -110,15 +115,15 @@ class Timeline:
                     self._load(+1)
 
     def resolve(self) -> None:
-        self.clock.resolve()
-        self._resolve_due_s = perf_counter() + RESOLVE_EVERY_S
+        self.timer.resolve()
+        self._resolve_due_s = self._now() + RESOLVE_EVERY_S
         self._flatten()
         if len(self._rows) > PACK_EVERY_BYTES:
             self._pack()
 
     def abandon(self) -> None:
         """Forget the spans that the device never finished."""
-        self.clock.abandon()
+        self.timer.abandon()
         self._ended = deque(ended for ended in self._ended if ended[2].device_s is not None)
         self._flatten()
 
@@ -132,16 +137,16 @@ class Timeline:
             for task, start in starts
             if start and start.device_s is not None
         ]
-        known_until_s = min(perf_counter(), self.clock.unresolved_since_s)
+        known_until_s = min(self._now(), self.timer.unresolved_since_s)
         return Drained(spans, np.array(running, SPAN), known_until_s)
 
-    def adopt_clock(self) -> None:
-        if self._find_clock and (clock := self._find_clock()):
-            self.clock, self._mark, self._find_clock = clock, clock.mark, None
+    def adopt_timer(self) -> None:
+        if self._find_timer and (timer := self._find_timer()):
+            self.timer, self._mark, self._find_timer = timer, timer.mark, None
 
     def _mark_once_adopted(self) -> Mark:
-        self.adopt_clock()
-        return self.clock.mark()
+        self.adopt_timer()
+        return self.timer.mark()
 
     def _pack(self) -> None:
         self._packed.append(packed(np.frombuffer(self._rows, SPAN)))

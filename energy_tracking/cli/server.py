@@ -18,7 +18,7 @@ from typing import IO
 import psutil
 
 from energy_tracking.errors import InputError
-from energy_tracking.trackers.uris import without_secrets
+from energy_tracking.export.uris import without_secrets
 
 HOST = "127.0.0.1"
 USUAL_PORT = 5000

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from energy_tracking.comparison.side import Side
+from energy_tracking.export.stored import StoredRun
 from energy_tracking.record.names import STAGES
-from energy_tracking.trackers.stored import StoredRun
 
 Facts: TypeAlias = dict[str, frozenset[str]]  # for each, the values that a side's runs have
 

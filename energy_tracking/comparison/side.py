@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from energy_tracking.analysis.flags import spoiling
-from energy_tracking.trackers.stored import StoredRun
+from energy_tracking.export.stored import StoredRun
 
 
 class Figure(NamedTuple):

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from energy_tracking.comparison.results import as_record
 from energy_tracking.comparison.side import Side
 from energy_tracking.errors import InputError
+from energy_tracking.export.stored import MAX_LISTED, Store, StoredRun, record_file
 from energy_tracking.record.reading import read_json
-from energy_tracking.trackers.stored import MAX_LISTED, Store, StoredRun, record_file
 
 if TYPE_CHECKING:
     from mlflow.entities import Run

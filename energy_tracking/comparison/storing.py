@@ -7,10 +7,10 @@ from typing import Any
 
 from energy_tracking.comparison import text
 from energy_tracking.comparison.page import comparison_page
-from energy_tracking.trackers.keys import FOLDER
-from energy_tracking.trackers.presentation import DESCRIPTION, MAX_DESCRIPTION
-from energy_tracking.trackers.stored import Store
-from energy_tracking.trackers.view import artifact_link
+from energy_tracking.export.keys import FOLDER
+from energy_tracking.export.presentation import DESCRIPTION, MAX_DESCRIPTION
+from energy_tracking.export.stored import Store
+from energy_tracking.export.view import artifact_link
 
 DEFAULT_EXPERIMENT_ID = "0"
 PAGE, DOCUMENT = f"{FOLDER}/comparison.html", f"{FOLDER}/comparison.json"

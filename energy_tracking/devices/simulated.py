@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 from collections.abc import Callable
 
 from energy_tracking.devices.base import DeviceInfo
@@ -19,7 +18,7 @@ class SimulatedDevice:
 
     info = DeviceInfo(uuid="simulated", source="simulated", name="Simulated GPU", driver="simulated", power_limit_w=300)
 
-    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._lock = threading.RLock()
         self._running = 0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -13,9 +12,9 @@ from energy_tracking.devices.selection import Target
 from energy_tracking.doctor.diagnosis import Diagnosis, Reading
 from energy_tracking.doctor.load import Load, reference_matmul
 from energy_tracking.doctor.rest import at_rest
+from energy_tracking.engine.task import Task
 from energy_tracking.errors import InputError
-from energy_tracking.measuring.subject import Subject
-from energy_tracking.measuring.task import Task
+from energy_tracking.frontends.subject import Subject
 from energy_tracking.options import IDLE_S, SETTLE_S, Options
 from energy_tracking.record.merge import merge
 
@@ -34,18 +33,19 @@ def examine(
     durations: Durations = Durations(),
 ) -> Diagnosis:
     options = _options(device, durations)
+    clock = session.current().clock
     target = session.current().boards.select(options.devices)[0]
     if target.device is None or target.no_sensor:
         return Diagnosis(None, flags=flag("no_sensor", cause=target.no_sensor))
     console.say(f"energy-tracking: examining {target.device.info.name} for up to a minute. Leave it alone meanwhile.")
     sampler, repeats = session.current().boards.sampler(target.device), 0
     if load := find_load(target):
-        subject = Subject(load.run, None, lambda _: load.wait())
+        subject = Subject(load.run, None, lambda _: load.wait(), clock)
         subject.repeat(1)
         repeats = math.ceil(durations.trial_s / subject.calibrate())
         subject.repeat(math.ceil(repeats / 2))
-    quiet_from_s = time.perf_counter()
-    time.sleep(durations.rest_s)
+    quiet_from_s = clock.now()
+    clock.sleep(durations.rest_s)
     diagnosis = Diagnosis(target.device.info, at_rest(sampler.feed().drain()[0], quiet_from_s, after_load=bool(load)))
 
     def trial(name: str, calls: int, each: Callable[[], object], invocations: int = 1) -> Reading | None:
@@ -58,7 +58,7 @@ def examine(
             current.end(call, (invocations, math.nan, math.nan, math.nan))
         return diagnosis.note(name, merge(current.close(run)))
 
-    diagnosis.empty = trial("empty", 1, lambda: time.sleep(durations.trial_s))
+    diagnosis.empty = trial("empty", 1, lambda: clock.sleep(durations.trial_s))
     if load:
         diagnosis.singly = trial("singly", repeats, load.run)
         diagnosis.block = trial("block", 1, lambda: subject.repeat(repeats), repeats)

@@ -16,8 +16,8 @@ from energy_tracking import console
 from energy_tracking.capture import handoff
 from energy_tracking.capture.handoff import Request
 from energy_tracking.capture.ranges import CAPTURE, DOMAIN
-from energy_tracking.command.child import Child, shell_code
 from energy_tracking.errors import InputError
+from energy_tracking.frontends.command.child import Child, shell_code
 from energy_tracking.profiling.arguments import with_defaults
 from energy_tracking.profiling.tools import SUFFIXES, Tool
 

@@ -11,14 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from energy_tracking.errors import InputError
+from energy_tracking.export import mlflow_runs
+from energy_tracking.export.keys import FOLDER, RECORD, REPORT
+from energy_tracking.export.presentation import present
+from energy_tracking.export.stored import Store, open_run
+from energy_tracking.export.uris import without_secrets
 from energy_tracking.record import profile as layout
 from energy_tracking.record.profile import Baseline, Kernel, Profile, Range, Row
 from energy_tracking.record.profile_sheets import TOP, profile_sheets
-from energy_tracking.trackers import mlflow_runs
-from energy_tracking.trackers.keys import FOLDER, RECORD, REPORT
-from energy_tracking.trackers.presentation import present
-from energy_tracking.trackers.stored import Store, open_run
-from energy_tracking.trackers.uris import without_secrets
 
 
 def fetch_baseline(source: str, task: str | None, tracking_uri: str | None) -> Baseline:

@@ -1,22 +1,22 @@
 import math
-import time
 
 import torch
 from pytest import approx
 
 import cuda_stand_in
-from energy_tracking.capture.clocks import CudaClock
+import rig
 from energy_tracking.capture.timeline import Timeline
+from energy_tracking.capture.timers import CudaTimer
 
 ONE = (1, math.nan, math.nan, math.nan)
 
 
 def timeline_on_cuda():
-    return Timeline(lambda: CudaClock(torch.cuda, 0))
+    return Timeline(rig.now, lambda: CudaTimer(rig.now, torch.cuda, 0))
 
 
 def finished_spans(timeline):
-    timeline.clock.synchronize()
+    timeline.timer.synchronize()
     timeline.resolve()
     return timeline.drain().spans
 
@@ -47,7 +47,7 @@ def test_draining_makes_no_cuda_call_and_holds_back_what_is_unresolved(board, cu
     timeline = timeline_on_cuda()
     board.launch(100, 0.5)
     timeline.end(timeline.begin(0), ONE)
-    ended_s = time.perf_counter()
+    ended_s = rig.now()
     with cuda.capture():
         drained = timeline.drain()
     assert len(drained.spans) == 0
@@ -55,10 +55,10 @@ def test_draining_makes_no_cuda_call_and_holds_back_what_is_unresolved(board, cu
 
 
 def test_a_pause_is_cut_out_of_an_open_span():
-    timeline = Timeline(lambda: None)
+    timeline = Timeline(rig.now, lambda: None)
     span = timeline.begin(7)
     timeline.pause()
-    paused_s = time.perf_counter()
+    paused_s = rig.now()
     timeline.resume()
     assert timeline.drain().running["start_s"] > paused_s
     timeline.end(span, ONE)

@@ -1,6 +1,5 @@
 import os
 import subprocess
-import time
 
 import pytest
 from pytest import approx
@@ -21,7 +20,7 @@ def test_a_board_describes_itself(board):
 def test_readings_are_in_the_units_of_their_names(board):
     board.add_process(1, 2**30)
     (device,) = nvml.open_boards()
-    time.sleep(0.15)
+    rig.sleep(0.15)
     assert device.energy_mj() == approx(7.3e10, abs=1e6)
     assert device.telemetry() == {
         "power_w": approx(67.3, rel=0.01),
@@ -68,7 +67,7 @@ def test_a_driver_that_does_not_start_gives_the_cause(board):
 
 def test_a_board_that_is_lost_later_gives_errors_and_no_readings(board):
     (device,) = nvml.open_boards()
-    time.sleep(0.15)
+    rig.sleep(0.15)
     assert device.power_w() == approx(67.3, rel=0.01)
     board.set(device_error=15)
     for read in (device.power_w, device.energy_mj):
@@ -143,5 +142,5 @@ def test_an_empty_list_proves_nothing_inside_a_container(board, monkeypatch, con
 def test_nor_does_it_on_a_board_that_is_busy(board, monkeypatch):
     monkeypatch.setattr(processes, "_in_container", lambda: False)
     board.launch(100, 30)
-    time.sleep(0.1)
+    rig.sleep(0.1)
     assert own_use() == {}

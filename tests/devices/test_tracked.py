@@ -13,6 +13,8 @@ from energy_tracking.devices import nvml
 from support import ADJUSTED, OFFLINE, QUICK, ROOT
 from vendors import MIB, Load, gpu_metrics
 
+pytestmark = pytest.mark.real_time
+
 
 def job(work, calls=4, **options):
     tracked = track_energy(work, name="step", **(OFFLINE | options))

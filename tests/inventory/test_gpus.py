@@ -3,7 +3,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -32,7 +31,7 @@ def test_json_has_every_reading_and_null_for_one_that_is_not_supported(board):
     board.add_process(2**22 + 1, 2**20, sm_percent=20, graphics=True)
     board.set(throttle_reasons=4, noise=0)
     board.launch(200, 30)
-    time.sleep(0.3)
+    rig.sleep(0.3)
     (gpu,) = listed()
     assert gpu == {
         **{"index": 0, "vendor": "NVIDIA", "name": board.name, "uuid": board.uuid, "pci_address": "00000000:1A:00.0"},
@@ -77,6 +76,7 @@ def test_a_lost_board_or_an_unreadable_field_hides_nothing_else():
     assert gpus("--full").stdout.count("PCIe width") == 3
 
 
+@pytest.mark.real_time
 def test_a_board_that_hangs_holds_up_no_other(board, monkeypatch):
     hung = rig.add_board()
     found = inventory.discover().gpus

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import rig
 from energy_tracking import flush, track_energy
-from energy_tracking.measuring.ranks import team
+from energy_tracking.distributed import team
 from energy_tracking.provenance.hashing import hash_state
 from jobs import note
 

@@ -7,9 +7,9 @@ import sys
 import time
 
 from energy_tracking import flush, session, track_energy
-from energy_tracking.measuring import measurement
-from energy_tracking.trackers import writer
-from energy_tracking.trackers.keys import SERIES, is_reading
+from energy_tracking.engine import measurement
+from energy_tracking.export import writer
+from energy_tracking.export.keys import SERIES, is_reading
 from jobs import note
 
 ending = sys.argv[1]

@@ -9,6 +9,8 @@ import pytest
 from energy_tracking import flush, track_energy
 from support import ADJUSTED, NO_WAIT
 
+pytestmark = pytest.mark.real_time
+
 TABLE = 'Total Time (ns),Instances,Name\n1000,1,"=cmd|<script>"\n3000,2,gemm\n'
 
 

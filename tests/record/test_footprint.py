@@ -1,12 +1,11 @@
-import time
-
 import pytest
 from pytest import approx
 
+import rig
 from energy_tracking import flush, measure, track_energy
+from energy_tracking.export.keys import Keys
 from energy_tracking.options import Tariff
 from energy_tracking.report.run import run_report
-from energy_tracking.trackers.keys import Keys
 from records import record_of
 from support import NO_WAIT
 
@@ -36,10 +35,10 @@ def test_a_figure_without_its_rate_or_its_energy_is_absent(choices, logged):
 
 def test_the_rates_reach_the_record_and_the_result():
     with track_energy(trackers=[], **NO_WAIT, **RATES):
-        time.sleep(0.3)
+        rig.sleep(0.3)
     record = flush()
     assert record["footprint"]["co2_g"] == approx(record["total_j"] / 3.6e6 * 1.5 * 400)
-    assert measure(lambda: time.sleep(0.1), 1, 0.3, **NO_WAIT, **RATES)["footprint"]["cost"] > 0
+    assert measure(lambda: rig.sleep(0.1), 1, 0.3, **NO_WAIT, **RATES)["footprint"]["cost"] > 0
 
 
 @pytest.mark.parametrize("rate", [{"pue": 0.9}, {"price_per_kwh": -1}, {"grams_co2_per_kwh": float("nan")}])

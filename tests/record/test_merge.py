@@ -8,10 +8,10 @@ from energy_tracking.analysis.data import Stamp, Window
 from energy_tracking.analysis.idle import Idle
 from energy_tracking.analysis.ledger import Totals
 from energy_tracking.devices.base import DeviceInfo
+from energy_tracking.export.keys import Keys
 from energy_tracking.provenance import environment
 from energy_tracking.record.merge import merge
 from energy_tracking.record.segment import Checks, Segment
-from energy_tracking.trackers.keys import Keys
 from support import ADJUSTED, UNADJUSTED
 
 # 100 invocations of 32 samples, for 10 s at 260 W

@@ -1,11 +1,11 @@
 import json
-import time
 from dataclasses import fields
 from pathlib import Path
 
 import jsonschema
 import pytest
 
+import rig
 from energy_tracking import flush, track_energy
 from energy_tracking.record.segment import Segment
 from support import NO_WAIT, ROOT
@@ -27,7 +27,7 @@ def test_each_sample_fits_the_schemas(sample):
 
 def test_what_is_stored_now_fits_the_schemas_and_is_described_in_them(store):
     with track_energy(name="step", samples=2, price_per_kwh=0.2, **NO_WAIT):
-        time.sleep(0.3)
+        rig.sleep(0.3)
     record = flush()
     check(store.artifacts())
     assert {field.name for field in fields(Segment)} <= SCHEMAS["segment"]["properties"].keys()

@@ -75,7 +75,7 @@ def command(
         click.echo(page.encode()) if html == STDOUT else write_page(page, Path(html))
     if log:
         from energy_tracking.comparison.storing import log_comparison
-        from energy_tracking.trackers.stored import Store
+        from energy_tracking.export.stored import Store
 
         store = Store(tracking_uri, create=True)
         with contextlib.redirect_stdout(sys.stderr):  # where MLflow prints a server's links

@@ -78,7 +78,7 @@ class _Given:
 def command(**arguments: Any) -> None:
     """Find the kernels behind a task with nsys or ncu, and add them to its run."""
     _check(given := _Given(**arguments))
-    from energy_tracking.command.child import CannotStart
+    from energy_tracking.frontends.command.child import CannotStart
     from energy_tracking.profiling.command import NothingCaptured
 
     try:

@@ -19,10 +19,10 @@ def command(source: str, output: Path | None, tracking_uri: str | None) -> None:
     RUN is the id or name of an MLflow run, a record file, or a folder that holds one.
     """
     quieten_mlflow()
+    from energy_tracking.export.keys import FOLDER, RECORD, REPORT
+    from energy_tracking.export.presentation import add_report
+    from energy_tracking.export.stored import open_run, record_file
     from energy_tracking.report.run import run_report
-    from energy_tracking.trackers.keys import FOLDER, RECORD, REPORT
-    from energy_tracking.trackers.presentation import add_report
-    from energy_tracking.trackers.stored import open_run, record_file
 
     run = open_run(source, tracking_uri)
     page = run_report(run.name, run.record, run.folder(), run.series())

@@ -22,13 +22,13 @@ def command(journals: tuple[Path, ...], tracking_uri: str | None) -> None:
     os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     from energy_tracking.errors import InputError
-    from energy_tracking.trackers import journal
-    from energy_tracking.trackers.base import TrackerError
+    from energy_tracking.export import journal
+    from energy_tracking.export.base import TrackerError
 
     if not (folders := journals or journal.folders()):
         click.echo(f"Nothing to send in {journal.home()}.")
         return
-    from energy_tracking.trackers.sync import sync
+    from energy_tracking.export.sync import sync
 
     failures = 0
     for folder in folders:

@@ -17,8 +17,8 @@ def command(port: int | None, tracking_uri: str | None) -> None:
     """
     quieten_mlflow()
     from energy_tracking.cli.server import serving
-    from energy_tracking.trackers.stored import Store
-    from energy_tracking.trackers.view import add_view, view_link
+    from energy_tracking.export.stored import Store
+    from energy_tracking.export.view import add_view, view_link
 
     store = Store(tracking_uri)
     experiments = store.tracked_experiments()

@@ -1,0 +1,135 @@
+"""Marks the moment that a device reaches a point in the job, without waiting for it to get there."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+ANCHOR_EVERY_S = 1.0
+ANCHOR_WIDTH_S = 0.0003  # how tightly host reads must bracket an anchor
+MAX_DRIFT = 1e-4  # between a GPU's clock and the host's
+
+
+class Mark:
+    __slots__ = ("anchor", "device_s", "event", "host_s")
+
+    def __init__(self, host_s: float, device_s: float | None, event: Any = None, anchor: Any = None) -> None:
+        self.host_s = host_s
+        self.device_s = device_s  # when the device got here, on the host's clock; None until that is known
+        self.event = event
+        self.anchor = anchor
+
+
+class HostTimer:
+    """For work that is done when the call returns."""
+
+    name = "host"
+    strayed_to: int | None = None  # another CUDA device that the job has made its current one
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
+
+    def mark(self) -> Mark:
+        now_s = self._now()
+        return Mark(now_s, now_s)
+
+    def resolve(self) -> None:
+        """Give a time to every mark that the device has reached."""
+
+    def synchronize(self) -> None:
+        """Wait for the device to finish its queue."""
+
+    def abandon(self) -> None:
+        """Give up on the marks that the device has not reached."""
+
+    @property
+    def unresolved_since_s(self) -> float:
+        return math.inf
+
+
+class _Anchor:
+    """An event whose host time is known, and the host's seconds per GPU millisecond from then on."""
+
+    __slots__ = ("event", "host_s", "s_per_ms")
+
+    def __init__(self, event: Any, host_s: float, s_per_ms: float) -> None:
+        self.event, self.host_s, self.s_per_ms = event, host_s, s_per_ms
+
+
+class CudaTimer(HostTimer):
+    """CUDA events on the current stream.
+
+    Call it only on the job's own threads, and never while they capture a graph: a query from any other thread would
+    break the capture.
+    """
+
+    name = "cuda"
+
+    def __init__(self, now: Callable[[], float], cuda: Any, ordinal: int) -> None:
+        super().__init__(now)
+        self._cuda, self._ordinal = cuda, ordinal
+        self._thread = get_ident()  # every other thread starts on device 0, whatever this one set
+        self._pool: list[Any] = []
+        self._pending: deque[Mark] = deque()
+        # An event on the work stream completes after the backlog. One on an empty stream completes at once.
+        self._side_stream = cuda.Stream(ordinal)
+        self._side_stream.record_event().synchronize()  # pays for the context and the stream's first use
+        event, before_s, after_s = min((self._bracket() for _ in range(5)), key=lambda tried: tried[2] - tried[1])
+        if not event.query():
+            event.synchronize()
+        self._anchor = _Anchor(event, (before_s + after_s) / 2, 0.001)
+        self._anchor_due_s = after_s + ANCHOR_EVERY_S
+
+    def mark(self) -> Mark:
+        if (now_s := self._now()) > self._anchor_due_s:
+            self._renew_anchor()
+        event = self._pool.pop() if self._pool else self._cuda.Event(enable_timing=True)
+        event.record(self._cuda.current_stream(self._ordinal))
+        self._pending.append(mark := Mark(now_s, None, event, self._anchor))
+        return mark
+
+    def resolve(self) -> None:
+        if get_ident() == self._thread and (current := self._cuda.current_device()) != self._ordinal:
+            self.strayed_to = current
+        pending = self._pending
+        if pending and self._now() > self._anchor_due_s:
+            self._renew_anchor()
+        while pending and pending[0].event.query():
+            mark = pending[0]
+            anchor = mark.anchor
+            device_s = anchor.host_s + anchor.event.elapsed_time(mark.event) * anchor.s_per_ms
+            mark.device_s = device_s if device_s > mark.host_s else mark.host_s  # never before it was recorded
+            self._pool.append(pending.popleft().event)
+
+    def synchronize(self) -> None:
+        self._cuda.synchronize(self._ordinal)
+
+    def abandon(self) -> None:
+        self._pending.clear()
+
+    @property
+    def unresolved_since_s(self) -> float:
+        return self._pending[0].host_s if self._pending else math.inf
+
+    def _renew_anchor(self) -> None:
+        """The two clocks drift apart, and `elapsed_time` is a float32, so no anchor serves for long."""
+        old = self._anchor
+        for _ in range(3):
+            event, before_s, after_s = self._bracket()
+            self._anchor_due_s = after_s + ANCHOR_EVERY_S
+            if after_s - before_s < ANCHOR_WIDTH_S + MAX_DRIFT * (before_s - old.host_s) and event.query():
+                host_s = (before_s + after_s) / 2
+                old.s_per_ms = (host_s - old.host_s) / old.event.elapsed_time(event)
+                self._anchor = _Anchor(event, host_s, old.s_per_ms)
+                return
+
+    def _bracket(self) -> tuple[Any, float, float]:
+        event = self._cuda.Event(enable_timing=True)
+        before_s = self._now()
+        event.record(self._side_stream)
+        while not event.query() and self._now() < before_s + 2 * ANCHOR_WIDTH_S:
+            pass
+        return event, before_s, self._now()

@@ -1,0 +1,42 @@
+"""What a rank tells rank 0."""
+
+from __future__ import annotations
+
+import base64
+import functools
+from dataclasses import dataclass, field
+from typing import Any
+
+from energy_tracking.analysis.series import Point
+from energy_tracking.engine.charts import Drawn
+from energy_tracking.engine.telemetry import Reading
+from energy_tracking.record.segment import Segment, segments_from_json, segments_to_json
+
+
+@dataclass
+class Report:
+    phase: str
+    segments: list[Segment] = field(default_factory=list)
+    drawn: Drawn = field(default_factory=Drawn)
+    label: str | None = None  # of the last moment up to which its sums were whole
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> Report:
+        drawn = Drawn(
+            [(task, Point(*point)) for task, point in document["points"]],
+            [Reading(*reading) for reading in document["readings"]],
+            {name: functools.partial(base64.b64decode, text) for name, text in document["traces"].items()},
+            document["worked"],
+        )
+        return cls(document["phase"], segments_from_json(document["segments"], "A report"), drawn, document["label"])
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "phase": self.phase,
+            "segments": segments_to_json(self.segments),
+            "points": self.drawn.points,
+            "readings": self.drawn.readings,
+            "traces": {name: base64.b64encode(render()).decode() for name, render in self.drawn.traces.items()},
+            "worked": self.drawn.worked,
+            "label": self.label,
+        }

@@ -1,0 +1,1 @@
+"""Boards, idles and spans in; segments out."""

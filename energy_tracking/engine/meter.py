@@ -1,0 +1,199 @@
+"""One device's two streams, and the ledger in which they meet."""
+
+from __future__ import annotations
+
+import copy
+import math
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from energy_tracking.analysis import quality
+from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows, between
+from energy_tracking.analysis.flags import Flags, flag
+from energy_tracking.analysis.idle import Idle
+from energy_tracking.analysis.ledger import Charges, Ledger
+from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES
+from energy_tracking.capture.sampler import Feed, Sampler
+from energy_tracking.capture.timeline import Drained, Timeline
+from energy_tracking.capture.timers import CudaTimer, HostTimer
+from energy_tracking.devices import cuda
+from energy_tracking.devices.base import DeviceInfo
+from energy_tracking.devices.selection import Target
+from energy_tracking.devices.simulated import SimulatedDevice
+from energy_tracking.engine.idling import Idles, sharpened
+from energy_tracking.errors import warn_once
+from energy_tracking.options import IdlePlan
+from energy_tracking.record.peaks import Peaks, raised
+from energy_tracking.record.segment import Segment
+from energy_tracking.record.trace import TracePart
+from energy_tracking.runtime.clock import Clock
+
+STAMP_LAG_S = 0.5  # by when the sampler has delivered a moment's stamps
+
+
+class Harvest(NamedTuple):
+    """What there is to log since the last collection."""
+
+    charges: list[Charges]
+    stamps: Rows
+    telemetry: Rows
+    trace: TracePart | None
+
+
+@dataclass
+class _Pair:
+    """What a meter keeps from one idle to the next."""
+
+    opened_s: float
+    source: str  # a task and its idles must come from the same one
+    idle_before: Idle | None
+    feed: Feed | None
+    ledger: Ledger
+    trace: TracePart
+    watch: quality.Watch
+    flags: Flags
+    peaks: Peaks = field(default_factory=dict)
+
+
+class Meter:
+    def __init__(self, target: Target, sampler: Sampler | None, clock: Clock) -> None:
+        self._clock = clock
+        self.target = target
+        self.sampler = sampler
+        self.sensor = None if target.no_sensor else sampler  # the sampler, if its sensor can be read
+        self.dismissed = False  # it was watched in case torch would choose this board, and torch chose another
+        self._ordinal = target.ordinal
+        self._pair: _Pair | None = None
+        if isinstance(target.device, SimulatedDevice):
+            self.timeline = Timeline(clock.now, lambda: HostTimer(clock.now), target.device.load)
+        else:
+            self.timeline = Timeline(clock.now, self._find_timer)
+
+    @property
+    def is_open(self) -> bool:
+        return self._pair is not None
+
+    @property
+    def _is_gpu(self) -> bool:
+        return self.target.device is None or self.target.device.info.kind == "gpu"
+
+    def open(self, now_s: float, idles: Idles, plan: IdlePlan) -> None:
+        source, flags, window_s = COUNTER, {}, None
+        if sensor := self.sensor:
+            source, flags, window_s = sensor.source, sensor.flags, sensor.device.info.power_window_s
+            if source == POWER_SAMPLES and not flags:
+                warn_once(
+                    f"{sensor.device.info.name} has no energy counter to read, so its power readings are integrated. "
+                    "They are coarser: track long tasks, or many calls."
+                )
+        idle = self._own(idles, source)
+        ledger = Ledger(now_s, idle.window.average_power_w if idle else self._given_idle_w(plan), source, window_s)
+        feed, trace = self.sampler.feed() if self.sampler else None, TracePart(uuid.uuid4().hex)
+        self._pair = _Pair(now_s, source, idle, feed, ledger, trace, quality.Watch(now_s, source), flags)
+        if self.sampler:
+            self.sampler.ask_for_telemetry()  # so that the shortest run has a point
+
+    def collect(self, drained: Drained, closed_s: float | None = None) -> Harvest:
+        pair = self._pair
+        assert pair is not None
+        stamps, telemetry = pair.feed.drain() if pair.feed else (np.empty(0, STAMP), np.empty(0, TELEMETRY))
+        counted = pair.ledger.add(stamps if self.sensor else stamps[:0], drained.spans)
+        if closed_s is None:
+            charges = pair.ledger.advance(drained.known_until_s - STAMP_LAG_S, drained.running)
+        else:
+            charges = pair.ledger.close(closed_s)
+
+        (trace := pair.trace).add(stamps, drained.spans, telemetry)
+        if finished := trace.is_full or closed_s is not None:
+            pair.trace = TracePart(trace.segment_id, trace.number + 1)
+        if pair.idle_before and self.sensor:
+            pair.idle_before = sharpened(pair.idle_before, self.sensor)
+        if self.sensor:
+            pair.watch.add(stamps, telemetry, self._clock.now(), closing=closed_s is not None)
+        stamps, telemetry = (between(rows, pair.opened_s, math.inf) for rows in (counted, telemetry))
+        pair.peaks = raised(pair.peaks, telemetry) if self._is_gpu else {}
+        return Harvest(charges, stamps, telemetry, trace if finished else None)
+
+    def segment(self, idles: Idles, plan: IdlePlan, names: Sequence[str], flags: Flags, **shared: Any) -> Segment:
+        """The sums so far. `shared` holds the fields that are the same for all of a measurement's devices."""
+        pair = self._pair
+        assert pair is not None
+        idle = self._own(idles, pair.source)
+        flags = flags | pair.flags | pair.watch.flags | pair.ledger.flags | self._flags(names)
+        busy_s = max((totals.busy_s for totals in pair.ledger.tasks.values()), default=0.0)
+        flags |= quality.too_few_readings(pair.source, pair.ledger.period_s, busy_s)
+        if self.sensor and plan.measures:
+            flags |= quality.idle_faults(pair.idle_before, idle)
+        return Segment(
+            id=pair.trace.segment_id,
+            device=self._device_info(pair.source),
+            clock=self.timeline.timer.name,
+            opened_s=pair.opened_s,
+            idle_before=pair.idle_before,
+            idle_after=idle,
+            given_idle_w=self._given_idle_w(plan),
+            opening_idle_w=pair.ledger.idle_w,
+            tick_period_s=pair.ledger.period_s,
+            total_j=pair.ledger.total_j,
+            tasks={names[task]: replace(totals) for task, totals in pair.ledger.tasks.items()},
+            flags=flags,
+            peaks=pair.peaks,
+            **shared,
+        )
+
+    def settled_copy(self, now_s: float) -> Meter:
+        """A meter whose `segment` holds all that has been collected, while this one runs on."""
+        assert self._pair is not None
+        twin = copy.copy(self)
+        twin._pair = replace(self._pair, ledger=copy.deepcopy(self._pair.ledger))
+        twin._pair.ledger.close(now_s)
+        return twin
+
+    def close(self) -> None:
+        self._pair = None
+
+    def _own(self, idles: Idles, source: str) -> Idle | None:
+        idle = idles.get(self.sensor) if self.sensor else None
+        return idle if idle and idle.source == source else None
+
+    def _given_idle_w(self, plan: IdlePlan) -> float | None:
+        """`idle_w` is a GPU's. The host's idle power is another, so it is measured or missing."""
+        return plan.idle_w if self._is_gpu else None
+
+    def _device_info(self, source: str) -> DeviceInfo | None:
+        device = self.target.device
+        if device is None or device.info.source == "simulated":
+            return device.info if device else None
+        return replace(device.info, source=source if self.sensor else "none")
+
+    def _flags(self, names: Sequence[str]) -> Flags:
+        flags: Flags = {}
+        target, timeline = self.target, self.timeline
+        if target.no_sensor:
+            return flag("no_sensor", cause=target.no_sensor)
+        if target.device and target.device.info.mig:
+            flags |= flag("mig")
+        if target.device and target.device.info.caveat:
+            flags |= flag(target.device.info.caveat)
+        if target.by_default and timeline.timer.strayed_to is not None:
+            flags |= flag("device_changed", measured=self._ordinal, current=timeline.timer.strayed_to)
+        if timeline.overlap:
+            flags |= flag("tasks_overlap", task=names[timeline.overlap[0]], other=names[timeline.overlap[1]])
+        return flags
+
+    def _find_timer(self) -> HostTimer | None:
+        """None until the job starts CUDA: nothing is queued before then, so the host's clock is exact."""
+        if (torch_cuda := cuda.started()) is None:
+            return None
+        if self._ordinal is None and self.target.device:
+            self._ordinal = cuda.ordinal_of(self.target.device.info)
+            self.dismissed = self.target.by_default and self._ordinal not in (None, cuda.current_ordinal())
+        return (
+            HostTimer(self._clock.now)
+            if self._ordinal is None or self.dismissed
+            else CudaTimer(self._clock.now, torch_cuda, self._ordinal)
+        )

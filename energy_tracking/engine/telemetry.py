@@ -1,0 +1,99 @@
+"""A device's readings: as points by time, and as their means over a pair."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from typing import NamedTuple
+
+import numpy as np
+
+from energy_tracking.analysis.data import Floats, Rows
+from energy_tracking.export.device_keys import OWN_READINGS
+from energy_tracking.export.keys import READINGS
+from energy_tracking.provenance.environment import clock_zero_unix_s
+from energy_tracking.record import boards
+
+TELEMETRY_GAP_SHARE = 0.01  # of the run's age, so a short run gets every reading and a week about 1,000
+
+
+class Reading(NamedTuple):
+    board: str  # its UUID, or "cpu" or "dram"
+    name: str
+    value: float
+    step: int
+    timestamp_ms: int
+
+
+class _Odometer:
+    def __init__(self) -> None:
+        self.energy_j = 0.0
+        self._counter_mj: float | None = None
+
+    def add(self, stamps: Rows) -> Floats:
+        """The energy so far at each."""
+        counter_mj = stamps["energy_mj"]
+        if not len(stamps):
+            return counter_mj
+        rise_mj = np.diff(counter_mj, prepend=counter_mj[0] if self._counter_mj is None else self._counter_mj)
+        energy_j: Floats = self.energy_j + np.cumsum(rise_mj) / 1000
+        self._counter_mj, self.energy_j = float(counter_mj[-1]), float(energy_j[-1])
+        return energy_j
+
+    def restart(self) -> None:
+        """Each pair has a count of its own."""
+        self._counter_mj = None
+
+
+class TelemetryChart:
+    """It holds the cumulative energy too, which stays true however the points are thinned."""
+
+    def __init__(self, board: str) -> None:
+        self._board = board
+        self._step = 0
+        self._first_s, self._due_s = math.inf, -math.inf
+        self._odometer = _Odometer()
+
+    def add(self, stamps: Rows, telemetry: Rows, closing: bool) -> list[Reading]:
+        energy_j, readings = self._odometer.add(stamps), []
+        for index, time_s in enumerate(telemetry["time_s"].tolist()):
+            if time_s < self._due_s and not (closing and index == len(telemetry) - 1):
+                continue
+            self._first_s = min(self._first_s, time_s)
+            self._due_s = time_s + TELEMETRY_GAP_SHARE * (time_s - self._first_s)
+            values = {name: float(telemetry[name][index]) for name in (*READINGS, *OWN_READINGS)}
+            if len(stamps):
+                values["energy_j"] = float(np.interp(time_s, stamps["time_s"], energy_j))
+            at_ms = round(1000 * (clock_zero_unix_s() + time_s))
+            known = {name: value for name, value in values.items() if not math.isnan(value)}
+            readings += [Reading(self._board, name, value, self._step, at_ms) for name, value in known.items()]
+            self._step += 1
+        if closing:
+            self._odometer.restart()
+        return readings
+
+
+class Gauge:
+    """One pair's. Its total is rough, but fresh: the ledger's lags by a block, or by the whole of a long call."""
+
+    def __init__(self) -> None:
+        self.total_j = 0.0
+        self.busy_until_s: float | None = None
+        self._odometer = _Odometer()
+        self._sums: dict[str, float] = {}
+        self._counts: Counter[str] = Counter()
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: total / self._counts[name] for name, total in self._sums.items()}
+
+    def add(self, stamps: Rows, telemetry: Rows, busy_until_s: float | None) -> None:
+        """`busy_until_s` is None if no task has run since the last time."""
+        energy_j = self._odometer.add(stamps)
+        if busy_until_s is not None and len(stamps):
+            self.total_j = max(self.total_j, float(np.interp(busy_until_s, stamps["time_s"], energy_j)))
+        self.busy_until_s = busy_until_s or self.busy_until_s
+        for name in boards.READINGS:
+            if len(values := telemetry[name][~np.isnan(telemetry[name])]):
+                self._sums[name] = self._sums.get(name, 0.0) + float(values.sum())
+                self._counts[name] += len(values)

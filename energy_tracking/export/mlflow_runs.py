@@ -1,0 +1,48 @@
+"""Which MLflow run the job is in. These run on the job's threads, so none of them talks to the store."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import Any
+
+_FLUENT = "mlflow.tracking.fluent"
+
+
+def load() -> Any:
+    """Import MLflow. It takes seconds and cannot be done at exit, so this comes before the first idle."""
+    if "mlflow" not in sys.modules:  # we are the ones to bring it in, so it must not report its use
+        os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    importlib.import_module("energy_tracking.export.mlflow")
+    return sys.modules["mlflow"]
+
+
+def tracking_uri() -> str:
+    mlflow = load()
+    uri = str(mlflow.get_tracking_uri())
+    if mlflow.is_tracking_uri_set() or not uri.startswith("file:") or active_run_id():
+        return uri
+    return f"sqlite:///{Path('mlflow.db').absolute()}"  # an old mlruns/ makes MLflow default to a store that it refuses
+
+
+def active_run_id() -> str | None:
+    fluent = sys.modules.get(_FLUENT)
+    run = fluent.active_run() if fluent and hasattr(fluent, "active_run") else None
+    if run is None and fluent and threading.current_thread() is not threading.main_thread():
+        # MLflow keeps one active run a thread, and has no public way to see the run that a worker was started under.
+        run = getattr(fluent, "_get_latest_active_run", lambda: None)()
+    return str(run.info.run_id) if run else None
+
+
+def last_ended_run_id() -> str | None:
+    # The public last_active_run() fetches the run from the store.
+    last = getattr(sys.modules.get(_FLUENT), "_last_active_run_id", None)
+    return str(run_id) if last is not None and (run_id := last.get()) else None
+
+
+def inherited_run_id() -> str | None:
+    """The run that a launcher such as `mlflow run` made for this process."""
+    return os.environ.get("MLFLOW_RUN_ID") or None

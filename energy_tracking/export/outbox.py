@@ -1,0 +1,134 @@
+"""Sends a journal to its run, and makes the run's figures from all the segments that the run then holds.
+
+A job and `energy-tracking sync` both send through here, so a second process or a resume adds to a run's record and
+never replaces it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterable
+
+from energy_tracking.errors import InputError, warn_once
+from energy_tracking.export import journal as journals
+from energy_tracking.export.base import RUNNING, Batch, Tracker, TrackerError
+from energy_tracking.export.figures import Figures, json_bytes, record_file, segment_files
+from energy_tracking.export.journal import Journal
+from energy_tracking.export.keys import FOLDER, SERIES, Keys
+from energy_tracking.record.folder import UNFINISHED
+from energy_tracking.record.merge import merge
+from energy_tracking.record.resumes import of_training
+from energy_tracking.record.segment import Attempt, Segment, fullness, latest, segments_to_json
+
+MAX_MERGES = 3  # for a record that other processes keep adding to as it is written
+
+
+class Outbox:
+    def __init__(self, tracker: Tracker, journal: Journal | None = None) -> None:
+        self.tracker, self.journal = tracker, journal or Journal(tracker.address)
+        self.keys = Keys()
+        self.stored: dict[str, Segment] = {}  # replaced, never changed: other threads read it
+        self._name = self.journal.folder.name
+        self._figures = Figures(self.keys)
+        self._settled = {self._name}  # the run's files that need no fetching
+        self._in_step = False  # whether what is known of the run can be relied on
+        self._unfinished: list[Segment] = []
+        self._shows_unfinished = journal is not None
+        self._redone: dict[str, int] = {}  # each series' last step before a resume
+
+    def send_some(self) -> None:
+        """May block for minutes, or raise TrackerError."""
+        try:
+            for read, send in ((self.journal.points, self._send_points), (self.journal.the_rest, self._send_rest)):
+                batch, entries = read()
+                if entries:
+                    send(batch)
+                    self.journal.strike(entries)
+        except TrackerError:
+            self._in_step = False
+            raise
+
+    def _send_points(self, batch: Batch) -> None:
+        if batch.resumed:
+            last_steps = self.tracker.logged().last_steps
+            self._redone = {key: step for key, step in last_steps.items() if SERIES.fullmatch(key)}
+            if lost := self._lost(batch.resumed):
+                self.journal.write(Batch(segments=lost))
+        metrics = [metric for metric in batch.metrics if metric.step > self._redone.get(metric.key, -1)]
+        self.tracker.send(Batch(metrics, batch.tags))
+
+    def _lost(self, attempt: Attempt) -> list[Segment]:
+        """The earlier attempts as they ended, which was after the checkpoint."""
+        segments = [segment for journal in journals.left_behind() for segment in journal.segments()]
+        if attempt.earlier_run_id not in (None, self.tracker.run_id):
+            with contextlib.suppress(TrackerError, InputError):  # it may be in another store, or deleted
+                segments += self.tracker.segments((), attempt.earlier_run_id)
+        return of_training(latest(segments), attempt.training_id)
+
+    def _send_rest(self, batch: Batch) -> None:
+        if batch.unfinished is not None:
+            self._unfinished = batch.unfinished
+        if batch.status == RUNNING and self.tracker.run_id and not self._in_step:
+            with contextlib.suppress(TrackerError):  # early, for the job's checkpoints and its table
+                self._fetch()
+        status = Batch(status=batch.status, status_ms=batch.status_ms)
+        try:
+            if batch.segments or batch.unfinished:
+                self._send_figures(batch.segments)
+            self.tracker.send(Batch(artifacts=batch.artifacts | self._unfinished_file(batch)))
+            self._shows_unfinished = bool(self._unfinished)
+        except TrackerError as error:
+            if not error.passing and batch.status:  # a store that takes no artifacts must not leave the run running
+                self.tracker.send(status)
+            raise
+        self.tracker.send(status)
+        if batch.ends_run:
+            self._redone = {}
+
+    def _send_figures(self, closed: list[Segment]) -> None:
+        try:
+            if closed or not self._in_step:
+                self._fetch()
+        finally:  # the figures come first, and need no artifact store
+            record = merge(latest([*self.stored.values(), *closed, *self._unfinished]))
+            self.tracker.send(self._figures.changes(record, final=bool(closed)))
+        if not closed:
+            return
+        self.tracker.send(Batch(artifacts=segment_files(new := self._fuller(latest(closed)))))
+        self._learn(new)
+        self._settled |= {segment.id for segment in new}
+        for _ in range(MAX_MERGES):
+            record = merge(latest(self.stored.values()))
+            batch = Batch() if self._unfinished else self._figures.changes(record, final=True)
+            batch.artifacts = record_file(record)
+            self.tracker.send(batch)
+            if not self._fetch():
+                return
+
+    def _unfinished_file(self, batch: Batch) -> dict[str, functools.partial[bytes]]:
+        """It outlasts a node that is taken away, journal and all. Whoever reads it cannot know that we still run."""
+        if batch.unfinished is None or not (batch.unfinished or self._shows_unfinished):
+            return {}
+        document = segments_to_json(segment.cut_off() for segment in batch.unfinished)
+        return {f"{FOLDER}/{UNFINISHED}/{self._name}.json": functools.partial(json_bytes, document)}
+
+    def _fetch(self) -> bool:
+        """Whether the run holds more than was known."""
+        self._figures.logged = self.tracker.logged().values
+        try:
+            new = self._fuller(self.tracker.segments(self._settled))
+        except InputError as error:
+            warn_once(f"The record leaves out what {self.tracker} held before. {error}")
+            new = []
+        self._learn(new)
+        self._settled |= {segment.id for segment in new if segment.finished}
+        self._in_step = True
+        return bool(new)
+
+    def _fuller(self, segments: Iterable[Segment]) -> list[Segment]:
+        stored = self.stored
+        return [each for each in segments if each.id not in stored or fullness(each) > fullness(stored[each.id])]
+
+    def _learn(self, segments: Iterable[Segment]) -> None:
+        self.stored = self.stored | {segment.id: segment for segment in segments}

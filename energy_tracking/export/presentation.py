@@ -1,0 +1,84 @@
+"""What makes a logged run readable in MLflow's UI: its report, a line in its description, and the saved view.
+
+All of it is made from what the store holds, so it is the same after a resume, a `sync` or a second process.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from energy_tracking import console
+from energy_tracking.errors import warn_once
+from energy_tracking.export.keys import FOLDER, RECORD, REPORT
+from energy_tracking.export.stored import Store
+from energy_tracking.export.uris import without_secrets
+from energy_tracking.export.view import add_view, artifact_link, view_link
+from energy_tracking.record.layout import read_record
+from energy_tracking.record.sheet import invocation, markdown_text
+from energy_tracking.record.text import number
+from energy_tracking.report.drawing import draw_apart, is_wanted
+
+DESCRIPTION = "mlflow.note.content"
+MAX_DESCRIPTION = 8000  # beyond which MLflow would cut the user's text
+OUR_LINE = re.compile(rf"^\*\*[\w ]+:\*\* .*\[Report\]\(#/\S*/{FOLDER}/{REPORT}\S*\)$", re.MULTILINE)
+
+
+def present(tracking_uri: str, run_id: str) -> None:
+    """For a run that has just ended. Its figures are safe by now, so a failure here only warns."""
+    with _or_warn("the view of them", "energy-tracking ui"):
+        client = Store(tracking_uri).client
+        add_view(client, experiment_id := client.get_run(run_id).info.experiment_id)
+        if tracking_uri.startswith(("http://", "https://")):
+            console.say(f"See this experiment's energy at {view_link(tracking_uri, experiment_id)}")
+    if is_wanted():
+        with _or_warn("their report", f"energy-tracking report {run_id}"):
+            _draw_report(Store(tracking_uri), run_id)
+
+
+def add_report(store: Store, run_id: str, record: Mapping[str, Any], page: str) -> None:
+    """Stores the page, and links to it from the first line of the run's description."""
+    store.client.log_text(run_id, page, f"{FOLDER}/{REPORT}")
+    run = store.client.get_run(run_id)
+    line = f"{_summary(record)} [Report]({artifact_link(run.info.experiment_id, run_id, f'{FOLDER}/{REPORT}')})"
+    before = run.data.tags.get(DESCRIPTION, "")
+    after, replaced = OUR_LINE.subn(lambda _: line, before, count=1)
+    if not replaced:
+        after = f"{line}\n\n{before}" if before else line
+    if after != before and len(after) <= MAX_DESCRIPTION:
+        store.client.set_tag(run_id, DESCRIPTION, after)
+
+
+def _draw_report(store: Store, run_id: str) -> None:
+    if f"{FOLDER}/{RECORD}" in [file.path for file in store.client.list_artifacts(run_id, FOLDER)]:
+        with tempfile.TemporaryDirectory(prefix="energy-") as download:
+            folder = store.download(run_id, FOLDER, download)
+            page = draw_apart(store.client.get_run(run_id).info.run_name or run_id, folder, store.series(run_id))
+            add_report(store, run_id, read_record(folder / RECORD), page.decode())
+
+
+@contextlib.contextmanager
+def _or_warn(what: str, command: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn_once(without_secrets(f"The figures are logged, but not {what} ({error}). Run `{command}`."), key=what)
+
+
+def _summary(record: Mapping[str, Any]) -> str:
+    title = "Simulated energy" if record["source"] == "simulated" else "GPU energy"
+    main = record["tasks"].get(record["task"], {})
+    if (adjusted_mj := main.get("idle_adjusted_mj_per_task")) is not None:
+        figure = (
+            f"{number(adjusted_mj, main['margin_mj_per_task'])} mJ above idle for each {invocation(record['task'])}"
+        )
+    elif (unadjusted_mj := main.get("unadjusted_mj_per_task")) is not None:
+        figure = f"{number(unadjusted_mj)} mJ with idle for each {invocation(record['task'])}"
+    else:
+        figure = "not measured"
+    total = "" if record["total_j"] is None else f", {number(record['total_j'])} J in all"
+    sentence = f"{figure}{total}. Quality: {record['quality']}."
+    return f"**{title}:** {markdown_text(sentence)}"

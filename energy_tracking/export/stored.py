@@ -1,0 +1,207 @@
+"""Opens a run that was logged earlier, from MLflow or from a file."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from energy_tracking.errors import InputError
+from energy_tracking.export import mlflow_runs
+from energy_tracking.export.keys import FOLDER, RECORD, charted_series
+from energy_tracking.export.uris import database_file, without_secrets
+from energy_tracking.record.folder import SEGMENTS, UNFINISHED
+from energy_tracking.record.layout import read_record
+from energy_tracking.record.merge import Record
+from energy_tracking.report.drawing import Series
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities import Run
+
+RUN_ID = re.compile(r"[0-9a-f]{32}")
+MAX_LISTED = 5
+
+
+class StoredRun:
+    """`store` and `run_id` are None for a file."""
+
+    def __init__(
+        self,
+        name: str,
+        record: Record,
+        *,
+        folder: Path | None = None,
+        store: Store | None = None,
+        run_id: str | None = None,
+        params: Mapping[str, str] | None = None,
+    ) -> None:
+        self.name, self.record, self.store, self.run_id = name, record, store, run_id
+        self.params = dict(params or {})
+        self._folder = folder
+
+    def folder(self) -> Path | None:
+        """A local copy of its energy/ artifacts, which lasts as long as this object. None for a record on its own."""
+        if self._folder is None and self.store and self.run_id:
+            self._download = tempfile.TemporaryDirectory(prefix="energy-")
+            self._folder = self.store.download(self.run_id, FOLDER, self._download.name)
+        return self._folder
+
+    def series(self) -> Series:
+        """The points by step of its largest tasks. A file has none."""
+        return self.store.series(self.run_id) if self.store and self.run_id else {}
+
+
+def open_run(source: str | os.PathLike[str], tracking_uri: str | None = None) -> StoredRun:
+    """`source` is a record file, a folder that holds one, or the id or name of an MLflow run."""
+    if file := record_file(source):
+        beside = file.name == RECORD and any((file.parent / part).is_dir() for part in (SEGMENTS, UNFINISHED))
+        return StoredRun(str(source), read_record(file), folder=file.parent if beside else None)
+    store = Store(tracking_uri)
+    return store.opened(store.find(str(source)))
+
+
+def record_file(source: str | os.PathLike[str]) -> Path | None:
+    """None if `source` is rather a run's id or name. A folder of checkpoints may well have that name too."""
+    path = Path(source)
+    if os.path.isdir(path):
+        return next((file for file in (path / RECORD, path / FOLDER / RECORD) if file.is_file()), None)
+    is_file = os.path.exists(path) or not isinstance(source, str) or path.suffix.lower() == ".json"
+    return path if is_file else None
+
+
+class Store:
+    """An MLflow store. Whatever goes wrong with it is an InputError."""
+
+    def __init__(self, tracking_uri: str | None = None, create: bool = False) -> None:
+        self.uri = tracking_uri or mlflow_runs.tracking_uri()
+        if (file := database_file(self.uri)) and not (create or file.is_file()):
+            raise InputError(
+                f"There is no MLflow store at {file}. Run this where the job ran, or give --tracking-uri or "
+                "MLFLOW_TRACKING_URI."
+            )
+        with self.asking("open it"):
+            self.client: MlflowClient = mlflow_runs.load().MlflowClient(self.uri)
+
+    def __str__(self) -> str:
+        return without_secrets(self.uri)
+
+    @contextlib.contextmanager
+    def asking(self, purpose: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(
+                without_secrets(f"MLflow at {self.uri}: could not {purpose} ({error}). Check the tracking URI.")
+            ) from error
+
+    def find(self, id_or_name: str) -> Run:
+        with self.asking(f"look up {id_or_name!r}"):
+            if RUN_ID.fullmatch(id_or_name) and (run := self._with_id(id_or_name)):
+                return run
+            # MLflow's filters have no escapes, so odd characters become wildcards and the match is made here.
+            pattern = re.sub(r"[^A-Za-z0-9 .-]", "_", id_or_name)
+            experiments = [each.experiment_id for each in _all_pages(self.client.search_experiments)]
+            similar = self._search(experiments, f"attributes.run_name LIKE '{pattern}'")
+        runs = [run for run in similar if run.info.run_name == id_or_name]
+        runs = [run for run in runs if _has_energy(run)] or runs
+        if not runs:
+            raise InputError(
+                f"{id_or_name!r} is no record file, and no run's id or name in {self}. Check the spelling."
+            )
+        if len(runs) > 1:
+            ids = ", ".join(run.info.run_id for run in runs[::-1][:MAX_LISTED])
+            raise InputError(f"{len(runs)} runs are named {id_or_name!r}. Give an id. The newest come first: {ids}.")
+        return runs[0]
+
+    def runs_of(self, experiment: str) -> list[Run]:
+        """Those with energy figures, the oldest first. `experiment` is a name, or else an id."""
+        with self.asking(f"list the runs of {experiment!r}"):
+            known = _all_pages(self.client.search_experiments)
+            found = [each for each in known if each.name == experiment]
+            if not (found := found or [each for each in known if each.experiment_id == experiment]):
+                names = ", ".join(repr(each.name) for each in known[:MAX_LISTED])
+                raise InputError(f"There is no experiment {experiment!r} in {self}. The newest are {names}.")
+            return [run for run in self._search([found[0].experiment_id]) if _has_energy(run)]
+
+    def tracked_experiments(self) -> dict[str, str]:
+        """The names of those that have a run with energy figures, by id, the newest first."""
+        with self.asking("list the experiments"):
+            return {
+                each.experiment_id: each.name
+                for each in _all_pages(self.client.search_experiments)
+                if self.client.search_runs([each.experiment_id], "tags.energy.source LIKE '%'", max_results=1)
+            }
+
+    def opened(self, run: Run) -> StoredRun:
+        run_id, name = run.info.run_id, run.info.run_name or run.info.run_id
+        if not _has_energy(run):
+            raise InputError(f"Run {name!r} has no energy record. Give a run that was tracked, and has ended.")
+        with tempfile.TemporaryDirectory(prefix="energy-") as folder:
+            record = read_record(self.download(run_id, f"{FOLDER}/{RECORD}", folder), f"The record of run {name!r}")
+        return StoredRun(name, record, store=self, run_id=run_id, params=run.data.params)
+
+    def series(self, run_id: str) -> Series:
+        with self.asking(f"read the metrics of run {run_id}"):
+            keys = charted_series(self.client.get_run(run_id).data.metrics)
+            histories = {task: self.client.get_metric_history(run_id, key) for task, key in keys.items()}
+        # A step that was redone after a resume has two points, of which the later stands.
+        return {
+            task: sorted({point.step: point.value for point in sorted(points, key=attrgetter("timestamp"))}.items())
+            for task, points in histories.items()
+        }
+
+    def download(self, run_id: str, artifact: str, into: str) -> Path:
+        try:
+            with no_progress_bar():
+                return Path(self.client.download_artifacts(run_id, artifact, into))
+        except Exception as error:
+            raise InputError(
+                without_secrets(
+                    f"Could not fetch {artifact} of run {run_id} ({error}). Check that the run has ended, and that its "
+                    "artifacts can be reached from here."
+                )
+            ) from error
+
+    def _with_id(self, run_id: str) -> Run | None:
+        try:
+            return self.client.get_run(run_id)
+        except Exception as error:
+            if getattr(error, "error_code", None) != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+
+    def _search(self, experiment_ids: Sequence[str], condition: str = "") -> list[Run]:
+        return _all_pages(self.client.search_runs, experiment_ids, condition, order_by=["attributes.start_time ASC"])
+
+
+@contextlib.contextmanager
+def no_progress_bar() -> Iterator[None]:
+    """MLflow draws one for every download, and only this variable stops it."""
+    name = "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR"
+    if name in os.environ:
+        yield
+        return
+    os.environ[name] = "false"
+    try:
+        yield
+    finally:
+        os.environ.pop(name, None)
+
+
+def _has_energy(run: Run) -> bool:
+    return "energy.source" in run.data.tags
+
+
+def _all_pages(search: Any, *args: Any, **kwargs: Any) -> list[Any]:
+    found = list(page := search(*args, **kwargs))
+    while page.token:
+        found += (page := search(*args, **kwargs, page_token=page.token))
+    return found

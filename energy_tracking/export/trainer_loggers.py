@@ -1,0 +1,67 @@
+"""Mirrors a run's figures to a Lightning Trainer's other loggers, and to its progress bar."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from energy_tracking.devices.selection import Target
+from energy_tracking.errors import absorb
+from energy_tracking.export.base import Batch, Metric
+from energy_tracking.export.keys import SERIES, is_reading
+
+STEP_SERIES = "energy_train/unadjusted_mj_by_step"
+
+
+def wandb_run(trainer: Any) -> Any:
+    """Its WandbLogger's. None if it has none."""
+    return next((logger.experiment for logger in trainer.loggers if _is_a(logger, "WandbLogger")), None)
+
+
+class TrainerMirror:
+    """For one stage. Loggers are not thread-safe, so the figures wait here until the job's thread hands them over."""
+
+    def __init__(self, trainer: Any, targets: Sequence[Target], *, loggers: bool, progress_bar: bool) -> None:
+        others = [logger for logger in trainer.loggers if not _is_a(logger, "MLFlowLogger", "WandbLogger")]
+        self._trainer, self._loggers = trainer, others if loggers else []
+        self._progress_bar = progress_bar
+        self._simulated = any(target.device and target.device.info.source == "simulated" for target in targets)
+        self._points: deque[Metric] = deque()
+        self._whole_run: dict[str, float] = {}
+
+    def submit(self, batch: Batch) -> None:
+        for metric in batch.metrics:
+            if SERIES.fullmatch(metric.key):
+                self._points.append(metric)
+            elif not is_reading(metric.key):  # these loggers have no axis of time
+                self._whole_run[metric.key] = metric.value
+
+    def wait(self, deadline_s: float) -> None:
+        pass
+
+    def hand_over_points(self) -> None:
+        while self._points:
+            point = self._points.popleft()
+            self._log({point.key: point.value}, point.step)
+            if self._progress_bar and point.key == STEP_SERIES:
+                name = "mJ/step (simulated)" if self._simulated else "mJ/step"
+                self._trainer.progress_bar_metrics[name] = point.value
+
+    def hand_over_all(self) -> None:
+        """Whole-run figures go once a stage, as these loggers cannot replace a value."""
+        self.hand_over_points()
+        if self._whole_run:
+            self._log(dict(self._whole_run), self._trainer.global_step)
+
+    def _log(self, values: dict[str, float], step: int) -> None:
+        for logger in self._loggers:
+            try:
+                logger.log_metrics(values | ({"energy/simulated": 1.0} if self._simulated else {}), int(step))
+            except Exception as error:
+                absorb(error, f"logging to the {type(logger).__name__}")
+
+
+def _is_a(logger: object, *names: str) -> bool:
+    # By name, as Lightning has each class in two namespaces.
+    return any(base.__name__ in names for base in type(logger).__mro__)

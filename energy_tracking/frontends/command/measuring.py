@@ -1,0 +1,104 @@
+"""Measures a command: each execution is one task, between two idles."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import signal
+from dataclasses import dataclass, replace
+
+from energy_tracking import console, session
+from energy_tracking.analysis.series import Point
+from energy_tracking.engine.boards import check_sensors
+from energy_tracking.engine.task import Task
+from energy_tracking.frontends.command.child import Child, shell_code
+from energy_tracking.frontends.command.summary import summary
+from energy_tracking.options import Options, count_samples
+from energy_tracking.provenance.environment import global_rank
+from energy_tracking.record.figures import task_figures
+from energy_tracking.record.host import headline
+from energy_tracking.record.merge import Record
+from energy_tracking.record.names import stored_name
+from energy_tracking.routing.run import Run
+
+TRACKER_START_S = 30.0
+SCOPE = "From the command's start to its exit, loading included. The clocks-up tail after it is left out."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    code: int  # the last execution's; negative for a signal
+    record: Record | None  # None if the command never ran
+
+
+def measure_command(
+    child: Child, options: Options, name: str, repeat: int, tags: dict[str, str], join: bool
+) -> Outcome:
+    """An execution that fails is the last. Raises MeasurementError under `strict`, before the command has run."""
+    current = session.current()
+    targets = current.boards.select(options.devices)
+    check_sensors(targets, options.strict)
+    run = _run(current, options)
+    # With a command that has run, there is always an exit code to pass on, so nothing later is strict.
+    task = Task(stored_name(name), replace(options, strict=False, scope=options.scope or SCOPE), run, targets)
+    executions = _Executions(current, child, task, run)
+    with child.taking_signals():
+        try:
+            with contextlib.suppress(KeyboardInterrupt):
+                run.start()
+                run.log_tags(tags)
+                executions.run(repeat, _joining(run) if join else {})
+        finally:
+            codes = executions.codes
+            # Cut short between executions, it ends as the signal would have ended it.
+            done = len(codes) == repeat or any(codes)
+            code = codes[-1] if done else -(child.stopped_by or signal.SIGINT)
+            run.log_tags({"energy.exit_code": str(shell_code(code))} if codes else {})
+            current.finish(run, failed=code != 0, table=summary(run.record, executions.energies_mj) if codes else None)
+    return Outcome(code, run.record if codes else None)
+
+
+class _Executions:
+    def __init__(self, current: session.Session, child: Child, task: Task, run: Run) -> None:
+        self._session, self._child, self._task, self._run = current, child, task, run
+        self.codes: list[int] = []
+        self.energies_mj: list[float] = []  # above idle, of those that succeeded
+
+    def run(self, repeat: int, variables: dict[str, str]) -> None:
+        for trial in range(repeat):
+            self._session.prepare(self._task, trial)
+            call = self._session.begin(self._task)
+            assert call is not None  # there is no graph capture here, and one task name
+            try:
+                self.codes.append(code := self._child.execute(variables))
+            except BaseException:
+                call.cancel()
+                raise
+            self._session.end(call, (1, count_samples(self._task.options, (), {}), math.nan, math.nan))
+            stopped = code != 0 or self._child.stopped_by is not None
+            segments = self._session.close(self._run, failed=stopped)
+            if code == 1 and variables:
+                console.say(
+                    "energy-tracking: if the command failed in mlflow.start_run, it sets an experiment or a store of "
+                    "its own. Pass the same --experiment, or --no-join."
+                )
+            if stopped:
+                return
+            energy_mj = task_figures(headline(segments), self._task.name)["idle_adjusted_mj_per_task"]
+            if energy_mj is not None:
+                self.energies_mj.append(energy_mj)
+                self._run.log_points(self._task.name, [Point("idle_adjusted_mj_by_trial", trial, energy_mj)])
+
+
+def _run(current: session.Session, options: Options) -> Run:
+    runs = current.runs
+    if global_rank() > 0:
+        return runs.of_other_rank
+    return runs.wandb.joined(runs.with_id(options.run_id) if options.run_id else runs.start(options), options)
+
+
+def _joining(run: Run) -> dict[str, str]:
+    """The variables with which MLflow, in the command, resumes our run and starts none."""
+    if (found := run.mlflow_run(TRACKER_START_S)) is None:
+        return {}
+    return dict(zip(("MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID"), found, strict=True))

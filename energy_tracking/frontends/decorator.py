@@ -1,0 +1,204 @@
+"""`track_energy`, as a decorator and as a context manager, and `flush`."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import functools
+import inspect
+import math
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast, overload
+
+from energy_tracking import session
+from energy_tracking.analysis.flags import Flags, flag
+from energy_tracking.capture.timeline import Tally
+from energy_tracking.engine.calls import Call
+from energy_tracking.engine.task import Task
+from energy_tracking.errors import absorb, warn_once
+from energy_tracking.frontends import wrappers
+from energy_tracking.options import (
+    IDLE_S,
+    SETTLE_S,
+    DeviceChoice,
+    Options,
+    Samples,
+    TrackerChoice,
+    check_function,
+    check_text,
+    count_samples,
+    is_disabled,
+)
+from energy_tracking.record.merge import Record, merge
+from energy_tracking.record.names import cleaned, stored_name
+
+F = TypeVar("F", bound=Callable[..., Any])
+BLOCK_NAME = "block"
+
+
+@overload
+def track_energy(function: F, /) -> F: ...
+@overload
+def track_energy(
+    *,
+    name: str | None = ...,
+    samples: Samples = ...,
+    state: Any = ...,
+    synchronize: Callable[[Any], object] | None = ...,
+    devices: DeviceChoice = ...,
+    settle_s: float = ...,
+    idle_s: float = ...,
+    idle_w: float | None = ...,
+    trackers: TrackerChoice = ...,
+    run_id: str | None = ...,
+    scope: str | None = ...,
+    strict: bool = ...,
+    grams_co2_per_kwh: float | None = ...,
+    price_per_kwh: float | None = ...,
+    pue: float | None = ...,
+) -> Tracking: ...
+def track_energy(
+    function: Any = None,
+    /,
+    *,
+    name: str | None = None,
+    samples: Samples = None,
+    state: Any = None,
+    synchronize: Callable[[Any], object] | None = None,
+    devices: DeviceChoice = None,
+    settle_s: float = SETTLE_S,
+    idle_s: float = IDLE_S,
+    idle_w: float | None = None,
+    trackers: TrackerChoice = None,
+    run_id: str | None = None,
+    scope: str | None = None,
+    strict: bool = False,
+    grams_co2_per_kwh: float | None = None,
+    price_per_kwh: float | None = None,
+    pue: float | None = None,
+) -> Any:
+    """Track the GPU energy of each call of a function, or of each pass through a `with` block.
+
+    The first call waits for the GPU's idle power. `flush()`, or the end of the process, waits for it again and logs the
+    figures. The options are described in docs/options.md.
+    """
+    if function is None and wrappers.is_compiling():
+        wrappers.compiled[name or BLOCK_NAME] = True
+        return contextlib.nullcontext()
+    options = Options.checked(
+        devices=devices, settle_s=settle_s, idle_s=idle_s, idle_w=idle_w, trackers=trackers, run_id=run_id,
+        scope=scope, strict=strict, samples=samples, state=state,
+        grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue,
+    )  # fmt: skip
+    tracking = Tracking(check_text("name", name), options, check_function("synchronize", synchronize))
+    return tracking if function is None else tracking(function)
+
+
+def flush() -> Record:
+    """Measure the closing idle, log the figures, and return the record of the run that was used last."""
+    flags = _warn_of_compiled()
+    try:
+        runs = current.flush(flags=flags) if (current := session.existing()) else []
+    except Exception as error:
+        absorb(error, "flushing")
+        runs = []
+    for run in runs:
+        run.enforce_strict()
+    return runs[-1].record if runs else merge([])
+
+
+class Tracking:
+    """What `track_energy(...)` returns: a decorator, and a context manager."""
+
+    def __init__(self, name: str | None, options: Options, synchronize: Callable[[Any], object] | None) -> None:
+        self._name, self._options, self._synchronize = name, options, synchronize
+        self._blocks: dict[int, list[_Stretch]] = {}  # that are open, by thread
+
+    def __call__(self, function: F) -> F:
+        if isinstance(function, staticmethod | classmethod):
+            return cast(F, type(function)(self(function.__func__)))
+        if not callable(function):
+            raise TypeError(f"track_energy takes a function, not {function!r}. Give options by keyword, as in name=...")
+        named = function.func if isinstance(function, functools.partial) else function
+        name = self._name or cleaned(getattr(named, "__qualname__", type(named).__qualname__))
+        site = _Site(name, self._options, self._synchronize)
+        # Only a function's attributes are copied: those of a module or a class are its innards.
+        copied = functools.WRAPPER_UPDATES if inspect.isfunction(function) else ()
+        return cast(F, functools.update_wrapper(wrappers.wrap(function, site), function, updated=copied))
+
+    def __enter__(self) -> None:
+        site = _Site(self._name or BLOCK_NAME, self._options, self._synchronize)
+        self._blocks.setdefault(threading.get_ident(), []).append(site.stretch(site.tally((), {})).__enter__())
+
+    def __exit__(self, *exception: object) -> None:
+        # A generator can enter a block on one thread and leave it on another.
+        blocks = self._blocks.get(threading.get_ident()) or next(filter(None, self._blocks.values()))
+        blocks.pop().__exit__(*exception)
+
+
+class _Site:
+    """One tracked function or block."""
+
+    def __init__(self, name: str, options: Options, synchronize: Callable[[Any], object] | None) -> None:
+        self.name, self.synchronize = name, synchronize
+        self.task = Task(stored_name(name), options)
+        self.disabled = is_disabled()
+        samples = math.nan if self.disabled or options.samples is None else options.samples
+        self._fixed = None if callable(samples) else (1, samples, math.nan, math.nan)
+
+    def tally(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tally:
+        return self._fixed or (1, count_samples(self.task.options, args, kwargs), math.nan, math.nan)
+
+    def stretch(self, tally: Tally) -> _Stretch:
+        return _Stretch(self, tally)
+
+
+class _Stretch:
+    """A call, or one resumption of a generator. Its own failures stay out of the job."""
+
+    __slots__ = ("_call", "_session", "_site", "_tally", "result")
+
+    def __init__(self, site: _Site, tally: Tally) -> None:
+        self._site, self._tally = site, tally
+        self._call: Call | None = None
+        self.result: Any = None
+
+    def __enter__(self) -> _Stretch:
+        site = self._site
+        if not site.disabled and (current := session.existing() or _new_session()):
+            self._session = current
+            try:
+                self._call = current.begin(site.task)
+            except Exception as error:
+                absorb(error, f"starting {site.name!r}", strict=site.task.options.strict)
+        return self
+
+    def __exit__(self, raised: object = None, *_: object) -> None:
+        site = self._site
+        if self._call is None or self._session is not session.existing():  # as in a child that was forked meanwhile
+            return
+        try:
+            try:
+                if site.synchronize and raised is None:
+                    site.synchronize(self.result)
+            finally:
+                self._session.end(self._call, self._tally)
+        except Exception as error:
+            absorb(error, f"ending {site.name!r}", strict=site.task.options.strict and raised is None)
+
+
+def _new_session() -> session.Session | None:
+    """None in a DataLoader worker, whose calls are no GPU work and must not start runs of their own."""
+    data = sys.modules.get("torch.utils.data")
+    return None if is_disabled() or (data and data.get_worker_info()) else session.current()
+
+
+@atexit.register
+def _warn_of_compiled() -> Flags:
+    flags: Flags = {}
+    while wrappers.compiled and not is_disabled():
+        flags = flag("task_compiled", task=wrappers.compiled.popitem()[0])
+        warn_once(flags["task_compiled"])
+    return flags

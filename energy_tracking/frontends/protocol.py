@@ -1,0 +1,218 @@
+"""`measure`: repeated trials of one task, each between two idles."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from energy_tracking import console, session
+from energy_tracking.analysis.attribution import EDGE_S
+from energy_tracking.analysis.series import Point
+from energy_tracking.devices import cuda
+from energy_tracking.devices.selection import Target
+from energy_tracking.engine.boards import check_sensors
+from energy_tracking.engine.task import Task
+from energy_tracking.errors import MeasurementError, RepeatError, no_figure, warn_once
+from energy_tracking.frontends.subject import Subject
+from energy_tracking.options import (
+    IDLE_S,
+    SETTLE_S,
+    DeviceChoice,
+    Options,
+    Samples,
+    TrackerChoice,
+    check_amount,
+    check_count,
+    check_function,
+    check_text,
+    count_samples,
+)
+from energy_tracking.provenance.environment import global_rank
+from energy_tracking.record.figures import task_figures
+from energy_tracking.record.names import stored_name
+from energy_tracking.record.result import Result, Trial, build_result
+from energy_tracking.record.text import number
+from energy_tracking.routing.run import Run
+
+DEFAULT_SCOPE = "The GPU board's energy during the task's repeats. Warm-up, calibration and the host are left out."
+TELEMETRY_TIMEOUT_S = 0.5
+MAX_SECONDS = 300.0
+
+
+def measure(
+    task: Any,
+    trials: int = 3,
+    target_seconds: float = 5.0,
+    *,
+    name: str = "task",
+    samples: Samples = None,
+    state: Any = None,
+    synchronize: Callable[[Any], object] | None = None,
+    devices: DeviceChoice = None,
+    settle_s: float = SETTLE_S,
+    idle_s: float = IDLE_S,
+    idle_w: float | None = None,
+    trackers: TrackerChoice = None,
+    run_id: str | None = None,
+    scope: str | None = None,
+    strict: bool = True,
+    grams_co2_per_kwh: float | None = None,
+    price_per_kwh: float | None = None,
+    pue: float | None = None,
+    precision: float | None = None,
+    max_seconds: float = MAX_SECONDS,
+) -> Result:
+    """Repeat `task` for `target_seconds` in each trial, and return its energy above paired idle.
+
+    `task` is a callable, or has `run()` and `outputs() -> (predictions, metadata)`. If the predictions, or metadata
+    whose key contains "sha256" or "hash", differ after the trials, RepeatError is raised and carries the result.
+    With `precision`, trials are added until the margin is within that share of the figure, or `max_seconds` run out.
+    The options are described in docs/options.md.
+    """
+    options = Options.checked(
+        devices=devices, settle_s=settle_s, idle_s=idle_s, idle_w=idle_w, trackers=trackers, run_id=run_id,
+        scope=scope, strict=strict, samples=samples, state=state,
+        grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue,
+    )  # fmt: skip
+    if check_amount("target_seconds", target_seconds) == 0:
+        raise ValueError("target_seconds=0 is not valid. Give a number above 0.")
+    goal = _Goal(
+        check_count("trials", trials), _check_precision(precision, options), check_amount("max_seconds", max_seconds)
+    )
+    name = check_text("name", name) or "task"
+    synchronize, current = check_function("synchronize", synchronize), session.current()
+    subject = Subject(task, options.state if options.has_state else None, synchronize, current.clock)
+    started_s = current.clock.now()
+
+    subject.repeat(1)  # the warm-up, which also starts CUDA if the task uses it
+    subject.targets = targets = current.boards.select(options.devices)
+    check_sensors(targets, strict)
+    before = subject.outputs()
+    calibration_s = subject.calibrate()
+    repeats = max(1, math.ceil(target_seconds / calibration_s))
+    console.say(f"energy-tracking: {name!r} takes {number(1000 * calibration_s)} ms, so a trial is {repeats:,} repeats")
+
+    run = run_for(current, options)
+    # The state is hashed, and strictness enforced, once for all the trials and not by the session for each.
+    once = replace(options, state=None, strict=False, samples=count_samples(options, (), {}))
+    tracked = Task(stored_name(name), once, run, targets, before.checks(None))
+    done: list[Trial] = []
+    stopped_by = None
+    try:
+        current.close(run)  # what was tracked earlier in this run is no part of a trial
+        while stopped_by is None:
+            current.prepare(tracked, len(done))
+            telemetry_before = _telemetry(current, targets)
+            _run_trial(current, tracked, subject, repeats, target_seconds)
+            telemetry_after = _telemetry(current, targets)
+            if len(done) + 1 >= goal.trials:  # this one may be the last
+                current.clock.sleep(EDGE_S)  # the GPU work of fetching outputs must stay out of the trial's last ticks
+                tracked.checks = before.checks(after := subject.outputs())
+            segments = [segment for segment in current.close(run) if tracked.name in segment.tasks]
+            done.append(Trial(segments, telemetry_before, telemetry_after))
+            _show_trial(run, tracked.name, done, goal)
+            stopped_by = goal.reached(tracked.name, done, current.clock.now() - started_s)
+    except BaseException:
+        current.finish(run, failed=True)
+        raise
+
+    result = build_result(
+        tracked.name,
+        done,
+        None if targets[0].ordinal is None else cuda.pci_address(targets[0].ordinal),
+        calibration_ms=1000 * calibration_s,
+        repeats_per_trial=repeats,
+        scope=scope or DEFAULT_SCOPE,
+        stopped_by=stopped_by,
+        **before.comparison(after),
+    )
+    changed = before.changes(after)
+    current.finish(run, failed=bool(changed) and strict, table=result)
+    _check(result, name, changed, strict)
+    return result
+
+
+@dataclass(frozen=True)
+class _Goal:
+    trials: int
+    precision: float | None
+    max_seconds: float
+
+    def reached(self, task: str, done: Sequence[Trial], spent_s: float) -> str | None:
+        """The option that ends the trials. None if there is to be another."""
+        if len(done) < self.trials:
+            return None
+        figures = task_figures([segment for trial in done for segment in trial.segments], task)
+        energy_mj, margin_mj = figures["idle_adjusted_mj_per_task"], figures["margin_mj_per_task"]
+        if self.precision is None or energy_mj is None or margin_mj is None:
+            return "trials"
+        if margin_mj <= self.precision * abs(energy_mj):
+            return "precision"
+        with_another_s = spent_s * (len(done) + 1) / len(done)
+        return "max_seconds" if with_another_s > self.max_seconds else None
+
+
+def _check_precision(precision: float | None, options: Options) -> float | None:
+    if precision is not None and not 0 < check_amount("precision", precision) < 1:
+        raise ValueError(f"precision={precision!r} is not valid. Give a share of the figure, such as 0.01 for 1%.")
+    if precision is not None and not options.idle.measures and options.idle.idle_w is None:
+        raise ValueError("precision is about the idle-adjusted figure, which idle_s=0 leaves out. Drop one of the two.")
+    return precision
+
+
+def run_for(current: session.Session, options: Options) -> Run:
+    """Unlike the other ways in, this one starts a run only when `trackers` asks for one."""
+    runs = current.runs
+    if not options.logs or global_rank() > 0:
+        return runs.unlogged()
+    named = runs.with_id(options.run_id) if options.run_id else runs.active() if options.uses("mlflow") else None
+    if found := runs.wandb.joined(named, options):
+        return found
+    return runs.wandb.joined(runs.start(options), options) if options.trackers else runs.unlogged()
+
+
+def _run_trial(current: session.Session, task: Task, subject: Subject, repeats: int, target_s: float) -> None:
+    samples = count_samples(task.options, (), {})
+    if (call := current.begin(task)) is None:
+        raise MeasurementError(f"{task.name!r} cannot be timed inside a graph capture, or as a task name too many.")
+    invocations, elapsed_s = 0, 0.0
+    try:
+        while elapsed_s < target_s:  # more than once only if the task has sped up since its calibration
+            elapsed_s += subject.repeat(repeats)
+            invocations += repeats
+            repeats = math.ceil((target_s - elapsed_s) * invocations / elapsed_s)
+    except BaseException:
+        call.cancel()
+        raise
+    current.end(call, (invocations, samples * invocations, math.nan, math.nan))
+
+
+def _telemetry(current: session.Session, targets: Sequence[Target]) -> Mapping[str, float | None]:
+    device = targets[0].device
+    return current.boards.sampler(device).fresh_telemetry(TELEMETRY_TIMEOUT_S) if device else {}
+
+
+def _show_trial(run: Run, task: str, done: Sequence[Trial], goal: _Goal) -> None:
+    segments = done[-1].segments
+    figures = task_figures(segments, task)
+    if (energy_mj := figures["idle_adjusted_mj_per_task"]) is not None:
+        run.log_points(task, [Point("idle_adjusted_mj_by_trial", len(done) - 1, energy_mj)])
+    simulated = " (simulated)" if segments[0].source == "simulated" else ""
+    figure = "done" if energy_mj is None else f"{number(energy_mj, figures['margin_mj_per_task'])} mJ above idle"
+    out_of = f" of {goal.trials}" if goal.precision is None else ""
+    console.say(f"energy-tracking: trial {len(done)}{out_of}: {figure}{simulated}")
+
+
+def _check(result: Result, name: str, changed: Sequence[str], strict: bool) -> None:
+    if changed:
+        message = (
+            f"Repeating {name!r} changed {' and '.join(changed)}, so the repeats did not all do the same work. Have "
+            "each call reset its weights and seeds."
+        )
+        if strict:
+            raise RepeatError(f"{message} The figures are in this error's .result.", result)
+        warn_once(message)
+    if strict and result["summary"]["unadjusted_mj_per_task"]["mean"] is None:
+        raise no_figure(name, result["flags"])

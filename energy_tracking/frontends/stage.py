@@ -1,0 +1,158 @@
+"""One Trainer call, as a chain of spans: each batch runs from the end of the one before it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+from energy_tracking import session
+from energy_tracking.engine.calls import Call
+from energy_tracking.engine.task import Task
+from energy_tracking.errors import absorb
+from energy_tracking.frontends.batches import batch_size
+from energy_tracking.frontends.breakdown import PHASES, Breakdown
+from energy_tracking.options import count_samples
+from energy_tracking.record.merge import Record
+from energy_tracking.record.resumes import Saved
+from energy_tracking.record.segment import Attempt, Checks
+
+Hook = TypeVar("Hook", bound=Callable[..., None])
+
+
+def guarded(hook: Hook) -> Hook:
+    """For a hook of a callback that has `_stage` and `_options`.
+
+    An error in it would end the user's training. After one, the rest of the stage goes untracked.
+    """
+
+    @functools.wraps(hook)
+    def guarded_hook(self: Any, *args: Any, **kwargs: Any) -> None:
+        if self._stage is not None and not self._stage.broken:
+            try:
+                hook(self, *args, **kwargs)
+            except Exception as error:
+                self._stage.broken = True
+                absorb(error, f"running {hook.__name__}", strict=self._options.strict)
+
+    return cast(Hook, guarded_hook)
+
+
+class Stage:
+    def __init__(self, main: Task, with_breakdown: bool = False) -> None:
+        assert main.run is not None
+        self.main, self.run = main, main.run
+        self.broken = False
+        self.training_id: str | None = None
+        self._session = session.current()
+        self.started = False
+        self._resumed: Saved | None = None
+        self._loop: str | None = None
+        self._outer_loop: str | None = None
+        self._call: Call | None = None
+        self._with_breakdown = with_breakdown
+        self._breakdown: Breakdown | None = None
+
+    @property
+    def in_loop(self) -> str | None:
+        return self._loop
+
+    def resume(self, saved: Saved) -> None:
+        """The training goes on from a checkpoint that held this."""
+        self._resumed = saved
+
+    def saved(self, label: str) -> Saved:
+        """For a checkpoint, which every rank saves under the same label."""
+        self._session.take_stock(self.run, label)
+        return self.run.saved(self.training_id)
+
+    def start_loop(self, name: str) -> None:
+        self.end_loop()
+        if not self.started:
+            self._start()
+        self._loop, self._call = name, self._session.begin(self._task(name))
+        if self._with_breakdown and name == "train":
+            self._start_breakdown()
+
+    def enter_phase(self, phase: str) -> None:
+        if self._breakdown:
+            self._breakdown.enter(phase)
+
+    def end_batch(self, batch: Any, step: float = math.nan, epoch: float = math.nan, size: float | None = None) -> None:
+        """`size` is for a Trainer that shows no batch to its callbacks."""
+        if self._call:
+            if (options := self.main.options).samples is not None:
+                samples = count_samples(options, (batch,), {})
+            else:
+                samples = batch_size(batch) if size is None else size
+            self._call.lap((1, samples, step, epoch))
+        if self._breakdown:
+            self._breakdown.end_batch()
+
+    def end_loop(self) -> None:
+        """What has run since the last batch is part of no batch."""
+        if self._call:
+            self._call.cancel()
+        if self._breakdown:
+            self._breakdown.cancel()
+        self._loop = self._call = self._breakdown = None
+
+    def end_whole_loop(self) -> None:
+        """It is one invocation, as its batches were not seen."""
+        if self._call:
+            self._call.lap((1, math.nan, math.nan, math.nan))
+        self.end_loop()
+
+    def start_inner_loop(self, name: str) -> None:
+        self._outer_loop = self._loop
+        self.start_loop(name)
+
+    def end_inner_loop(self) -> None:
+        self.end_loop()
+        if self._outer_loop:
+            self.start_loop(self._outer_loop)
+
+    def note_predictions(self, digest: str) -> None:
+        self.main.checks = replace(self.main.checks, predictions=digest)
+
+    def finish(self, failed: bool) -> Record | None:
+        """None if no loop ran."""
+        if not self.started:
+            return None
+        self.end_loop()
+        try:
+            self._session.finish(self.run, failed)
+        finally:
+            self._session.enter_stage(None)
+            self.main.attempt = None  # a function around the Trainer keeps the task for its later pairs
+        return self.run.record
+
+    def _start(self) -> None:
+        # Not in setup: the checkpoint is not loaded yet, and the model's move to the GPU would spoil the idle.
+        self.started = True
+        if self.main.name == "train":
+            self.training_id = uuid.uuid4().hex
+            self.main.attempt = Attempt(self.training_id, time.time())
+        if self._resumed and self.training_id:
+            self.main.attempt = self._resumed.next_attempt(self.training_id)
+            self.training_id = self.main.attempt.training_id
+            self.run.carry_on(self._resumed.segments, self.main.attempt)
+        self._session.enter_stage(self.run)
+        self._session.prepare(self.main)
+
+    def _task(self, name: str) -> Task:
+        if name == self.main.name:
+            return self.main
+        return replace(
+            self.main, name=name, options=replace(self.main.options, state=None), checks=Checks(), attempt=None
+        )
+
+    def _start_breakdown(self) -> None:
+        tasks = {phase: self._task(f"train.{phase}") for phase in PHASES}
+        probes = {phase: probe for phase, task in tasks.items() if (probe := self._session.prepare(task))}
+        if len(probes) == len(PHASES) and (call := self._session.begin(tasks[PHASES[0]])):
+            self._breakdown = Breakdown(call, probes)

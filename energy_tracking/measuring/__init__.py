@@ -1,1 +1,0 @@
-"""The parts that the session wires together: boards, idles, meters, measurements and runs."""

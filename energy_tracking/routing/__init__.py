@@ -1,0 +1,1 @@
+"""Which run a task's figures go to."""

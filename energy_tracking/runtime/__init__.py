@@ -1,0 +1,1 @@
+"""The clock, threads, and the life of the process."""

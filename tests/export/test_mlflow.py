@@ -1,0 +1,212 @@
+import json
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import mlflow
+import numpy as np
+import pytest
+import torch
+from pytest import approx
+
+import rig
+from energy_tracking import flush, track_energy
+from energy_tracking.analysis.ledger import Ledger
+from energy_tracking.engine import measurement
+from energy_tracking.export.base import Batch, Metric
+from energy_tracking.export.mlflow import MlflowTracker
+from support import ADJUSTED, NO_WAIT, QUICK, ROOT, energy_warnings, true_mj
+
+
+def tracked(name="step", **options):
+    return track_energy(name=name, **NO_WAIT | options)(lambda: rig.sleep(0.02))
+
+
+def invocations(store, name="step"):
+    return [run.data.metrics.get(f"energy_{name}/invocations") for run in store.runs()]
+
+
+def test_every_key_reaches_a_real_server(server, board, cuda):
+    mlflow.set_tracking_uri(server.uri)
+    mlflow.set_experiment("served")
+    weights, bursts = torch.zeros(3), []
+
+    @track_energy(name="step", samples=8, state=weights, **QUICK)
+    def step():
+        weights.add_(1)
+        bursts.append(board.launch(200, 0.02))
+
+    for _ in range(120):
+        step()
+    record = flush()
+
+    run = server.only_run()
+    metrics, tags = run.data.metrics, run.data.tags
+    assert (run.info.status, server.client.get_experiment(run.info.experiment_id).name) == ("FINISHED", "served")
+    assert metrics["energy/task_mj"] == metrics[f"energy_step/{ADJUSTED}"] == approx(true_mj(board, bursts), rel=0.02)
+    assert metrics["energy/sample_mj"] == approx(500, rel=0.02)
+    assert metrics["energy/total_j"] == approx(board.joules(bursts[0][0], bursts[-1][1]).total, rel=0.02)
+    assert (metrics["energy_step/invocations"], metrics["energy_step/samples"]) == (120, 960)
+    assert [value for _, value in server.history("energy_step/unadjusted_mj_by_step")] == approx([5370] * 2, rel=0.03)
+    assert max(value for _, value in server.history("system/energy_gpu_0/power_w")) == approx(267, rel=0.02)
+    assert metrics["system/energy_gpu_0/energy_j"] > 400
+    assert (tags["energy.gpu_uuid"], tags["energy.source"], tags["energy.quality"]) == (board.uuid, "counter", "ok")
+    assert (
+        tags["energy.step.state_after"]
+        == record["tasks"]["step"]["state_after"][:12]
+        != tags["energy.step.state_before"]
+    )
+    assert "mlflow.user" in tags
+    assert server.record() == record
+
+    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("logged-keys", "devices"))
+    keys = [key for key in [*metrics, *tags] if not key.startswith("mlflow.")]
+    assert len(keys) >= 37
+    assert [key for key in keys if key.replace("/", ".").rsplit(".")[-1] + "`" not in manual] == []
+
+
+def test_the_trace_is_enough_to_recompute_a_segment(store):
+    step = tracked()
+    for _ in range(20):
+        step()
+    flush()
+    (segment,) = [json.loads(path.read_text()) for path in (store.artifacts() / "segments").iterdir()]
+    (trace,) = [np.load(path) for path in (store.artifacts() / "trace").iterdir()]
+    ledger = Ledger(segment["opened_s"], segment["opening_idle_w"])
+    ledger.add(trace["stamps"], trace["spans"])
+    ledger.close(segment["closed_s"])
+    assert list(trace["tasks"]) == ["step"]
+    assert ledger.tasks[0].energy_j == segment["tasks"]["step"]["energy_j"] > 0
+
+
+def test_the_shortest_run_has_telemetry(store):
+    tracked()()
+    flush()
+    assert store.only_run().data.metrics["system/energy_gpu_0/power_w"] in (60, 210)
+
+
+def test_calls_under_different_runs_go_to_their_own(store):
+    step = tracked()
+    for calls in (2, 3):
+        with mlflow.start_run():
+            for _ in range(calls):
+                step()
+    flush()
+    assert invocations(store) == [2, 3]
+
+
+@pytest.mark.parametrize("seeded_inside", [True, False])
+def test_each_run_of_a_sweep_is_tagged_with_its_own_seed(store, seeded_inside):
+    train = track_energy(name="train", trackers=["mlflow"])(lambda seed: seeded_inside and torch.manual_seed(seed))
+    for seed in (11, 12):
+        torch.manual_seed(0 if seeded_inside else seed)
+        with mlflow.start_run():
+            train(seed)
+    flush()
+    assert [run.data.tags["energy.seed"] for run in store.runs()] == ["11", "12"]
+
+
+def test_a_users_run_is_joined_from_threads_and_left_running(store):
+    step = tracked()
+    mlflow.start_run()
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda _: step(), range(6)))
+    flush()
+    assert (invocations(store), store.only_run().info.status) == ([6], "RUNNING")
+
+
+def test_a_function_that_opens_its_own_run_is_logged_there(store):
+    step = tracked()
+
+    @track_energy(name="experiment", **NO_WAIT)
+    def experiment(steps):
+        with mlflow.start_run():
+            for _ in range(steps):
+                step()
+
+    experiment(0)
+    experiment(2)
+    flush()
+    assert (invocations(store, "experiment"), invocations(store)) == ([1, 1], [None, 2])
+
+
+def test_run_id_beats_the_active_run(store):
+    chosen = store.client.create_run("0").info.run_id
+    with mlflow.start_run():
+        tracked(run_id=chosen)()
+        flush()
+    assert invocations(store) == [1, None]
+
+
+def test_later_flushes_add_to_the_same_run(store):
+    step = tracked()
+    for _ in range(2):
+        step()
+        flush()
+    assert invocations(store) == [2]
+    assert len(store.record()["segments"]) == 2
+
+
+def test_figures_are_refreshed_while_the_run_lasts(store, monkeypatch):
+    monkeypatch.setattr(measurement, "REFRESH_S", 0)
+    monkeypatch.setattr(Ledger.__init__, "__defaults__", (None, 0.5))
+    step, deadline_s = tracked(), time.perf_counter() + 60
+    with mlflow.start_run():
+        while "energy/task_mj" not in store.only_run().data.metrics and time.perf_counter() < deadline_s:
+            step()
+    assert store.only_run().data.metrics["energy_step/invocations"] < flush()["tasks"]["step"]["invocations"]
+
+
+def test_only_the_writer_talks_to_the_store(store, monkeypatch):
+    callers, log_batch = set(), mlflow.MlflowClient.log_batch
+
+    def spy(*args, **kwargs):
+        callers.add(threading.current_thread().name)
+        return log_batch(*args, **kwargs)
+
+    monkeypatch.setattr(mlflow.MlflowClient, "log_batch", spy)
+    tracked()()
+    flush()
+    assert callers == {"energy-writer"}
+
+
+def test_names_that_mlflow_refuses_are_respelled_and_kept_apart(store):
+    for name in ("a(b)", "a[b]", "../x/"):
+        tracked(name)()
+    assert list(flush()["tasks"]) == ["a(b)", "a[b]", "../x/"]
+    assert [invocations(store, name) for name in ("a_b_", "a_b__2", ".._x_")] == [[1], [1], [1]]
+
+
+def test_sending_a_batch_twice_stores_it_once(store):
+    tracker = MlflowTracker(store.uri, None)
+    for _ in range(2):
+        tracker.send(Batch([Metric("key", np.float32(1.5), np.int64(7), 1000)]))
+    assert store.history("key") == [(7, 1.5)]
+
+
+def test_an_old_mlruns_folder_does_not_displace_sqlite(store):
+    os.makedirs("mlruns/0")
+    with open("mlruns/0/meta.yaml", "w") as meta:
+        meta.write("experiment_id: '0'\n")
+    tracked()()
+    flush()
+    assert invocations(store) == [1]
+
+
+@pytest.mark.parametrize(
+    ("uri", "run_id", "said"), [("file:./mlruns", None, "sqlite:///mlflow.db"), (None, "f" * 32, "not found")]
+)
+def test_a_tracker_that_refuses_gives_one_warning_and_the_record_is_still_returned(store, recwarn, uri, run_id, said):
+    mlflow.set_tracking_uri(uri)
+    tracked(run_id=run_id)()
+    assert flush()["tasks"]["step"]["invocations"] == 1
+    (warning,) = [warning for warning in energy_warnings(recwarn) if "MLflow" in warning]
+    assert said in warning
+
+
+def test_a_password_in_the_uri_is_never_shown():
+    assert (
+        str(MlflowTracker("postgresql://me:hunter2@localhost/runs", "1"))
+        == "MLflow run 1 at postgresql://localhost/runs"
+    )

@@ -1,0 +1,177 @@
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from pytest import approx
+
+import rig
+from support import ADJUSTED, ROOT
+
+pytestmark = pytest.mark.real_time
+
+RUN = [sys.executable, "-c", "from energy_tracking.cli import main; main()", "run"]
+NO_WAIT = ["--devices", "simulated", "--idle-w", "60"]
+OFFLINE = [*NO_WAIT, "--trackers", "none"]
+QUICK = ["--settle-s", "0.15", "--idle-s", "0.8"]
+
+
+def python(source):
+    start = f"import os, signal, sys, time; sys.path.append({str(ROOT / 'tests' / 'rig')!r})\n"
+    return ["--", sys.executable, "-c", start + textwrap.dedent(source)]
+
+
+def run(*arguments, **settings):
+    return subprocess.run([*RUN, *arguments], capture_output=True, text=True, timeout=120, **settings)
+
+
+def test_a_command_on_two_boards_is_one_task_without_the_tail_after_it(store):
+    rig.add_board(awake_w=60, awake_s=1), rig.add_board(awake_w=0, awake_s=0)
+    work = """
+        import rig
+        one, other = rig.boards()
+        one.add_process(os.getpid(), 2**30, sm_percent=80)
+        other.add_process(os.getppid() + 2**22, 3 * 2**30)
+        other.launch(50, 2.5)
+        one.run(100, 2.5)
+        os._exit(0)
+    """
+    done = run("--settle-s", "1.2", "--idle-s", "1", "--run-name", "big", "--experiment", "trials", *python(work))
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    logged = store.only_run()
+    assert logged.data.metrics["energy/task_mj"] == approx(2.5 * (100 + 60 + 50) * 1000, rel=0.04)  # the tail is 11%
+    assert logged.data.metrics["energy_command/invocations"] == 1
+    assert (logged.info.status, logged.info.run_name) == ("FINISHED", "big")
+    assert store.client.get_experiment(logged.info.experiment_id).name == "trials"
+    assert (logged.data.tags["energy.command"], logged.data.tags["energy.exit_code"]) == (
+        Path(sys.executable).name,
+        "0",
+    )
+    assert "Devices: 2 GPUs" in done.stderr
+    assert re.search(r"whole GPU +\| +3,072 MiB \| +100%\nprocess tree +\| +1,024 MiB \| +80%", done.stderr)
+
+
+def test_a_command_that_uses_mlflow_joins_the_run(store):
+    work = """
+        import mlflow
+        with mlflow.start_run():
+            mlflow.log_metric("loss", 0.25)
+    """
+    done = run(*NO_WAIT, "--experiment", "trials", *python(work))
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+    logged = store.only_run()
+    assert (logged.data.metrics["loss"], logged.data.metrics["energy_command/invocations"]) == (0.25, 1)
+    assert logged.info.status == "FINISHED"
+
+
+def test_repeats_give_a_spread_and_a_container_says_unknown(board):
+    board.add_process(1, 2**30)
+    work = """
+        import rig
+        with open("count", "a") as count:
+            rig.boards()[0].run(100 + 20 * count.tell(), 1)
+            count.write(".")
+    """
+    done = run(*QUICK, "--trackers", "none", "--repeat", "3", "--samples", "10", "--record", "out.json", *python(work))
+    figures = json.loads(Path("out.json").read_text())["tasks"]["command"]
+    assert (figures["invocations"], figures[ADJUSTED]) == (3, approx(120_000, rel=0.03))
+    assert figures["idle_adjusted_mj_per_sample"] == approx(12_000, rel=0.03)
+    assert figures["margin_mj_per_task"] == approx(4.30 * 20_000 / 3**0.5, rel=0.1)
+    assert float(re.search(r"Spread of 3 executions: SD ([\d,]+)", done.stderr)[1].replace(",", "")) == approx(
+        20_000, rel=0.1
+    )
+    assert re.search(r"process tree +\| +unknown \| +unknown", done.stderr)
+    assert done.stderr.count("waiting") <= 4
+
+
+def test_a_failure_passes_through_ends_the_repeats_and_fails_the_run(server, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)  # with a server, MLflow prints links to stdout
+    done = run(*NO_WAIT, "--repeat", "3", "--no-join", *python("print('MLFLOW_RUN_ID' in os.environ); sys.exit(7)"))
+    assert (done.returncode, done.stdout) == (7, "False\n")
+    logged = server.only_run()
+    assert (logged.info.status, logged.data.tags["energy.exit_code"]) == ("FAILED", "7")
+
+
+def test_streams_arguments_and_open_files_pass_through_even_with_no_gpu():
+    reading, writing = os.pipe()
+    script = f'cat; echo "$0 $1" >&2; echo more > /dev/fd/{writing}'
+    done = run("--trackers", "none", "sh", "-c", script, "--repeat", "$HOME;", input="in\n", pass_fds=[writing])
+    os.close(writing)
+    assert (done.returncode, done.stdout, os.read(reading, 99)) == (0, "in\n", b"more\n")
+    assert all(part in done.stderr for part in ("--repeat $HOME;\n", "times only", "Devices: 0 GPUs"))
+    os.close(reading)
+
+
+@pytest.mark.parametrize(
+    ("number", "handled", "code"),
+    [
+        (signal.SIGTERM, False, 143),
+        (signal.SIGINT, False, -signal.SIGINT),
+        (signal.SIGUSR1, True, 5),
+        (signal.SIGTERM, True, 5),
+    ],
+)
+def test_a_signal_reaches_the_command_and_the_figures_are_kept(number, handled, code):
+    handler = "lambda *_: sys.exit(5)" if handled else "signal.SIG_DFL"
+    command = [*RUN, *OFFLINE, *python(f"signal.signal({int(number)}, {handler}); print(flush=True); time.sleep(60)")]
+    with subprocess.Popen(command, stdout=-1, stderr=-1, text=True, start_new_session=True) as process:
+        process.stdout.readline()
+        process.send_signal(number)
+        _, said = process.communicate(timeout=50)
+    assert (process.returncode, "mJ above idle" in said, "Traceback" in said) == (code, True, False)
+
+
+def test_ctrl_c_at_a_terminal_reaches_the_command_once():
+    work = """
+        seen = []
+        signal.signal(signal.SIGINT, lambda *_: seen.append(1))
+        print("ready", sys.stdin.isatty(), flush=True)
+        while not seen:
+            time.sleep(0.001)
+        time.sleep(1)
+        sys.exit(10 + len(seen))
+    """
+    terminal, its_end = pty.openpty()
+    # The first terminal that a session's leader opens becomes its own.
+    opened = ["sh", "-c", 'exec "$@" <"$0" >"$0" 2>/dev/null', os.ttyname(its_end)]
+    with subprocess.Popen([*opened, *RUN, *OFFLINE, *python(work)], start_new_session=True) as process:
+        with open(terminal, "rb", closefd=False) as screen:
+            assert screen.readline().strip() == b"ready True"
+        os.write(terminal, b"\x03")
+    os.close(terminal), os.close(its_end)
+    assert process.returncode == 11
+
+
+@pytest.mark.parametrize(("wait", "code", "ran"), [("before", 143, False), ("after", 0, True)])
+def test_a_signal_during_a_wait_ends_it(wait, code, ran):
+    command = [*RUN, "--devices", "simulated", "--trackers", "none", "--settle-s", "0", "--idle-s", "3", "touch", "ran"]
+    with subprocess.Popen(command, stderr=-1, text=True) as process:
+        next(line for line in process.stderr if f"{wait} the work" in line)
+        process.terminate()
+        said = process.stderr.read()
+    assert (process.returncode, Path("ran").exists(), "idle_unpaired" in said) == (code, ran, ran)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "message"),
+    [
+        (["no-such-program"], 127, "was not found"),
+        (["./script"], 126, "is not executable"),
+        (["--strict", "--trackers", "none", "touch", "ran"], 2, "Leave out --strict"),
+        (["--idle-s", "-1", "touch", "ran"], 2, "idle_s=-1.0 is not valid"),
+        (["--devices", "gpu", "touch", "ran"], 2, "devices='gpu' is not valid"),
+        (["--record", "nowhere/out.json", "touch", "ran"], 2, "there is no folder"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_any_wait(arguments, code, message):
+    Path("script").touch()
+    done = run(*arguments)
+    assert (done.returncode, message in done.stderr, "waiting" in done.stderr) == (code, True, False)
+    assert not Path("ran").exists()
+    assert not Path("mlflow.db").exists()

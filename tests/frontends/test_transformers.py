@@ -1,0 +1,113 @@
+import os
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+import pytest
+import torch
+from pytest import approx
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+
+import rig
+from energy_tracking import session
+from energy_tracking.transformers import EnergyCallback
+from support import ADJUSTED, NO_WAIT, OFFLINE, energy_warnings, true_mj
+
+TOKENS = 8
+
+
+def examples(count):
+    ids = torch.randint(32, (count, TOKENS), generator=torch.Generator().manual_seed(0))
+    return [{"input_ids": row, "labels": row} for row in ids]
+
+
+def trainer_with(callback, work=lambda training: rig.sleep(0.01), train=22, evaluate=None, **arguments):
+    torch.manual_seed(0)
+    size = {"vocab_size": 32, "n_positions": TOKENS, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    model = GPT2LMHeadModel(GPT2Config(**size, bos_token_id=0, eos_token_id=0))
+    model.register_forward_pre_hook(lambda module, _: work(module.training) and None)
+    usual = {
+        "output_dir": "out", "num_train_epochs": 2, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4,
+        "use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "report_to": [], "logging_steps": 2,
+    }  # fmt: skip
+    return Trainer(
+        model,
+        TrainingArguments(**usual | arguments),
+        train_dataset=examples(train),
+        eval_dataset=evaluate or examples(10),
+        callbacks=[callback],
+    )
+
+
+def counts(record):
+    return {task: (figures["invocations"], figures["samples"]) for task, figures in record["tasks"].items()}
+
+
+def test_training_and_evaluation_each_get_their_true_energy(board):
+    bursts = {True: [], False: []}
+
+    def work(training):
+        bursts[training].append(board.run(200 if training else 60, 0.15))
+
+    callback = EnergyCallback(devices="all", **OFFLINE)
+    trainer_with(callback, work, train=40, evaluate=examples(24), eval_strategy="steps", eval_steps=7).train()
+    tasks = callback.record["tasks"]
+    assert tasks["train"][ADJUSTED] == approx(true_mj(board, bursts[True]), rel=0.03)
+    assert tasks["validation"][ADJUSTED] == approx(true_mj(board, bursts[False]), rel=0.08)
+    assert [tasks[task]["invocations"] for task in ("train", "validation")] == [len(bursts[True]), len(bursts[False])]
+    assert tasks["train"]["state_before"] != tasks["train"]["state_after"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({}, {"train": (12, 44)}),
+        ({"dataloader_drop_last": True}, {"train": (10, 40)}),
+        ({"gradient_accumulation_steps": 4, "save_strategy": "epoch"}, {"train": (4, 44)}),
+        ({"include_num_input_tokens_seen": "all"}, {"train": (12, 44 * TOKENS)}),
+        ({"eval_strategy": "epoch"}, {"train": (12, 44), "validation": (6, 20)}),
+        ({"eval_on_start": True}, {"train": (12, 44), "validation": (2, 6)}),  # nothing announces its first batch
+    ],
+)
+def test_steps_and_their_samples_or_tokens_are_counted(arguments, expected, recwarn):
+    callback = EnergyCallback(trackers=[], **NO_WAIT)
+    trainer_with(callback, **arguments).train()
+    assert counts(callback.record) == expected
+    assert not [warning for warning in energy_warnings(recwarn) if "failed" in warning]
+
+
+def test_the_figures_join_the_trainers_mlflow_run_and_so_does_a_later_prediction(store, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
+    trainer = trainer_with(callback := EnergyCallback(**NO_WAIT), report_to=["mlflow"])
+    trainer.train()
+    trainer.predict(examples(12))
+    metrics = store.only_run().data.metrics
+    assert (metrics["energy_train/invocations"], metrics["energy_predict/invocations"]) == (12, 2)
+    assert "loss" in metrics
+    assert callback.record["tasks"]["predict"]["state_unchanged"] is True
+
+
+def test_after_an_error_the_steps_so_far_are_kept_and_flagged(store):
+    def work(training):
+        rig.sleep(0.05)
+        if trainer.state.global_step == 5:
+            raise ZeroDivisionError
+
+    trainer = trainer_with(EnergyCallback(**NO_WAIT), work)
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    session._flush_at_exit()
+    record = store.record()
+    assert (counts(record), "interrupted" in record["flags"]) == ({"train": (5, 20)}, True)
+    assert store.only_run().info.status == "FAILED"
+
+
+def test_a_cpu_job_is_charged_for_no_gpu(board):
+    trainer_with(callback := EnergyCallback(trackers=[])).train()
+    assert (callback.record["source"], callback.record["total_j"]) == ("none", None)
+
+
+def test_when_disabled_it_does_nothing(monkeypatch):
+    monkeypatch.setenv("ENERGY_TRACKING_DISABLED", "1")
+    trainer_with(callback := EnergyCallback(), eval_strategy="epoch").train()
+    assert (callback.record, session.existing()) == (None, None)
