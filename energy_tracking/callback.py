@@ -8,7 +8,7 @@ from typing import Any
 
 import lightning.pytorch
 import pytorch_lightning
-from typing_extensions import override
+from typing_extensions import Unpack, override
 
 from energy_tracking import session
 from energy_tracking.devices.selection import Target
@@ -18,17 +18,7 @@ from energy_tracking.errors import absorb
 from energy_tracking.export.trainer_loggers import TrainerMirror
 from energy_tracking.frontends.callback_runs import CallbackRuns
 from energy_tracking.frontends.stage import Stage, guarded
-from energy_tracking.options import (
-    IDLE_S,
-    SETTLE_S,
-    DeviceChoice,
-    Options,
-    Samples,
-    TrackerChoice,
-    check_count,
-    check_switch,
-    is_disabled,
-)
+from energy_tracking.options import Keywords, Options, check_count, check_switch, is_disabled, lists_options
 from energy_tracking.provenance.hashing import hash_value
 from energy_tracking.record.merge import Record
 from energy_tracking.record.resumes import Saved
@@ -51,32 +41,17 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     After each Trainer call, `record` holds the run's figures. The options are described in docs/options.md.
     """
 
+    @lists_options
     def __init__(
         self,
         *,
-        devices: DeviceChoice = None,
-        settle_s: float = SETTLE_S,
-        idle_s: float = IDLE_S,
-        idle_w: float | None = None,
-        trackers: TrackerChoice = None,
-        run_id: str | None = None,
-        scope: str | None = None,
-        strict: bool = False,
-        samples: Samples = None,
-        state: Any = None,
         log_every_n_steps: int | None = None,
         hash_predictions: bool = True,
         breakdown: bool = False,
         progress_bar: bool = False,
-        grams_co2_per_kwh: float | None = None,
-        price_per_kwh: float | None = None,
-        pue: float | None = None,
+        **options: Unpack[Keywords],
     ) -> None:
-        self._options = Options.checked(
-            devices=devices, settle_s=settle_s, idle_s=idle_s, idle_w=idle_w, trackers=trackers, run_id=run_id,
-            scope=scope, strict=strict, samples=samples, state=state,
-            grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue,
-        )  # fmt: skip
+        self._options = Options.checked(**options)
         self._every_n_steps = None if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
         self._hash_predictions = check_switch("hash_predictions", hash_predictions)
         self._breakdown = check_switch("breakdown", breakdown)

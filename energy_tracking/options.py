@@ -1,31 +1,58 @@
-"""The options that all three ways in share, checked once, when they are given."""
+"""The options that every way in shares. `Options.checked` has each one's default and check."""
 
 from __future__ import annotations
 
 import importlib.util
+import inspect
 import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict, TypeVar, get_type_hints
 
 from energy_tracking.errors import absorb
 
 DeviceChoice: TypeAlias = int | str | Sequence[int | str] | None
 TrackerChoice: TypeAlias = str | Sequence[str] | None
 Samples: TypeAlias = float | Callable[..., float] | None
+F = TypeVar("F", bound=Callable[..., Any])
 
 SETTLE_S = 3.0
 IDLE_S = 3.0
 TRACKERS = ("mlflow", "wandb")
 PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.[0-7])?", re.IGNORECASE)
 _UUID = re.compile(r"(GPU|MIG)-[\w/-]+|[0-9a-f]{8}(-[0-9a-f]+){4}", re.IGNORECASE)
+_PLURAL = re.compile(r"(?<=ch|sh|ss)es$|(?<=\w\w[^sui])s$")
 _DEVICE_CHOICES = (
     'a CUDA ordinal (0, "cuda:0"), a UUID ("GPU-..."), a PCI address ("0000:1A:00.0"), a list of those, "all" or '
     '"simulated", and with or in place of any of them "cpu"'
 )
+
+
+class KeywordsButStrict(TypedDict, total=False):
+    """For `measure`, which has a default of its own for `strict`."""
+
+    devices: DeviceChoice
+    settle_s: float
+    idle_s: float
+    idle_w: float | None
+    trackers: TrackerChoice
+    run_id: str | None
+    scope: str | None
+    samples: Samples
+    unit: str | None
+    state: Any
+    grams_co2_per_kwh: float | None
+    price_per_kwh: float | None
+    pue: float | None
+
+
+class Keywords(KeywordsButStrict, total=False):
+    """The keywords of `Options.checked`, for type checkers and editors."""
+
+    strict: bool
 
 
 @dataclass(frozen=True)
@@ -47,6 +74,15 @@ class Tariff:
     price_per_kwh: float | None = None
     pue: float | None = None
 
+    @classmethod
+    def checked(cls, **rates: float | None) -> Tariff | None:
+        given = {name: check_amount(name, rate) for name, rate in rates.items() if rate is not None}
+        if given.get("pue", 1) < 1:
+            raise ValueError(
+                f"pue={rates['pue']!r} is not valid. Give the site's power over its computers', 1 or more."
+            )
+        return cls(**given) if given else None
+
 
 @dataclass(frozen=True)
 class Options:
@@ -59,27 +95,29 @@ class Options:
     samples: Samples
     state: Any
     tariff: Tariff | None = None
+    unit: str | None = None
 
     @classmethod
     def checked(
         cls,
         *,
-        devices: DeviceChoice,
-        settle_s: float,
-        idle_s: float,
-        idle_w: float | None,
-        trackers: TrackerChoice,
-        run_id: str | None,
-        scope: str | None,
-        strict: bool,
-        samples: Samples,
-        state: Any,
+        devices: DeviceChoice = None,
+        settle_s: float = SETTLE_S,
+        idle_s: float = IDLE_S,
+        idle_w: float | None = None,
+        trackers: TrackerChoice = None,
+        run_id: str | None = None,
+        scope: str | None = None,
+        strict: bool = False,
+        samples: Samples = None,
+        unit: str | None = None,
+        state: Any = None,
         grams_co2_per_kwh: float | None = None,
         price_per_kwh: float | None = None,
         pue: float | None = None,
     ) -> Options:
         if devices is None:
-            devices = os.environ.get("ENERGY_TRACKING_DEVICES") or None
+            devices = setting("ENERGY_TRACKING_DEVICES") or None
         if samples is not None and not callable(samples):
             check_amount("samples", samples)
         if state is True or (isinstance(state, str | int | float) and state is not False):
@@ -99,7 +137,8 @@ class Options:
             strict=check_switch("strict", strict),
             samples=samples,
             state=list(state) if isinstance(state, Iterator) else state,  # it is hashed twice
-            tariff=_tariff(grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue),
+            tariff=Tariff.checked(grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue),
+            unit=_unit(check_text("unit", unit)),
         )
         if options.run_id and not options.uses("mlflow"):
             raise ValueError('run_id names an MLflow run, but trackers leaves out "mlflow". Drop one of the two.')
@@ -117,6 +156,20 @@ class Options:
         return self.trackers is None or tracker in self.trackers
 
 
+def lists_options(function: F) -> F:
+    """Spell out `**options` in the signature, with the defaults, for `help` and for parsers such as LightningCLI's."""
+    shared, signature = inspect.signature(Options.checked).parameters, inspect.signature(function)
+    own = {name: each for name, each in signature.parameters.items() if each.kind is not each.VAR_KEYWORD}
+    added = [each for name, each in shared.items() if name not in own]
+    types = get_type_hints(Keywords)  # resolved here, as the function's module need not import them
+    function.__annotations__ = {
+        name: hint for name, hint in function.__annotations__.items() if name in (*own, "return")
+    } | {each.name: types[each.name] for each in added}
+    parameters = [*own.values(), *(each.replace(annotation=types[each.name]) for each in added)]
+    vars(function)["__signature__"] = signature.replace(parameters=parameters)
+    return function
+
+
 def count_samples(options: Options, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
     """What the `samples` option gives for one call. NaN if it gives nothing."""
     samples = options.samples
@@ -129,8 +182,13 @@ def count_samples(options: Options, args: Sequence[Any], kwargs: Mapping[str, An
         return math.nan
 
 
+def setting(variable: str) -> str:
+    """Without the space that `set X=1 && ...` leaves, or the carriage return of an env file from Windows."""
+    return os.environ.get(variable, "").strip()
+
+
 def is_disabled() -> bool:
-    return os.environ.get("ENERGY_TRACKING_DISABLED", "").lower() in ("1", "true", "yes", "on")
+    return setting("ENERGY_TRACKING_DISABLED").lower() in ("1", "true", "yes", "on")
 
 
 def check_amount(name: str, value: object) -> float:
@@ -165,9 +223,18 @@ def check_function(name: str, value: Callable[[Any], object] | None) -> Callable
     return value
 
 
-def _devices(choice: object) -> tuple[int | str, ...]:
+def _entries(choice: object) -> list[str]:
+    """Of a list, or of text with commas."""
     entries = choice.split(",") if isinstance(choice, str) else choice if isinstance(choice, Sequence) else [choice]
-    texts = [str(entry).strip() for entry in entries]
+    return [text for entry in entries if (text := str(entry).strip())]
+
+
+def _devices(choice: object) -> tuple[int | str, ...] | None:
+    texts = [
+        text if _UUID.fullmatch(text) or PCI_ADDRESS.fullmatch(text) else text.lower() for text in _entries(choice)
+    ]
+    if texts == ["cuda"]:  # torch's word for its current device, which is the default here too
+        return None
     host, texts = ("cpu",) * ("cpu" in texts), [text for text in texts if text != "cpu"]
     if texts in (["all"], ["simulated"]) or (host and not texts):
         return (*texts, *host)
@@ -180,16 +247,14 @@ def _devices(choice: object) -> tuple[int | str, ...]:
 
 
 def _trackers(choice: object) -> tuple[str, ...]:
-    names = [choice] if isinstance(choice, str) else choice
-    if not isinstance(names, Sequence) or any(name not in TRACKERS for name in names):
+    names = [name.lower() for name in _entries(choice)]
+    if any(name not in TRACKERS for name in names) or (isinstance(choice, str) and not names):
         raise ValueError(f"trackers={choice!r} is not valid. Give a list from {list(TRACKERS)}, or [] to log nowhere.")
     if "wandb" in names and importlib.util.find_spec("wandb") is None:
         raise ValueError('trackers names "wandb", which is not installed. Run: pip install "energy-tracking[wandb]"')
     return tuple(dict.fromkeys(names))
 
 
-def _tariff(**rates: float | None) -> Tariff | None:
-    given = {name: check_amount(name, rate) for name, rate in rates.items() if rate is not None}
-    if given.get("pue", 1) < 1:
-        raise ValueError(f"pue={rates['pue']!r} is not valid. Give the site's power over its computers', 1 or more.")
-    return Tariff(**given) if given else None
+def _unit(word: str | None) -> str | None:
+    """In the singular, so that "Tokens" is the same unit as "token"."""
+    return word and _PLURAL.sub("", word.strip().lower())

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from typing_extensions import override
+from typing_extensions import Unpack, override
 
 from energy_tracking import session
 from energy_tracking.devices.selection import Target
@@ -14,16 +14,7 @@ from energy_tracking.engine.boards import check_sensors
 from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb
 from energy_tracking.frontends.stage import Stage, guarded
-from energy_tracking.options import (
-    IDLE_S,
-    SETTLE_S,
-    DeviceChoice,
-    Options,
-    Samples,
-    TrackerChoice,
-    check_count,
-    is_disabled,
-)
+from energy_tracking.options import Keywords, Options, check_count, is_disabled, lists_options
 from energy_tracking.record.merge import Record
 from energy_tracking.record.segment import Checks
 from energy_tracking.routing.run import Run
@@ -42,29 +33,14 @@ class EnergyCallback(TrainerCallback):
     After each Trainer call, `record` holds the run's figures. See docs/other-trackers.md and docs/options.md.
     """
 
+    @lists_options
     def __init__(
         self,
         *,
-        devices: DeviceChoice = None,
-        settle_s: float = SETTLE_S,
-        idle_s: float = IDLE_S,
-        idle_w: float | None = None,
-        trackers: TrackerChoice = None,
-        run_id: str | None = None,
-        scope: str | None = None,
-        strict: bool = False,
-        samples: Samples = None,
-        state: Any = None,
         log_every_n_steps: int | None = None,
-        grams_co2_per_kwh: float | None = None,
-        price_per_kwh: float | None = None,
-        pue: float | None = None,
+        **options: Unpack[Keywords],
     ) -> None:
-        self._options = Options.checked(
-            devices=devices, settle_s=settle_s, idle_s=idle_s, idle_w=idle_w, trackers=trackers, run_id=run_id,
-            scope=scope, strict=strict, samples=samples, state=state,
-            grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue,
-        )  # fmt: skip
+        self._options = Options.checked(**options)
         self._every_n_steps = None if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
         self._stage: Stage | None = None
         self._last_run: Run | None = None

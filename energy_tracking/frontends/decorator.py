@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, overload
 
+from typing_extensions import Unpack
+
 from energy_tracking import session
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.capture.timeline import Tally
@@ -20,16 +22,13 @@ from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb, warn_once
 from energy_tracking.frontends import wrappers
 from energy_tracking.options import (
-    IDLE_S,
-    SETTLE_S,
-    DeviceChoice,
+    Keywords,
     Options,
-    Samples,
-    TrackerChoice,
     check_function,
     check_text,
     count_samples,
     is_disabled,
+    lists_options,
 )
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import cleaned, stored_name
@@ -44,40 +43,17 @@ def track_energy(function: F, /) -> F: ...
 def track_energy(
     *,
     name: str | None = ...,
-    samples: Samples = ...,
-    state: Any = ...,
     synchronize: Callable[[Any], object] | None = ...,
-    devices: DeviceChoice = ...,
-    settle_s: float = ...,
-    idle_s: float = ...,
-    idle_w: float | None = ...,
-    trackers: TrackerChoice = ...,
-    run_id: str | None = ...,
-    scope: str | None = ...,
-    strict: bool = ...,
-    grams_co2_per_kwh: float | None = ...,
-    price_per_kwh: float | None = ...,
-    pue: float | None = ...,
+    **options: Unpack[Keywords],
 ) -> Tracking: ...
+@lists_options
 def track_energy(
     function: Any = None,
     /,
     *,
     name: str | None = None,
-    samples: Samples = None,
-    state: Any = None,
     synchronize: Callable[[Any], object] | None = None,
-    devices: DeviceChoice = None,
-    settle_s: float = SETTLE_S,
-    idle_s: float = IDLE_S,
-    idle_w: float | None = None,
-    trackers: TrackerChoice = None,
-    run_id: str | None = None,
-    scope: str | None = None,
-    strict: bool = False,
-    grams_co2_per_kwh: float | None = None,
-    price_per_kwh: float | None = None,
-    pue: float | None = None,
+    **options: Unpack[Keywords],
 ) -> Any:
     """Track the GPU energy of each call of a function, or of each pass through a `with` block.
 
@@ -87,12 +63,9 @@ def track_energy(
     if function is None and wrappers.is_compiling():
         wrappers.compiled[name or BLOCK_NAME] = True
         return contextlib.nullcontext()
-    options = Options.checked(
-        devices=devices, settle_s=settle_s, idle_s=idle_s, idle_w=idle_w, trackers=trackers, run_id=run_id,
-        scope=scope, strict=strict, samples=samples, state=state,
-        grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue,
-    )  # fmt: skip
-    tracking = Tracking(check_text("name", name), options, check_function("synchronize", synchronize))
+    tracking = Tracking(
+        check_text("name", name), Options.checked(**options), check_function("synchronize", synchronize)
+    )
     return tracking if function is None else tracking(function)
 
 

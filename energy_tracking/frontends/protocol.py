@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from typing_extensions import Unpack
+
 from energy_tracking import console, session
 from energy_tracking.analysis.attribution import EDGE_S
 from energy_tracking.analysis.series import Point
@@ -17,17 +19,14 @@ from energy_tracking.engine.task import Task
 from energy_tracking.errors import MeasurementError, RepeatError, no_figure, warn_once
 from energy_tracking.frontends.subject import Subject
 from energy_tracking.options import (
-    IDLE_S,
-    SETTLE_S,
-    DeviceChoice,
+    KeywordsButStrict,
     Options,
-    Samples,
-    TrackerChoice,
     check_amount,
     check_count,
     check_function,
     check_text,
     count_samples,
+    lists_options,
 )
 from energy_tracking.provenance.environment import global_rank
 from energy_tracking.record.figures import task_figures
@@ -41,28 +40,18 @@ TELEMETRY_TIMEOUT_S = 0.5
 MAX_SECONDS = 300.0
 
 
+@lists_options
 def measure(
     task: Any,
     trials: int = 3,
     target_seconds: float = 5.0,
     *,
     name: str = "task",
-    samples: Samples = None,
-    state: Any = None,
     synchronize: Callable[[Any], object] | None = None,
-    devices: DeviceChoice = None,
-    settle_s: float = SETTLE_S,
-    idle_s: float = IDLE_S,
-    idle_w: float | None = None,
-    trackers: TrackerChoice = None,
-    run_id: str | None = None,
-    scope: str | None = None,
     strict: bool = True,
-    grams_co2_per_kwh: float | None = None,
-    price_per_kwh: float | None = None,
-    pue: float | None = None,
     precision: float | None = None,
     max_seconds: float = MAX_SECONDS,
+    **keywords: Unpack[KeywordsButStrict],
 ) -> Result:
     """Repeat `task` for `target_seconds` in each trial, and return its energy above paired idle.
 
@@ -71,11 +60,7 @@ def measure(
     With `precision`, trials are added until the margin is within that share of the figure, or `max_seconds` run out.
     The options are described in docs/options.md.
     """
-    options = Options.checked(
-        devices=devices, settle_s=settle_s, idle_s=idle_s, idle_w=idle_w, trackers=trackers, run_id=run_id,
-        scope=scope, strict=strict, samples=samples, state=state,
-        grams_co2_per_kwh=grams_co2_per_kwh, price_per_kwh=price_per_kwh, pue=pue,
-    )  # fmt: skip
+    options = Options.checked(strict=strict, **keywords)
     if check_amount("target_seconds", target_seconds) == 0:
         raise ValueError("target_seconds=0 is not valid. Give a number above 0.")
     goal = _Goal(
@@ -124,7 +109,7 @@ def measure(
         None if targets[0].ordinal is None else cuda.pci_address(targets[0].ordinal),
         calibration_ms=1000 * calibration_s,
         repeats_per_trial=repeats,
-        scope=scope or DEFAULT_SCOPE,
+        scope=options.scope or DEFAULT_SCOPE,
         stopped_by=stopped_by,
         **before.comparison(after),
     )
