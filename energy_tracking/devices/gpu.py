@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from energy_tracking.devices.base import DeviceError, DeviceInfo
-from energy_tracking.devices.processes import Process, contexts, own_use
+from energy_tracking.devices.processes import Process, contexts, others_working, own_use
 from energy_tracking.devices.values import Readings
 
 CHARTED = (
@@ -17,6 +17,7 @@ CHARTED = (
     "utilization_pct",
     "memory_used_bytes",
 )
+STATE = ("pstate", "power_limit_w")  # which many boards lack, so that goes unremarked
 
 
 class Taken(NamedTuple):
@@ -67,13 +68,15 @@ class Gpu(ABC):
             readings = self.readings()
         except DeviceError:
             return {}
-        telemetry = {name: float(readings[name]) for name in CHARTED if name in readings}
+        telemetry = {name: float(readings[name]) for name in (*CHARTED, *STATE) if name in readings}
         if (reasons := readings.get("throttle_reasons")) is not None:
             telemetry["power_throttled"] = float(any("power" in reason for reason in reasons))
             telemetry["thermal_throttled"] = float(any("thermal" in reason for reason in reasons))
         if (processes := self.processes()) is not None:
             telemetry |= own_use(processes, busy=bool(readings.get("utilization_pct")))
             telemetry["contexts"] = contexts(processes)
+            if (others := others_working(processes, readings.get("utilization_pct"))) is not None:
+                telemetry["others_working"] = others
         return telemetry
 
     def _known(self, power_w: float | None) -> float:

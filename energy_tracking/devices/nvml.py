@@ -30,6 +30,20 @@ def _pcie_throughput(direction: int) -> Callable[[Any], Any]:
     return lambda handle: 1024 * pynvml.nvmlDeviceGetPcieThroughput(handle, direction)  # it blocks for 20 ms
 
 
+def _power_limit_w(handle: Any) -> float:
+    """The enforced one, which a laptop's firmware or a server's controller may hold below the one that is set."""
+    try:
+        return float(pynvml.nvmlDeviceGetEnforcedPowerLimit(handle)) / 1000
+    except pynvml.NVMLError:
+        return float(pynvml.nvmlDeviceGetPowerManagementLimit(handle)) / 1000
+
+
+def _pstate(handle: Any) -> int:
+    if (pstate := int(pynvml.nvmlDeviceGetPerformanceState(handle))) == pynvml.NVML_PSTATE_UNKNOWN:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    return pstate
+
+
 _READINGS: _Calls = {
     "power_w": lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
     "temperature_c": lambda handle: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
@@ -37,6 +51,8 @@ _READINGS: _Calls = {
     "memory_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM),
     "utilization_pct": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
     "memory_used_bytes": lambda handle: _memory(handle).used,
+    "pstate": _pstate,
+    "power_limit_w": _power_limit_w,
     "throttle_reasons": lambda handle: nvidia.throttle_reasons(
         pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
     ),
@@ -72,7 +88,7 @@ class NvmlDevice(Gpu):
             name=_optional(lambda: pynvml.nvmlDeviceGetName(handle)),
             pci_address=_optional(lambda: pynvml.nvmlDeviceGetPciInfo(handle).busId),
             driver=_optional(pynvml.nvmlSystemGetDriverVersion),
-            power_limit_w=_optional(lambda: pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000),
+            power_limit_w=_optional(lambda: _power_limit_w(handle)),
             memory_bytes=_optional(lambda: _memory(handle).total),
             mig=bool(_optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0])),
             power_window_s=_optional(lambda: _power_window_s(handle)),

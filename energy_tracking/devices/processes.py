@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import psutil
+
+WORKING_PCT = 5  # of the time. A desktop that only draws itself stays below it
 
 _HOST_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 _OWN_READINGS = ("memory_bytes", "sm_pct", "memory_controller_pct")
@@ -38,6 +40,22 @@ def contexts(processes: Sequence[Process]) -> int:
     """How many programs compute. A command that we started is one, in however many processes."""
     branches = [_branch(process.pid) for process in processes if process.type != "graphics"]
     return branches.count(None) + len(set(filter(None, branches)))
+
+
+def others_working(processes: Sequence[Process], utilization_pct: float | None) -> int | None:
+    """How many other programs are seen to work on the board. None if some are there whose work is not shown."""
+    if any(process.sm_pct is not None for process in processes):
+        # By id, as that is how samples are matched, and in some containers every process has the same one.
+        return _others(processes, {process.pid for process in processes if (process.sm_pct or 0) >= WORKING_PCT})
+    # Under MIG, on AMD's boards and often under Windows, only the whole board's utilisation is known, if that.
+    at_rest = utilization_pct is not None and utilization_pct < WORKING_PCT
+    return 0 if at_rest or not _others(processes, [process.pid for process in processes]) else None
+
+
+def _others(listed: Sequence[Process], pids: Collection[int]) -> int:
+    if own := {process.pid for process in listed if _branch(process.pid)}:
+        return sum(pid not in own for pid in pids)
+    return max(0, len(pids) - 1)  # one is taken to be ours, since a container's ids are not the driver's
 
 
 def name_of(pid: int) -> str | None:

@@ -21,6 +21,7 @@ COLUMNS = {
     "name": ("NVIDIA L4", "name", "NVIDIA L4"),
     "power.draw [W]": ("61.25 W", "power_w", 61.25),
     "power.limit [W]": ("72.00 W", "power_limit_w", 72),
+    "pstate": ("P2", "pstate", 2),
     "temperature.gpu": ("58", "temperature_c", 58),
     "utilization.gpu [%]": ("97 %", "utilization_pct", 97),
     "memory.used [MiB]": ("1200 MiB", "memory_used_bytes", 1200 * MIB),
@@ -61,11 +62,11 @@ def recording(name):
 
 H100 = {"name": "NVIDIA H100 80GB HBM3", "driver": "590.48.01", "pci_address": "00000000:00:09.0"}
 H100 |= {"compute_capability": 9, "power_limit_w": 700, "memory_total_bytes": 81559 * MIB, "memory_clock_mhz": 2619}
-H100 |= {"pcie_generation": 5, "pcie_max_generation": 5}
+H100 |= {"pcie_generation": 5, "pcie_max_generation": 5, "pstate": 0}
 H100 |= {f"ecc_{span}_{kind}": 0 for span in ("volatile", "aggregate") for kind in ("corrected", "uncorrected")}
 RTX = {"name": "NVIDIA GeForce RTX 2080 SUPER", "pci_address": "00000000:0C:00.0", "compute_capability": 7.5}
 RTX |= {"power_limit_w": 250, "memory_total_bytes": 8192 * MIB, "memory_clock_mhz": 7500, "fan_pct": 38}
-RTX |= {"pcie_generation": 3, "pcie_max_generation": 3}
+RTX |= {"pcie_generation": 3, "pcie_max_generation": 3, "pstate": 2}
 
 
 @pytest.mark.parametrize(
@@ -262,6 +263,7 @@ def fails(read):
     return False
 
 
+@pytest.mark.real_time
 def test_one_child_serves_all_boards_and_is_replaced_if_it_falls_silent(machine, monkeypatch):
     monkeypatch.setattr(boards, "STALE_S", 0.5)
     header, *rows = csv(CELLS, CELLS | {"index": "1", "uuid": "GPU-5", "power.draw [W]": "30 W"}).splitlines()

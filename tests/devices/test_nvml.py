@@ -29,7 +29,10 @@ def test_readings_are_in_the_units_of_their_names(board):
         "memory_clock_mhz": 1215,
         "utilization_pct": 0,
         "memory_used_bytes": 2**30,
+        "pstate": 0,
+        "power_limit_w": 400,
         "contexts": 1,
+        "others_working": 0,
         "power_throttled": 0,
         "thermal_throttled": 0,
     }
@@ -113,6 +116,43 @@ def test_compute_and_graphics_processes_are_listed_with_what_is_known_of_each(bo
     assert device.telemetry()["contexts"] == 2
 
 
+def test_the_state_and_the_limit_follow_the_board():
+    board = rig.add_board("rtx3070ti")
+    (device,) = nvml.open_boards()
+    assert (device.telemetry()["pstate"], device.telemetry()["power_limit_w"]) == (8, 290)
+    board.run(100, 0.1)
+    board.set(chosen_limit_w=200)
+    assert (device.telemetry()["pstate"], device.telemetry()["power_limit_w"]) == (2, 200)
+    board.set(awake_pstate=32)  # NVML's word for unknown
+    assert "pstate" not in device.telemetry()
+
+
+US, HIDDEN = os.getpid(), 2**22 + 1
+
+
+@pytest.mark.parametrize(
+    ("listed", "busy", "expected"),
+    [
+        pytest.param([(US, 90), (HIDDEN, 1), (HIDDEN + 1, 0)], True, 0, id="a desktop"),
+        pytest.param([(US, 50), (HIDDEN, 40)], True, 1, id="an intruder"),
+        pytest.param([(US, 0), (HIDDEN, 40)], True, 1, id="an intruder while we idle"),
+        pytest.param([(HIDDEN, 90), (HIDDEN + 1, 0)], True, 0, id="a container"),
+        pytest.param([(HIDDEN, 50), (HIDDEN + 1, 40)], True, 1, id="a container and an intruder"),
+        pytest.param([(1, 90), (1, 0)], True, 0, id="one id for all"),
+        pytest.param([(US, 0)], True, 0, id="no samples, alone"),
+        pytest.param([(HIDDEN, 0)], True, 0, id="no samples, alone in a container"),
+        pytest.param([(US, 0), (HIDDEN, 0)], False, 0, id="no samples, at rest"),
+        pytest.param([(US, 0), (HIDDEN, 0)], True, None, id="no samples, in company"),
+    ],
+)
+def test_others_count_when_they_work_and_not_because_they_exist(board, listed, busy, expected):
+    for pid, sm_percent in listed:
+        board.add_process(pid, None, sm_percent)
+    board.launch(100, 5 * busy)
+    rig.sleep(0.3)
+    assert nvml.open_boards()[0].telemetry().get("others_working") == expected
+
+
 def own_use():
     return {name: value for name, value in nvml.open_boards()[0].telemetry().items() if name.startswith("own_")}
 
@@ -125,6 +165,7 @@ def test_our_own_use_is_that_of_this_process_and_its_descendants(board):
         assert own_use() == {"own_memory_bytes": 120, "own_sm_pct": 36, "own_memory_controller_pct": 12}
         board.add_process(child.pid, 1)
         assert nvml.open_boards()[0].telemetry()["contexts"] == 3  # the child and its own child are one program
+        assert nvml.open_boards()[0].telemetry()["others_working"] == 1
 
 
 @pytest.mark.parametrize("pid", [1, 2**22 + 1, 2**32 - 1])

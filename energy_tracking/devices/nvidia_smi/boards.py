@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from energy_tracking.devices import files, nvidia, programs
 from energy_tracking.devices.base import DeviceError, DeviceInfo
-from energy_tracking.devices.gpu import CHARTED, Gpu, Taken
+from energy_tracking.devices.gpu import CHARTED, STATE, Gpu, Taken
 from energy_tracking.devices.nvidia_smi import tables
 from energy_tracking.devices.nvidia_smi.processes import Listing, Monitor
 from energy_tracking.devices.processes import Process
@@ -17,7 +17,7 @@ LOOP_S = 0.1  # as often as most boards' power reading moves
 ROW_S = 0.025  # to read one board, by the timestamps of eight H100s
 STALE_S = 2.0
 MAX_BOARDS = 256
-_FOLLOWED = ("index", *CHARTED, "throttle_reasons")
+_FOLLOWED = ("index", *CHARTED, *STATE, "throttle_reasons")
 
 
 class _Tool:

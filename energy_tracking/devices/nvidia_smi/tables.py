@@ -34,6 +34,10 @@ def _throttles(cell: str) -> list[str] | None:
     return nvidia.throttle_reasons(int(cell, 16)) if re.fullmatch(r"0x[0-9A-Fa-f]{16}", cell) else None
 
 
+def _pstate(cell: str) -> int | None:
+    return whole(cell.removeprefix("P"))
+
+
 _percent, _mebibytes = partial(number, units=PERCENT), partial(number, units=MEBIBYTES)
 _watts, _megahertz = partial(number, units=WATTS), partial(number, units=MEGAHERTZ)
 
@@ -46,7 +50,8 @@ FIELDS: Mapping[str, tuple[Callable[[str], Any], Sequence[str]]] = {
     "driver": (text, ["driver_version"]),
     "compute_capability": (number, ["compute_cap"]),
     "power_w": (_watts, ["power.draw", "power.draw.average", "power.draw.instant"]),
-    "power_limit_w": (_watts, ["power.limit", "enforced.power.limit"]),
+    "power_limit_w": (_watts, ["enforced.power.limit", "power.limit"]),
+    "pstate": (_pstate, ["pstate"]),
     "temperature_c": (partial(number, units=CELSIUS), ["temperature.gpu"]),
     "utilization_pct": (_percent, ["utilization.gpu"]),
     "memory_controller_pct": (_percent, ["utilization.memory"]),
