@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from energy_tracking import errors
 from energy_tracking.errors import EnergyWarning, MeasurementError, RepeatError
 
 if TYPE_CHECKING:
@@ -39,6 +40,8 @@ _MODULES = {
     "measure": "frontends.protocol",
     "profile": "profiling.block",
 }
+
+errors.configure_logging()
 
 
 def __getattr__(name: str) -> Any:

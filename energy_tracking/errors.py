@@ -1,11 +1,17 @@
-"""What the package raises, and how it warns instead."""
+"""What the package raises, how it warns instead, and where its debug log goes."""
 
 from __future__ import annotations
 
 import logging
+import os
 import warnings
 from collections.abc import Mapping
 from typing import Any
+
+LOG_LEVELS = ("debug", "info", "warning", "error")
+LOG_FORMAT = "%(asctime)s %(name)s [%(process)d %(threadName)s] %(message)s"
+
+log = logging.getLogger(__name__)
 
 
 class EnergyWarning(UserWarning):
@@ -45,15 +51,29 @@ def warn_once(message: str, key: object = None) -> None:
     try:
         warnings.warn_explicit(message, EnergyWarning, "energy_tracking", 0)  # no line of source would help the reader
     except EnergyWarning:  # `-W error` must not turn a doubt into a crashed job
-        logging.getLogger("energy_tracking").warning(message)
+        log.warning(message)
 
 
 def absorb(error: Exception, doing: str, *, strict: bool = False) -> None:
     """Keep a failure of ours out of the user's job, unless they asked for it."""
     if strict:
         raise error
+    log.debug("Absorbed an error while %s", doing, exc_info=error)
     warn_once(
         f"Energy tracking failed while {doing} ({type(error).__name__}: {error}). The job runs on, but figures may be "
-        "missing. Pass strict=True to see the traceback.",
+        "missing. Set ENERGY_TRACKING_LOG=debug to see the traceback.",
         key=(doing, type(error)),
     )
+
+
+def configure_logging() -> None:
+    """Without ENERGY_TRACKING_LOG, the package's loggers follow the job's own configuration."""
+    level = os.environ.get("ENERGY_TRACKING_LOG", "").strip().lower()
+    if level in LOG_LEVELS:
+        package, handler = logging.getLogger("energy_tracking"), logging.StreamHandler()
+        handler.setFormatter(logging.Formatter(LOG_FORMAT))
+        package.addHandler(handler)
+        package.setLevel(level.upper())
+        package.propagate = False  # or a job that logs to stderr too would show each line twice
+    elif level:
+        warn_once(f"ENERGY_TRACKING_LOG={level!r} is ignored. Give one of {', '.join(LOG_LEVELS)}.")
