@@ -55,6 +55,8 @@ QUALIFYING = {
     "mig": "The GPU is split into MIG slices, and the figures are the whole board's. Leave the other slices idle.",
     "includes_cpu": "The GPU is part of an APU, whose sensor covers the CPU too. Compare it only with runs on the same "
     "machine, and do not add the CPU's energy to it.",
+    "includes_module": "The GPU is part of a superchip, and the figures cover its whole module: the GPU, the CPU and "
+    "their memory. Compare them only with runs on such a module, and do not add the CPU's energy to them.",
     "includes_other_die": "The GPU is one of an MI250's two dies, which have one sensor, and the figures are both "
     "dies'. Leave the other idle, or use both.",
     "idle_unpaired": "Idle power was measured on one side of the work only, so its drift is unknown and the margin is "

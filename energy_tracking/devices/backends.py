@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +17,8 @@ from energy_tracking.devices.gpu import Gpu
 from energy_tracking.devices.nvidia_smi import boards as nvidia_smi
 
 DRIVER_START_S = 15.0  # without persistence mode, NVIDIA's takes a second or so a board
+RETRY_S, MAX_RETRY_S = 5.0, 300.0  # the pause between searches doubles from the one to the other
+MAX_HUNG = 3  # searches of one vendor's driver, each of which keeps its thread
 
 _BACKENDS: Mapping[str, Mapping[str, Callable[[], Sequence[Gpu | None]]]] = {
     "NVIDIA": {"nvml": nvml.open_boards, "nvidia-smi": nvidia_smi.open_boards},
@@ -43,20 +46,42 @@ class Found:
 class Search:
     """Each vendor has a thread, so that a driver which hangs holds up neither the other nor the job."""
 
-    def __init__(self, timeout_s: float) -> None:
-        self._timeout_s, self._deadline_s = timeout_s, time.perf_counter() + timeout_s
-        self._vendors = {vendor: in_background(_first_working, chain) for vendor, chain in _BACKENDS.items()}
+    def __init__(self, timeout_s: float, now: Callable[[], float] = time.perf_counter) -> None:
+        self._now, self._deadline_s = now, time.perf_counter() + timeout_s
+        self._found = {
+            vendor: Found(tried={vendor: f"its driver did not answer in {timeout_s:g} s"}) for vendor in _BACKENDS
+        }
+        self._pending = {in_background(_first_working, chain): vendor for vendor, chain in _BACKENDS.items()}
+        self._pause_s = RETRY_S
+        self._retry_s = now() + RETRY_S
 
     def found(self) -> Found:
-        """What is there by the deadline, or by now if that has passed."""
-        futures.wait(self._vendors.values(), max(0.0, self._deadline_s - time.perf_counter()))
+        """What is there. Only the first call waits, until the deadline.
+
+        While boards are missing, a call now and then starts another search, and a later call has its result. A board
+        that has been given once stays the same object.
+        """
+        futures.wait(self._pending, max(0.0, self._deadline_s - time.perf_counter()))
+        self._deadline_s = -math.inf
+        for future in [future for future in self._pending if future.done()]:
+            vendor = self._pending.pop(future)
+            self._found[vendor] = _updated(self._found[vendor], future.result())
         found = Found()
-        for vendor, future in self._vendors.items():
-            late = Found(tried={vendor: f"its driver did not answer in {self._timeout_s:g} s"})
-            its_own = future.result() if future.done() else late
+        for its_own in self._found.values():
             found.gpus += its_own.gpus
             found.tried |= its_own.tried
+        if self._now() >= self._retry_s:
+            self._retry([vendor for vendor, its_own in self._found.items() if None in its_own.gpus or not found.gpus])
         return found
+
+    def _retry(self, vendors: Sequence[str]) -> None:
+        self._pause_s = min(2 * self._pause_s, MAX_RETRY_S)
+        self._retry_s = self._now() + self._pause_s
+        for vendor in vendors:
+            if list(self._pending.values()).count(vendor) < MAX_HUNG:
+                # Importing amdsmi again would swallow what the job prints meanwhile, and sysfs shows the same boards.
+                chain = {backend: opener for backend, opener in _BACKENDS[vendor].items() if backend != "amdsmi"}
+                self._pending[in_background(_first_working, chain)] = vendor
 
 
 def discover() -> Found:
@@ -89,3 +114,10 @@ def _first_working(chain: Mapping[str, Callable[[], Sequence[Gpu | None]]]) -> F
         except Exception as error:  # one back end's fault must not hide what the others find
             found.tried[backend] = f"it failed ({type(error).__name__}: {error})"
     return found
+
+
+def _updated(old: Found, new: Found) -> Found:
+    known = {board.info.uuid: board for board in old.gpus if board}
+    if not known.keys() <= {board.info.uuid for board in new.gpus if board}:
+        return old
+    return Found([board and known.get(board.info.uuid, board) for board in new.gpus], new.tried)

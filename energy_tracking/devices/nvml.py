@@ -17,7 +17,10 @@ from energy_tracking.devices.values import Readings
 from energy_tracking.errors import warn_once
 
 _AMPERE = 7
+_MODULE_SCOPE = 1
 _PROCESS_SAMPLES_S = 2.0  # how far back a process's utilisation may be from
+_REOPEN_S = 5.0  # between tries to get a working handle
+_LASTING = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION)  # no new handle mends these
 
 _Calls = Mapping[str, Callable[[Any], Any]]
 
@@ -28,6 +31,18 @@ def _ecc(kind: int, counter: int) -> Callable[[Any], Any]:
 
 def _pcie_throughput(direction: int) -> Callable[[Any], Any]:
     return lambda handle: 1024 * pynvml.nvmlDeviceGetPcieThroughput(handle, direction)  # it blocks for 20 ms
+
+
+def _board_power_w(handle: Any) -> float:
+    return float(pynvml.nvmlDeviceGetPowerUsage(handle)) / 1000
+
+
+def _module_power_w(handle: Any) -> float:
+    """Of a superchip such as the GH200, with its CPU and all its memory. Any other board refuses."""
+    (field,) = pynvml.nvmlDeviceGetFieldValues(handle, [(pynvml.NVML_FI_DEV_POWER_AVERAGE, _MODULE_SCOPE)])
+    if field.nvmlReturn != pynvml.NVML_SUCCESS:
+        raise pynvml.NVMLError(field.nvmlReturn)
+    return float(field.value.uiVal) / 1000
 
 
 def _power_limit_w(handle: Any) -> float:
@@ -45,7 +60,6 @@ def _pstate(handle: Any) -> int:
 
 
 _READINGS: _Calls = {
-    "power_w": lambda handle: pynvml.nvmlDeviceGetPowerUsage(handle) / 1000,
     "temperature_c": lambda handle: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
     "graphics_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_GRAPHICS),
     "memory_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM),
@@ -81,7 +95,10 @@ class NvmlDevice(Gpu):
     vendor, backend = "NVIDIA", "nvml"
 
     def __init__(self, handle: Any) -> None:
-        self._handle = handle
+        self._handle, self._reopen_s = handle, 0.0
+        # A superchip's counter covers the module, so the power reading that checks it must too.
+        is_module = bool(_optional(lambda: _module_power_w(handle)))
+        self._power_w = _module_power_w if is_module else _board_power_w
         self.info = DeviceInfo(
             uuid=pynvml.nvmlDeviceGetUUID(handle),
             source="counter",
@@ -92,19 +109,14 @@ class NvmlDevice(Gpu):
             memory_bytes=_optional(lambda: _memory(handle).total),
             mig=bool(_optional(lambda: pynvml.nvmlDeviceGetMigMode(handle)[0])),
             power_window_s=_optional(lambda: _power_window_s(handle)),
+            caveat="includes_module" if is_module else None,
         )
 
     def energy_mj(self) -> float:
-        try:
-            return float(pynvml.nvmlDeviceGetTotalEnergyConsumption(self._handle))
-        except pynvml.NVMLError as error:
-            raise self._failure("energy counter", error) from error
+        return self._sense("energy counter", pynvml.nvmlDeviceGetTotalEnergyConsumption)
 
     def power_w(self) -> float:
-        try:
-            return float(pynvml.nvmlDeviceGetPowerUsage(self._handle)) / 1000
-        except pynvml.NVMLError as error:
-            raise self._failure("power reading", error) from error
+        return self._sense("power reading", self._power_w)
 
     def readings(self) -> Readings:
         readings, unsupported = self._read(_READINGS)
@@ -144,7 +156,7 @@ class NvmlDevice(Gpu):
 
     def _read(self, calls: _Calls) -> tuple[Readings, list[str]]:
         readings, unsupported = {}, []
-        for name, read in calls.items():
+        for name, read in {"power_w": self._power_w, **calls}.items():
             try:
                 readings[name] = read(self._handle)
             except pynvml.NVMLError as error:
@@ -152,8 +164,20 @@ class NvmlDevice(Gpu):
                     unsupported.append(name)
         return readings, unsupported
 
-    def _failure(self, sensor: str, error: Any) -> DeviceError:
-        return DeviceError(f"the {sensor} of {self.info.name} cannot be read ({error})")
+    def _sense(self, sensor: str, read: Callable[[Any], float]) -> float:
+        try:
+            return float(read(self._handle))
+        except pynvml.NVMLError as error:
+            if error.value not in _LASTING and time.monotonic() >= self._reopen_s:
+                self._reopen()
+            raise DeviceError(f"the {sensor} of {self.info.name} cannot be read ({error})") from error
+
+    def _reopen(self) -> None:
+        """For the next read: the board may have been reset, or another library may have shut NVML down."""
+        with contextlib.suppress(pynvml.NVMLError):
+            pynvml.nvmlInit()  # with no shutdown first, which would take the other boards' handles with it
+            self._handle = pynvml.nvmlDeviceGetHandleByUUID(self.info.uuid)
+        self._reopen_s = time.monotonic() + _REOPEN_S
 
 
 def open_boards() -> list[NvmlDevice | None]:

@@ -29,6 +29,7 @@ READINGS = (
 )
 _NOTES = {
     "includes_cpu": "It is an APU, and its power includes the CPU.",
+    "includes_module": "It is part of a superchip, and its power includes the CPU and its memory.",
     "includes_other_die": "It is one of an MI250's two dies, and the first one's power includes both.",
 }
 _LOST = "It does not answer, and may have fallen off the bus."

@@ -1,4 +1,5 @@
 import json
+import os
 import sys
 import types
 
@@ -83,7 +84,7 @@ def test_connectors_are_not_cards_and_boards_come_by_address(machine):
     assert [second[key] for key in keys] == ["AMD GPU 1002:744C", None, 20, *[None] * 5]
 
 
-@pytest.mark.parametrize("revision", range(1, 8))
+@pytest.mark.parametrize("revision", range(1, 9))
 def test_each_known_table_gives_its_power_and_counter(revision):
     assert parse(gpu_metrics((1, revision), 310, 2**40)) == {
         "power_w": 310,
@@ -95,7 +96,7 @@ def test_each_known_table_gives_its_power_and_counter(revision):
     assert not {"power_w", "accumulator"} & parse(gpu_metrics((1, revision), 2**16 - 1, 2**64 - 1)).keys()
 
 
-@given(st.integers(1, 7), st.integers(0, 2047), st.binary(max_size=200))
+@given(st.integers(1, 8), st.integers(0, 2047), st.binary(max_size=200))
 def test_a_table_that_is_cut_off_gives_nothing_and_junk_no_crash(revision, length, junk):
     assert parse(gpu_metrics((1, revision), 310, 5)[:length]) == {}
     assert all(value >= 0 for value in parse(junk).values())
@@ -272,6 +273,16 @@ def test_the_library_is_preferred_and_read_in_each_releases_keys_and_units(machi
     assert library.open_boards()[0].energy_mj() == approx(15.3e6)
 
 
+def test_the_other_ranks_of_a_job_are_not_on_our_board_and_we_are(machine, monkeypatch):
+    ranks = [{"pid": 2**22 + rank, "name": "python", "memory_usage": {"vram_mem": 0}} for rank in range(1, 8)]
+    install_amdsmi(monkeypatch, gpu_device_bdf="0000:03:00.0", gpu_process_list=ranks)
+    add_node(machine, 1, 3, 111)
+    machine.write(f"class/kfd/kfd/proc/{os.getpid()}", vram_111=4096)
+    assert library.open_boards()[0].telemetry() == {"own_memory_bytes": 4096, "contexts": 1, "others_working": 0}
+    ranks[0]["memory_usage"]["vram_mem"] = MIB
+    assert library.open_boards()[0].telemetry() == {"own_memory_bytes": 4096, "contexts": 2}
+
+
 @pytest.mark.parametrize("error", ["KeyError('libamd_smi.so')", "OSError('glibc')", "AttributeError('symbol')"])
 def test_a_library_that_does_not_load_prints_nothing_and_leaves_it_to_sysfs(machine, monkeypatch, capsys, error):
     (machine.programs / "amdsmi.py").write_text(f"print('Unable to find libamd_smi.so')\nraise {error}")
@@ -394,6 +405,7 @@ def test_json_of_any_shape_is_survived(parsed):
 def test_each_tools_processes(machine):
     info = {"name": "python", "pid": 77, "memory_usage": {"vram_mem": {"value": 4096, "unit": "B"}}}
     listed = [{"gpu": 0, "process_list": [{"process_info": info}, {"process_info": "No running processes detected"}]}]
+    listed[0]["process_list"].append({"process_info": {"pid": 78, "memory_usage": {"vram_mem": "0 B"}}})
     machine.replies("amd-smi", {"metric": json.dumps(amd_smi_metric("133 W")), "process": json.dumps(listed)})
     assert tools.open_amd_smi()[0].processes() == [Process(77, "python", memory_bytes=4096)]
     system = {"PID77": "a, b, 1, 4096, 0, 12", "PID78": "idle, 0, 0, 0, 0", "PID79": "x, UNKNOWN, UNKNOWN, 0, 0"}

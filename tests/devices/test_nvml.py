@@ -1,10 +1,13 @@
+import contextlib
 import os
 import subprocess
 
+import pynvml
 import pytest
 from pytest import approx
 
 import rig
+from energy_tracking import flush, track_energy
 from energy_tracking.devices import nvml, processes
 from energy_tracking.devices.base import DeviceError, DeviceInfo
 from energy_tracking.devices.processes import Process
@@ -77,6 +80,26 @@ def test_a_board_that_is_lost_later_gives_errors_and_no_readings(board):
         with pytest.raises(DeviceError, match="GPU is lost"):
             read()
     assert (device.telemetry(), device.processes()) == ({}, None)
+
+
+def test_a_board_is_opened_again_after_another_library_has_shut_nvml_down(board):
+    (device,) = nvml.open_boards()
+    with contextlib.suppress(pynvml.NVMLError_Uninitialized):
+        while True:
+            pynvml.nvmlShutdown()
+    with pytest.raises(DeviceError, match="Uninitialized"):
+        device.energy_mj()
+    assert device.energy_mj() == approx(7.3e10, abs=1e6)
+
+
+def test_a_superchips_counter_is_held_against_its_modules_power():
+    board = rig.add_board("gh200")
+    step = track_energy(name="step", trackers=[])(lambda: board.run(200, 0.5))
+    work = [step() for _ in range(20)]
+    record = flush()
+    assert (record["source"], list(record["flags"]), record["spoiled"]) == ("counter", ["includes_module"], False)
+    assert record["total_j"] == approx(board.joules(work[0][0], work[-1][1]).total, rel=0.02)
+    assert nvml.open_boards()[0].power_w() == approx(118 + 110, rel=0.02)
 
 
 @pytest.mark.parametrize(("model", "window_s"), [("a100", None), ("v100", None), ("h100", 1), ("rtx4090", 1)])

@@ -89,11 +89,12 @@ def amd_smi_processes(gpu: Any) -> list[Process] | None:
     """From `amd-smi process`, where a sentence stands for an empty list."""
     if not isinstance(listed := _at(gpu, "process_list"), list):
         return None
-    return [
+    found = [
         Process(pid, text(_at(info, "name")), memory_bytes=_amount(info, BYTES, "memory_usage.vram_mem", "mem_usage"))
         for info in (_at(each, "process_info") for each in listed)
         if (pid := whole(_at(info, "pid")))
     ]
+    return [process for process in found if process.memory_bytes != 0]  # each is listed on every board that it opened
 
 
 def rocm_smi_cards(parsed: Any) -> dict[int, dict[str, Any]]:

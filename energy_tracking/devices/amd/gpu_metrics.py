@@ -27,6 +27,7 @@ _LAYOUTS = {
     (1, 5): _Layout(10, 12, 88),
     (1, 6): _Layout(10, 12, 16, least_size=1664),  # a shorter table had this number first, with another layout
     (1, 7): _Layout(10, 12, 24, least_size=1664),
+    (1, 8): _Layout(10, 12, 24, least_size=1664),
 }
 
 

@@ -51,14 +51,17 @@ class LibraryDevice(AmdGpu):
         super().__init__(who, self._status(), has_counter=bool(count and resolution_uj))
 
     def processes(self) -> list[Process] | None:
+        from_kernel = super().processes()
         if not isinstance(listed := self._get("gpu_process_list"), list):
-            return super().processes()
+            return from_kernel
         described = [each if isinstance(each, Mapping) else self._fields("gpu_process_info", each) for each in listed]
-        return [
-            Process(pid, text(each.get("name")), memory_bytes=number(_vram(each), BYTES))
+        # The library lists a process on every board that it has opened, which is all of them, and omits its caller.
+        users = [
+            Process(pid, text(each.get("name")), memory_bytes=memory_bytes)
             for each in described
-            if (pid := whole(each.get("pid")))
+            if (pid := whole(each.get("pid"))) and (memory_bytes := number(_vram(each), BYTES)) != 0
         ]
+        return list({process.pid: process for process in (*(from_kernel or ()), *users)}.values())
 
     def _energy_mj(self) -> float | None:
         return self._counter.energy_mj(count) if (count := self._count()[0]) else None
