@@ -134,12 +134,12 @@ def storage():
     from energy_tracking.export.base import Batch
     from energy_tracking.export.figures import Figures, record_file, segment_files
     from energy_tracking.export.keys import Keys
-    from energy_tracking.export.mlflow import MlflowTracker
+    from energy_tracking.export.mlflow import MlflowExporter
     from energy_tracking.record.merge import merge
     from energy_tracking.routing.run import Run
 
-    chance, sent, run = np.random.default_rng(0), Batch(), Run(None, None)
-    run.add_mirror(SimpleNamespace(submit=sent.absorb))
+    chance, sent = np.random.default_rng(0), Batch()
+    run = Run(SimpleNamespace(submit=sent.absorb, keys=Keys()))
     for rank in range(BOARDS):
         charts, device = Charts(), type("Board", (), {"info": a_segment(rank, BOARDS).device})
         for harvest in harvests(chance, rank):
@@ -152,7 +152,7 @@ def storage():
 
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)  # where the artifacts go
-        MlflowTracker("sqlite:///mlflow.db", None).send(sent)
+        MlflowExporter(None, "sqlite:///mlflow.db").export(sent)
         database_bytes, whole_bytes = Path("mlflow.db").stat().st_size, size_bytes(folder)
         os.chdir(Path(__file__).parent)
     print(

@@ -15,7 +15,7 @@ from energy_tracking.devices.selection import Target
 from energy_tracking.engine.boards import check_sensors
 from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb
-from energy_tracking.export.trainer_loggers import TrainerMirror
+from energy_tracking.export.trainer_loggers import TrainerExporter
 from energy_tracking.frontends.callback_runs import CallbackRuns
 from energy_tracking.frontends.stage import Stage, guarded
 from energy_tracking.options import Keywords, Options, check_count, check_switch, is_disabled, lists_options
@@ -57,12 +57,12 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         self._breakdown = check_switch("breakdown", breakdown)
         self._progress_bar = check_switch("progress_bar", progress_bar)
         self._runs = CallbackRuns()
-        self._mirror: TrainerMirror | None = None
+        self._exporter: TrainerExporter | None = None
         self._stage: Stage | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         # ddp_spawn pickles the callback. Threads and locks stay behind.
-        return vars(self) | {"_stage": None, "_mirror": None}
+        return vars(self) | {"_stage": None, "_exporter": None}
 
     @property
     def record(self) -> Record | None:
@@ -81,8 +81,8 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             self._stage = Stage(self._main_task(trainer, pl_module, MAIN_TASKS[stage]), self._breakdown)
             if trainer.is_global_zero:
                 targets, logs = self._stage.main.targets or (), self._options.logs
-                self._mirror = TrainerMirror(trainer, targets, loggers=logs, progress_bar=self._progress_bar)
-                self._stage.run.add_mirror(self._mirror)
+                self._exporter = TrainerExporter(trainer, targets, loggers=logs, progress_bar=self._progress_bar)
+                self._stage.run.destination.add(self._exporter)
         except Exception as error:
             absorb(error, "setting up", strict=self._options.strict)
 
@@ -144,8 +144,8 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     @guarded
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._live.end_batch(batch, trainer.global_step, trainer.current_epoch)
-        if self._mirror:
-            self._mirror.hand_over_points()
+        if self._exporter:
+            self._exporter.hand_over_points()
 
     @override
     @guarded
@@ -219,10 +219,10 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         if stage is None:
             return
         try:
-            record, mirror, self._mirror = stage.finish(failed), self._mirror, None
-            if mirror:
-                stage.run.remove_mirror(mirror)
-                mirror.hand_over_all()
+            record, exporter, self._exporter = stage.finish(failed), self._exporter, None
+            if exporter:
+                stage.run.destination.remove(exporter)
+                exporter.hand_over_all()
             if record:
                 self._runs.note(trainer, stage.run, record, stage.training_id)
                 stage.run.enforce_strict()

@@ -20,8 +20,8 @@ from energy_tracking.engine.measurement import Measurement, is_held
 from energy_tracking.engine.pairing import Pairing
 from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb, warn_once
-from energy_tracking.export import mlflow_runs, wandb
-from energy_tracking.export.writer import PATIENCE_S, Writer
+from energy_tracking.export import mlflow_runs, registry
+from energy_tracking.export.queue import PATIENCE_S, ExportQueue
 from energy_tracking.provenance import environment
 from energy_tracking.record.segment import Segment
 from energy_tracking.routing.run import Run, Standby
@@ -38,8 +38,8 @@ LOCK_S = 10.0  # how long a signal waits for the session
 class Session:
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
-        self._writer = Writer()
-        self.boards, self.runs = Boards(clock), Runs(self._writer, self.finish)
+        self._queue = ExportQueue()
+        self.boards, self.runs = Boards(clock), Runs(self._queue, self.finish)
         self._pairing, self._job = Pairing(clock), Job()
         self._lock = threading.RLock()  # for everything but `begin` and `end` of a task that is already prepared
         self._probes: dict[Hashable, Probe] = {}
@@ -55,7 +55,7 @@ class Session:
         """None if this call is not tracked. A span inside a graph capture would time the capture, not the work."""
         if cuda.is_capturing():
             return None
-        key = (task.route, mlflow_runs.active_run_id() if task.follows_active_run else None, wandb.open_run())
+        key = (task.route, mlflow_runs.active_run_id() if task.follows_active_run else None, registry.active_runs())
         if (probe := self._probes.get(key)) and (call := probe.begin()):
             return call
         with self._lock:
@@ -155,7 +155,7 @@ class Session:
         self.termination.stand_down()
         self._job.stop()
         self.boards.stop()
-        self._writer.stop()
+        self._queue.shutdown()
 
     def _admit(self, name: str) -> bool:
         if len(self._names) < MAX_TASK_NAMES:
@@ -173,7 +173,7 @@ class Session:
             if self._undecided is None:
                 self._ended_run_id = mlflow_runs.last_ended_run_id()
             return self._undecided or Measurement(self.runs.standby(), task.options.idle, self.clock)
-        if (run.outbox or run.mirrors) and not (task.options.run_id and task.run is None):
+        if run.destination.exporters and not (task.options.run_id and task.run is None):
             self._decide(run)  # the function that is running has opened this run, or a Trainer has
         found = next((each for each in self._pairing.measurements if each.run is run), None)
         return found or Measurement(run, task.options.idle, self.clock)

@@ -1,10 +1,11 @@
-"""What is sent to a tracker, and the interface that each one offers."""
+"""What is sent to a tracker, and the `Exporter` that takes it there."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from energy_tracking.record.segment import Attempt, Segment
 
@@ -22,7 +23,7 @@ class Metric(NamedTuple):
 class Batch:
     metrics: list[Metric] = field(default_factory=list)
     tags: dict[str, str] = field(default_factory=dict)
-    artifacts: dict[str, Callable[[], bytes]] = field(default_factory=dict)  # rendered by the writer
+    artifacts: dict[str, Callable[[], bytes]] = field(default_factory=dict)  # rendered off the job's thread
     status: str | None = None  # which is set only on a run that the package started
     status_ms: int | None = None  # since when
     # The whole-run figures are made from these as they are sent, together with whatever the run holds by then.
@@ -50,12 +51,10 @@ class Batch:
                 setattr(self, name, value)
 
 
-class TrackerError(Exception):
-    """The message gives the cause and the remedy."""
-
-    def __init__(self, message: str, *, passing: bool) -> None:
-        super().__init__(message)
-        self.passing = passing  # whether trying again soon may help
+class ExportError(Exception):
+    def __init__(self, exporter: Exporter, cause: str, remedy: str = "", *, retryable: bool = False) -> None:
+        super().__init__(f"Could not log to {exporter} ({cause}). {remedy}".rstrip())
+        self.cause, self.retryable = cause, retryable
 
 
 @dataclass(frozen=True)
@@ -74,39 +73,54 @@ class Address:
 class Logged(NamedTuple):
     values: dict[str, float | str]  # of each metric and tag
     last_steps: dict[str, int]
+    newest_ms: int
 
 
-class Tracker(Protocol):
-    """Its methods may block for minutes, or raise TrackerError."""
+class Exporter(ABC):
+    """One run in one tracker. Its methods run on a thread of ours, and may block for minutes or raise ExportError.
 
-    @property
-    def uri(self) -> str:
-        """With any credentials."""
+    Only `export` is needed. The others let a second process, a resume or `sync` add to the run.
+    """
 
-    @property
-    def run_id(self) -> str | None:
-        """None until a run that it starts is there."""
+    uri = ""  # of the server or store, with any credentials
+    gather_s = 0.0  # how long points may wait for more
+    quiet = False  # whether to leave out "Logged to ...", which names it by its str()
 
-    def address(self) -> Address:
-        """Never asks the store."""
+    @abstractmethod
+    def export(self, batch: Batch) -> None:
+        """Sends the metrics, tags, artifacts and status. After an error, they come again."""
 
-    def send(self, batch: Batch) -> None:
-        """Its metrics, tags, artifacts and status. Sending a batch twice does no harm."""
-
-    def logged(self) -> Logged: ...
+    def logged(self) -> Logged:
+        return Logged({}, {}, 0)
 
     def segments(self, known: Container[str], run_id: str | None = None) -> list[Segment]:
-        """Those of this run or another. It may leave out the files that `known` names."""
+        """Those that this run or another holds. It may leave out the files that `known` names."""
+        return []
 
-    def __str__(self) -> str:
-        """Where the figures go, with no credentials."""
+    def address(self) -> Address | None:
+        """With none, its journal stays in memory."""
+        return None
 
 
-class Mirror(Protocol):
-    """It gets a copy of the figures, with no journal behind it."""
+class RunExporter(Exporter):
+    """For a tracker that `trackers=` can name, and whose library keeps a run open in the job's process."""
 
-    def submit(self, batch: Batch) -> None:
-        """Returns at once, on any thread, and leaves the batch as it is."""
+    def __init__(self, run: Any, ours: bool) -> None:
+        self.run, self.ours = run, ours  # ours: from `start_run`
 
-    def wait(self, deadline_s: float) -> None:
-        """Until what was submitted has arrived, or `perf_counter` reaches the deadline."""
+    @staticmethod
+    @abstractmethod
+    def active_run() -> Hashable | None:
+        """Asked at every tracked call, so it must be cheap, and import nothing."""
+
+    @staticmethod
+    @abstractmethod
+    def start_run() -> Hashable: ...
+
+    @staticmethod
+    def logger_run(trainer: Any) -> Hashable | None:
+        """The run of a Lightning Trainer's logger for this tracker."""
+        return None
+
+    def before_finish(self, call: Callable[[], None]) -> None:
+        """Has `call` made before the user finishes the run, if a finished run takes nothing more."""

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import json
 import math
 import time
 from collections.abc import Callable, Iterable
 
-from energy_tracking.export.base import Batch, Metric
+from energy_tracking.export.base import Batch, Logged, Metric
 from energy_tracking.export.keys import FOLDER, RECORD, Keys
 from energy_tracking.record.folder import SEGMENTS
 from energy_tracking.record.merge import Record
@@ -26,6 +25,10 @@ class Figures:
         self._keys = keys
         self._timestamp_ms = 0
 
+    def learn(self, logged: Logged) -> None:
+        self.logged |= logged.values
+        self._timestamp_ms = max(self._timestamp_ms, logged.newest_ms)  # another host's clock may be ahead
+
     def changes(self, record: Record, final: bool) -> Batch:
         """Until they are final, those that are no totals are left as they are if they have hardly moved."""
         metrics = {
@@ -37,33 +40,20 @@ class Figures:
         self.logged = {**self.logged, **metrics, **tags}
         # Of two values at one step, MLflow shows the later, and of two at one moment, the larger.
         self._timestamp_ms = max(self._timestamp_ms + 1, round(1000 * time.time()))
-        return self._batch({**metrics, **tags})
-
-    def so_far(self) -> Batch:
-        return self._batch(self.logged)
+        return Batch([Metric(key, value, 0, self._timestamp_ms) for key, value in metrics.items()], tags)
 
     def _is_logged(self, key: str, value: float, share: float) -> bool:
         logged = self.logged.get(key)
         return isinstance(logged, float) and math.isclose(logged, value, rel_tol=share)
 
-    def _batch(self, values: dict[str, float | str]) -> Batch:
-        return Batch(
-            [Metric(key, value, 0, self._timestamp_ms) for key, value in values.items() if not isinstance(value, str)],
-            {key: value for key, value in values.items() if isinstance(value, str)},
-        )
-
 
 def segment_files(segments: Iterable[Segment]) -> dict[str, Callable[[], bytes]]:
-    return {f"{FOLDER}/{SEGMENTS}/{each.id}.json": functools.partial(_segment_bytes, each) for each in segments}
+    return {f"{FOLDER}/{SEGMENTS}/{each.id}.json": json_file(each.to_json) for each in segments}
 
 
 def record_file(record: Record) -> dict[str, Callable[[], bytes]]:
-    return {f"{FOLDER}/{RECORD}": functools.partial(json_bytes, record)}
+    return {f"{FOLDER}/{RECORD}": json_file(lambda: record)}
 
 
-def json_bytes(document: object) -> bytes:
-    return json.dumps(document, indent=1, allow_nan=False).encode()
-
-
-def _segment_bytes(segment: Segment) -> bytes:
-    return json_bytes(segment.to_json())
+def json_file(document: Callable[[], object]) -> Callable[[], bytes]:
+    return lambda: json.dumps(document(), indent=1, allow_nan=False).encode()

@@ -1,7 +1,7 @@
 """What one process has yet to send to one run, as a folder of small files.
 
 Each file is an entry, named by its number, its size and its kind. So one that was half written shows as such, and is
-passed over. Nothing is locked, as a cluster's home folders often cannot be.
+passed over. A job locks nothing, as a cluster's home folders often cannot be.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ from energy_tracking.record.segment import (
 )
 
 HEADER = "journal.json"
-MAX_MEMORY_BYTES = 16 * 2**20  # of entries that the disk would not take; beyond this the oldest points and traces go
+MAX_MEMORY_BYTES = 16 * 2**20  # of entries that are not on disk; beyond this the oldest points and traces go
 MAX_READ_BYTES = 2**20  # of points, or of artifacts, in one batch
 SILENCE_S = 60.0  # after which a process on another host is taken to be gone
 
@@ -77,14 +77,14 @@ class Entry:
 
 
 class Journal:
-    """One thread may write while another reads and strikes."""
+    """One thread may write while another reads and removes."""
 
-    def __init__(self, address: Callable[[], Address], folder: Path | None = None) -> None:
-        """The folder is there only while it has entries."""
+    def __init__(self, address: Callable[[], Address | None], folder: Path | None = None) -> None:
+        """The folder is there only while it has entries. With no address, they stay in memory."""
         self.folder = folder or home() / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:12]}"
         self.damaged = 0  # entries that could not be read
+        self.header: Header | None = None  # if another process wrote it
         self._address = address
-        self._header: Header | None = None
         self._entries: list[Entry] = []
         self._number = 0
         self._lock = threading.RLock()
@@ -96,16 +96,12 @@ class Journal:
         check_version(document.get("format_version") if isinstance(document, dict) else None, folder)
         header = parsed(Header, document, folder / HEADER)
         journal = cls(lambda: header.address, folder)
-        journal._header = header
+        journal.header = header
         for path in sorted(folder.iterdir()):
             if named := _ENTRY.fullmatch(path.name):
                 journal._number = int(named[1])
                 journal._entries.append(Entry(unquote(named[3]), int(named[2]), path))
         return journal
-
-    @property
-    def address(self) -> Address:
-        return self._address()
 
     @property
     def has_unsent(self) -> bool:
@@ -122,7 +118,7 @@ class Journal:
 
     @property
     def process_lives(self) -> bool:
-        if (header := self._header) is None:
+        if (header := self.header) is None:
             return True
         if header.host != socket.gethostname():
             return time.time() - self.folder.stat().st_mtime < SILENCE_S
@@ -152,12 +148,12 @@ class Journal:
         if batch.fallback:
             self._put(FALLBACK, _encoded(segments_to_json(batch.fallback)), keep=1)  # in case this one is cut short
         elif batch.fallback is not None:
-            self.strike(self._of((FALLBACK,)))
+            self.remove(self._of((FALLBACK,)))
         if batch.ends_run:
-            self.strike(self._of((OPEN,)))
+            self.remove(self._of((OPEN,)))
 
     def points(self) -> tuple[Batch, list[Entry]]:
-        """The oldest that are unsent, and the entries to strike once they are sent."""
+        """The oldest that are unsent, and the entries to remove once they are sent."""
         return self._read(self._of((RESUMED,)) + _first(self._of((POINTS,))))
 
     def the_rest(self) -> tuple[Batch, list[Entry]]:
@@ -168,20 +164,23 @@ class Journal:
             entries += [] if left else self._of((STATUS,))
         return self._read(entries)
 
+    def status(self) -> Batch:
+        return self._read(self._of((STATUS,)))[0]
+
     def segments(self) -> list[Segment]:
         """All that it holds, with the unfinished ones as they stand if its process is gone."""
         closed = self._read(self._of((SEGMENTS,)))[0].segments
         return closed + [segment.cut_off() for segment in self._read(self._of((FALLBACK,)))[0].fallback or ()]
 
-    def strike(self, entries: Sequence[Entry]) -> None:
-        struck = set(entries)
+    def remove(self, entries: Sequence[Entry]) -> None:
+        removed = set(entries)
         with self._lock:
-            self._entries = [entry for entry in self._entries if entry not in struck]
+            self._entries = [entry for entry in self._entries if entry not in removed]
             for entry in entries:
                 if isinstance(entry.content, Path):
                     with contextlib.suppress(OSError):
                         entry.content.unlink()
-            if not self._entries:
+            if entries and not self._entries:
                 shutil.rmtree(self.folder, ignore_errors=True)
 
     def _of(self, kinds: Container[str]) -> list[Entry]:
@@ -193,25 +192,26 @@ class Journal:
             earlier = [] if keep is None else self._of((kind,))[::-1][keep:]
             self._number += 1
             path = self.folder / f"{self._number:010d}-{len(content)}-{quote(kind, safe='')}"
+            entry = Entry(kind, len(content), content)
             try:
-                self._make_folder()
-                _write(path, content)
-                entry = Entry(kind, len(content), path)
+                if address := self._address():
+                    self._make_folder(address)
+                    _write(path, content)
+                    entry.content = path
             except OSError as error:
                 warn_once(
                     f"The journal in {self.folder.parent} cannot be written ({error.strerror}), so figures that the "
                     "tracker has not taken end with this process. Free some space, or set XDG_STATE_HOME.",
                     key=Journal,
                 )
-                entry = Entry(kind, len(content), content)
             self._entries = [*self._entries, entry]
-            self.strike([*earlier, *(self._beyond_memory() if isinstance(entry.content, bytes) else ())])
+            self.remove([*earlier, *(self._beyond_memory() if isinstance(entry.content, bytes) else ())])
 
-    def _make_folder(self) -> None:
+    def _make_folder(self, address: Address) -> None:
         if not (self.folder / HEADER).exists():
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             started_s = psutil.Process().create_time()
-            header = self._header or Header(self.address, socket.gethostname(), os.getpid(), started_s)
+            header = self.header or Header(address, socket.gethostname(), os.getpid(), started_s)
             _write(draft := self.folder / "draft", _encoded({"format_version": FORMAT_VERSION, **asdict(header)}))
             draft.replace(self.folder / HEADER)
 

@@ -1,4 +1,4 @@
-"""Talks to one MLflow run, through a client of our own: the fluent API would start runs from our thread."""
+"""Exports to one MLflow run, through a client of our own: the fluent API would start runs from our thread."""
 
 from __future__ import annotations
 
@@ -6,42 +6,38 @@ import contextlib
 import os
 import posixpath
 import re
-import socket
 import tempfile
 import time
-import urllib.request
 import uuid
 from collections.abc import Container, Iterator
 from dataclasses import replace
 from pathlib import Path
-from urllib.parse import urlsplit
-
-from mlflow import MlflowClient
-from mlflow.entities import Metric, RunTag, ViewType
-from mlflow.exceptions import MlflowException
-from mlflow.tracking.context.registry import resolve_tags
+from typing import TYPE_CHECKING
 
 from energy_tracking.capture import handoff
 from energy_tracking.errors import InputError
-from energy_tracking.export.base import RUNNING, Address, Batch, Logged, TrackerError
+from energy_tracking.export import mlflow_runs, mlflow_store
+from energy_tracking.export.base import RUNNING, Address, Batch, Exporter, ExportError, Logged
 from energy_tracking.export.keys import FOLDER
 from energy_tracking.export.presentation import present
-from energy_tracking.export.uris import database_file, without_secrets
+from energy_tracking.export.uris import public_uri, without_secrets
 from energy_tracking.record.folder import SEGMENTS, UNFINISHED, read_segments
 from energy_tracking.record.segment import Segment
 
-DEFAULT_EXPERIMENT_ID = "0"
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
 KEY_TAG = "energy.run_key"
-PASSING_ERRORS = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
-PASSING_LIBRARIES = ("requests", "sqlalchemy", "urllib3")
-CONNECT_S = 1.0
 
 
-class MlflowTracker:
-    def __init__(self, uri: str, run_id: str | None, address: Address | None = None) -> None:
+class MlflowExporter(Exporter):
+    gather_s = 5.0  # a send costs about 10 ms of the interpreter, however few points it holds
+
+    def __init__(self, run_id: str | None, uri: str | None = None, address: Address | None = None) -> None:
         """With no `run_id`, the first batch starts a run: the one at `address`, or one in the experiment set now."""
-        self.uri, self.run_id = _absolute(uri), run_id
-        self._address = address or Address(without_secrets(self.uri), run_id)
+        self._mlflow = mlflow_runs.load()
+        self.uri, self.run_id = mlflow_store.absolute(uri or mlflow_runs.tracking_uri()), run_id
+        self._address = address or Address(public_uri(self.uri), run_id)
         if address is None and run_id is None:
             self._address = replace(
                 self._address,
@@ -54,22 +50,24 @@ class MlflowTracker:
 
     def __str__(self) -> str:
         run = f" run {self.run_id}" if self.run_id else ""
-        return f"MLflow{run} at {without_secrets(self.uri)}"
+        return f"MLflow{run} at {public_uri(self.uri)}"
 
     def address(self) -> Address:
-        if self._address.key and not self._address.tags:
-            # create_run alone leaves out the user, source and commit tags that start_run would add.
-            tags = {name: without_secrets(str(value)) for name, value in resolve_tags().items()}
-            self._address = replace(self._address, tags=tags | {KEY_TAG: self._address.key})
+        if (key := self._address.key) and not self._address.tags:
+            # start_run asks MLflow's plugins for these, and create_run does not.
+            tracking, address = self._mlflow.tracking, self._address
+            tags = {name: without_secrets(str(tag)) for name, tag in tracking.context.registry.resolve_tags().items()}
+            if not (address.experiment_id or address.experiment_name):
+                address = replace(address, experiment_id=tracking.default_experiment.registry.get_experiment_id())
+            self._address = replace(address, tags=tags | {KEY_TAG: key})
         return replace(self._address, run_id=self.run_id)
 
-    def send(self, batch: Batch) -> None:
-        if not (batch.metrics or batch.tags or batch.artifacts or batch.status):
-            return
+    def export(self, batch: Batch) -> None:
+        entities = self._mlflow.entities
         with self._connected() as (client, run_id):
             if batch.metrics or batch.tags:
-                metrics = [Metric(key, float(value), at_ms, int(step)) for key, value, step, at_ms in batch.metrics]
-                tags = [RunTag(key, value) for key, value in batch.tags.items()]
+                metrics = [entities.Metric(key, float(value), ms, int(step)) for key, value, step, ms in batch.metrics]
+                tags = [entities.RunTag(key, value) for key, value in batch.tags.items()]
                 client.log_batch(run_id, metrics=metrics, tags=tags, synchronous=True)
             for path, render in batch.artifacts.items():
                 with tempfile.TemporaryDirectory() as folder:
@@ -86,8 +84,9 @@ class MlflowTracker:
     def logged(self) -> Logged:
         with self._connected() as (client, run_id):
             data = client.get_run(run_id).data
-        steps = {metric.key: metric.step for metric in data.to_proto().metrics}
-        return Logged({**data.metrics, **data.tags}, steps)
+        last = data.to_proto().metrics
+        newest_ms = max((metric.timestamp for metric in last), default=0)
+        return Logged({**data.metrics, **data.tags}, {metric.key: metric.step for metric in last}, newest_ms)
 
     def segments(self, known: Container[str], run_id: str | None = None) -> list[Segment]:
         with self._connected() as (client, own_run_id), tempfile.TemporaryDirectory() as download:
@@ -104,55 +103,28 @@ class MlflowTracker:
     @contextlib.contextmanager
     def _connected(self) -> Iterator[tuple[MlflowClient, str]]:
         try:
-            _knock(self.uri)
-            self._client = self._client or MlflowClient(self.uri)
+            mlflow_store.check_server(self.uri)
+            self._client = self._client or mlflow_store.connect(self.uri)
             self.run_id = self.run_id or self._start_run(self._client)
             handoff.note_run(self.uri, self.run_id)
             yield self._client, self.run_id
         except InputError:
             raise
         except Exception as error:
-            if is_folder := self._client is None and bool(re.match(r"file:|[^:]*$", self.uri)):
-                remedy = "MLflow no longer takes a folder as its store, so use one like sqlite:///mlflow.db."
-            else:
-                remedy = "Check the tracking URI and the run."
-            message = without_secrets(f"Could not log to {self} ({error}). {remedy}")
-            raise TrackerError(message, passing=_may_pass(error) and not is_folder) from error
+            if self._client is None and re.match(r"file:|[^:]*$", self.uri):
+                remedy = "Use a store like sqlite:///mlflow.db."
+                raise ExportError(self, "MLflow does not take this folder as its store", remedy) from error
+            cause, retryable = mlflow_store.cause(error, self.uri), mlflow_store.is_outage(error)
+            raise ExportError(self, cause, "Check the tracking URI and the run.", retryable=retryable) from error
 
     def _start_run(self, client: MlflowClient) -> str:
         address = self.address()
         experiment_id = address.experiment_id
         if experiment_id is None and address.experiment_name:
-            found = client.get_experiment_by_name(address.experiment_name)
-            experiment_id = found.experiment_id if found else client.create_experiment(address.experiment_name)
-        experiment_id = experiment_id or DEFAULT_EXPERIMENT_ID
+            experiment_id = mlflow_store.experiment_named(client, address.experiment_name)
+        experiment_id = experiment_id or "0"
         # A server that hung may have started it after all, and so may an earlier `sync`.
-        started = client.search_runs([experiment_id], f"tags.`{KEY_TAG}` = '{address.key}'", ViewType.ALL, 1)
+        condition = f"tags.`{KEY_TAG}` = '{address.key}'"
+        started = client.search_runs([experiment_id], condition, self._mlflow.entities.ViewType.ALL, 1)
         run = started[0] if started else client.create_run(experiment_id, address.started_ms, address.tags)
         return str(run.info.run_id)
-
-
-def _absolute(uri: str) -> str:
-    """`sync` may run in any folder."""
-    file = database_file(uri)
-    return uri if file is None or file.is_absolute() else f"sqlite:///{Path.cwd()}/{uri.removeprefix('sqlite:///')}"
-
-
-def _knock(uri: str) -> None:
-    """Raises if the server is down. MLflow would retry for four minutes, and sleep through its return."""
-    parts = urlsplit(uri) if uri.startswith(("http://", "https://")) else None
-    if parts is None or parts.hostname is None:
-        return
-    if urllib.request.getproxies().keys() & {parts.scheme, "all"} and not urllib.request.proxy_bypass(parts.hostname):
-        return
-    with contextlib.suppress(TimeoutError):  # a slow one is MLflow's to wait for
-        socket.create_connection(
-            (parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)), CONNECT_S
-        ).close()
-
-
-def _may_pass(error: Exception) -> bool:
-    if isinstance(error, MlflowException):
-        return error.error_code in PASSING_ERRORS
-    of_network = isinstance(error, ConnectionError | TimeoutError | socket.gaierror)
-    return of_network or type(error).__module__.partition(".")[0] in PASSING_LIBRARIES

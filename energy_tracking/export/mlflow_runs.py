@@ -1,4 +1,4 @@
-"""Which MLflow run the job is in. These run on the job's threads, so none of them talks to the store."""
+"""Which MLflow run the job is in. These run on the job's threads, so none of them waits for a server."""
 
 from __future__ import annotations
 
@@ -16,16 +16,18 @@ def load() -> Any:
     """Import MLflow. It takes seconds and cannot be done at exit, so this comes before the first idle."""
     if "mlflow" not in sys.modules:  # we are the ones to bring it in, so it must not report its use
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    importlib.import_module("energy_tracking.export.mlflow")
-    return sys.modules["mlflow"]
+    return importlib.import_module("mlflow")
 
 
 def tracking_uri() -> str:
     mlflow = load()
     uri = str(mlflow.get_tracking_uri())
-    if mlflow.is_tracking_uri_set() or not uri.startswith("file:") or active_run_id():
-        return uri
-    return f"sqlite:///{Path('mlflow.db').absolute()}"  # an old mlruns/ makes MLflow default to a store that it refuses
+    if uri.startswith("file:") and not mlflow.is_tracking_uri_set():
+        try:
+            mlflow.MlflowClient(uri)
+        except mlflow.MlflowException:  # an old mlruns/ makes a recent MLflow default to a store that it refuses
+            return f"sqlite:///{Path('mlflow.db').absolute()}"
+    return uri
 
 
 def active_run_id() -> str | None:

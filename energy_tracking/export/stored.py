@@ -12,16 +12,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from energy_tracking.errors import InputError
-from energy_tracking.export import mlflow_runs
+from energy_tracking.export import mlflow_runs, mlflow_store
 from energy_tracking.export.keys import FOLDER, RECORD, charted_series
-from energy_tracking.export.uris import database_file, without_secrets
+from energy_tracking.export.uris import database_file, public_uri
 from energy_tracking.record.folder import SEGMENTS, UNFINISHED
 from energy_tracking.record.layout import read_record
 from energy_tracking.record.merge import Record
 from energy_tracking.report.drawing import Series
 
 if TYPE_CHECKING:
-    from mlflow import MlflowClient
     from mlflow.entities import Run
 
 RUN_ID = re.compile(r"[0-9a-f]{32}")
@@ -79,17 +78,17 @@ class Store:
     """An MLflow store. Whatever goes wrong with it is an InputError."""
 
     def __init__(self, tracking_uri: str | None = None, create: bool = False) -> None:
-        self.uri = tracking_uri or mlflow_runs.tracking_uri()
+        self.uri = mlflow_store.absolute(tracking_uri or mlflow_runs.tracking_uri())
         if (file := database_file(self.uri)) and not (create or file.is_file()):
             raise InputError(
                 f"There is no MLflow store at {file}. Run this where the job ran, or give --tracking-uri or "
                 "MLFLOW_TRACKING_URI."
             )
         with self.asking("open it"):
-            self.client: MlflowClient = mlflow_runs.load().MlflowClient(self.uri)
+            self.client = mlflow_store.connect(self.uri)
 
     def __str__(self) -> str:
-        return without_secrets(self.uri)
+        return public_uri(self.uri)
 
     @contextlib.contextmanager
     def asking(self, purpose: str) -> Iterator[None]:
@@ -98,9 +97,8 @@ class Store:
         except InputError:
             raise
         except Exception as error:
-            raise InputError(
-                without_secrets(f"MLflow at {self.uri}: could not {purpose} ({error}). Check the tracking URI.")
-            ) from error
+            cause = mlflow_store.cause(error, self.uri)
+            raise InputError(f"MLflow at {self}: could not {purpose} ({cause}). Check the tracking URI.") from error
 
     def find(self, id_or_name: str) -> Run:
         with self.asking(f"look up {id_or_name!r}"):
@@ -164,10 +162,8 @@ class Store:
                 return Path(self.client.download_artifacts(run_id, artifact, into))
         except Exception as error:
             raise InputError(
-                without_secrets(
-                    f"Could not fetch {artifact} of run {run_id} ({error}). Check that the run has ended, and that its "
-                    "artifacts can be reached from here."
-                )
+                f"Could not fetch {artifact} of run {run_id} ({mlflow_store.cause(error, self.uri)}). Check that the "
+                "run has ended, and that its artifacts can be reached from here."
             ) from error
 
     def _with_id(self, run_id: str) -> Run | None:

@@ -1,4 +1,4 @@
-"""Mirrors a run's figures to a Lightning Trainer's other loggers, and to its progress bar."""
+"""Exports a run's figures to a Lightning Trainer's other loggers, and to its progress bar."""
 
 from __future__ import annotations
 
@@ -8,37 +8,34 @@ from typing import Any
 
 from energy_tracking.devices.selection import Target
 from energy_tracking.errors import absorb
-from energy_tracking.export.base import Batch, Metric
+from energy_tracking.export.base import Batch, Exporter, Metric
 from energy_tracking.export.keys import SERIES, is_reading
 
 STEP_SERIES = "energy_train/unadjusted_mj_by_step"
 
 
-def wandb_run(trainer: Any) -> Any:
-    """Its WandbLogger's. None if it has none."""
-    return next((logger.experiment for logger in trainer.loggers if _is_a(logger, "WandbLogger")), None)
-
-
-class TrainerMirror:
+class TrainerExporter(Exporter):
     """For one stage. Loggers are not thread-safe, so the figures wait here until the job's thread hands them over."""
 
+    quiet = True
+
     def __init__(self, trainer: Any, targets: Sequence[Target], *, loggers: bool, progress_bar: bool) -> None:
-        others = [logger for logger in trainer.loggers if not _is_a(logger, "MLFlowLogger", "WandbLogger")]
+        others = [logger for logger in trainer.loggers if not is_a(logger, "MLFlowLogger", "WandbLogger")]
         self._trainer, self._loggers = trainer, others if loggers else []
         self._progress_bar = progress_bar
         self._simulated = any(target.device and target.device.info.source == "simulated" for target in targets)
         self._points: deque[Metric] = deque()
         self._whole_run: dict[str, float] = {}
 
-    def submit(self, batch: Batch) -> None:
+    def __str__(self) -> str:
+        return "The Trainer's loggers"
+
+    def export(self, batch: Batch) -> None:
         for metric in batch.metrics:
             if SERIES.fullmatch(metric.key):
                 self._points.append(metric)
             elif not is_reading(metric.key):  # these loggers have no axis of time
                 self._whole_run[metric.key] = metric.value
-
-    def wait(self, deadline_s: float) -> None:
-        pass
 
     def hand_over_points(self) -> None:
         while self._points:
@@ -62,6 +59,6 @@ class TrainerMirror:
                 absorb(error, f"logging to the {type(logger).__name__}")
 
 
-def _is_a(logger: object, *names: str) -> bool:
+def is_a(logger: object, *names: str) -> bool:
     # By name, as Lightning has each class in two namespaces.
     return any(base.__name__ in names for base in type(logger).__mro__)

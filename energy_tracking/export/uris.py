@@ -4,15 +4,33 @@ from __future__ import annotations
 
 import re
 from pathlib import Path
+from urllib.parse import urlsplit
 
-_SECRET = re.compile(
-    r"(?<=://)[^/\s]*@|(?<=[?&])[^=&\s]*(?:pass|pwd|token|secret|key|odbc_connect)[^=&\s]*=[^&\s]*&?", re.IGNORECASE
-)
+_DATABASE = re.compile(r"(postgres|mysql|mssql)[\w+]*://")
+_SECRET_OPTION = re.compile(r"pass|pwd|token|secret|key|odbc_connect", re.IGNORECASE)
 
 
-def without_secrets(text: str) -> str:
-    """Each URI in it loses its user, its password and any option that may be a secret."""
-    return _SECRET.sub("", text).rstrip("?&")
+def public_uri(uri: str) -> str:
+    """Without its user, its password and any option that may be a secret. It is parsed as MLflow would parse it."""
+    try:
+        if _DATABASE.match(uri):
+            from sqlalchemy import URL, make_url
+
+            url = make_url(uri)
+            uri = str(URL.create(url.drivername, None, None, url.host, url.port, url.database, url.query))
+        parts = urlsplit(uri)
+        parts.port  # noqa: B018 (raises if a password with "/" was taken for a port)
+    except ValueError:
+        return f"{uri.partition('://')[0]}://..."
+    address = uri.partition("?")[0].replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
+    options = [option for option in parts.query.split("&") if not _SECRET_OPTION.search(option.partition("=")[0])]
+    return f"{address}?{'&'.join(options)}".removesuffix("?")
+
+
+def without_secrets(text: str, uri: str = "") -> str:
+    """Makes each URI in a message public. Naming `uri` finds that one even if it has spaces."""
+    text = text.replace(uri, public_uri(uri))
+    return re.sub(r"\w[\w+]*://\S*[\w/]", lambda found: public_uri(found[0]), text)
 
 
 def database_file(uri: str) -> Path | None:

@@ -1,4 +1,4 @@
-"""Mirrors a run's figures to Weights & Biases.
+"""Exports a run's figures to Weights & Biases.
 
 W&B has one step counter a run. Committing a row moves it, and the user's own rows below it are then dropped. So in a
 user's run nothing here commits: a point joins the row that the user is filling, with its own axis beside it.
@@ -7,87 +7,55 @@ user's run nothing here commits: a point joins the row that the user is filling,
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
-import queue
 import sys
-import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from energy_tracking import console
-from energy_tracking.errors import absorb, warn_once
-from energy_tracking.export.base import Batch, Metric
+from energy_tracking.errors import absorb
+from energy_tracking.export.base import Batch, Metric, RunExporter
 from energy_tracking.export.keys import FOLDER, RECORD, REPORT, SERIES, charted_series, is_reading
+from energy_tracking.export.trainer_loggers import is_a
 from energy_tracking.report.drawing import draw_apart, is_wanted
 
 LABELS = ("energy.task", "energy.source", "energy.quality", "energy.footprint")  # which belong beside the figures
 MAX_KEPT_POINTS = 20_000  # of one series; beyond that every other one goes
 
 
-def open_run() -> Any:
-    """None if there is none. It never imports W&B, and is cheap enough for every tracked call."""
-    return getattr(sys.modules.get("wandb"), "run", None)
-
-
-def start_run() -> Any:
-    """It does not become `wandb.run`, which stays the user's to open. W&B finishes it as the process exits."""
-    return importlib.import_module("wandb").init(reinit="create_new")
-
-
-def before_finish(run: Any, call: Callable[[], None]) -> None:
-    """A finished run takes nothing more, and W&B has no public hook for the moment before."""
-    with contextlib.suppress(ImportError, AttributeError):
-        hooks = importlib.import_module("wandb.sdk.wandb_run")
-        run._teardown_hooks.insert(0, hooks.TeardownHook(call, hooks.TeardownStage.EARLY))
-
-
-class Courier:
-    """The one thread that talks to W&B, apart from MLflow's so that neither holds up the other."""
-
-    def __init__(self) -> None:
-        self.errands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        threading.Thread(target=self._run, name="energy-wandb", daemon=True).start()
-
-    def _run(self) -> None:
-        while True:
-            try:
-                self.errands.get()()
-            except Exception as error:
-                absorb(error, "logging to W&B")
-
-
-class WandbMirror:
-    def __init__(self, run: Any, courier: Courier, ours: bool) -> None:
-        self.run, self.ours = run, ours
-        self._courier = courier
+class WandbExporter(RunExporter):
+    def __init__(self, run: Any, ours: bool) -> None:
+        super().__init__(run, ours)
         self._name = run.name or run.id
         self._latest: dict[str, float] = {}
         self._points: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
         self._first_reading_ms: int | None = None
-        self._unsent = self._logged = False
 
-    def submit(self, batch: Batch) -> None:
-        own = Batch()
-        own.absorb(batch)
-        self._unsent = True
-        self._courier.errands.put(functools.partial(self._send, own))
+    def __str__(self) -> str:
+        return f"W&B run {self._name}"
 
-    def wait(self, deadline_s: float) -> None:
-        unsent, self._unsent = self._unsent, False
-        if not unsent:
-            return
-        self._courier.errands.put((arrived := threading.Event()).set)
-        if not arrived.wait(max(0.0, deadline_s - time.perf_counter())):
-            warn_once(f"W&B run {self._name} has not taken the figures in time. They are in the returned record.")
-        elif self._logged:
-            console.say(f"Logged to W&B run {self._name}")
+    @staticmethod
+    def active_run() -> Any:
+        return _if_enabled(getattr(sys.modules.get("wandb"), "run", None))
 
-    def _send(self, batch: Batch) -> None:
-        self._logged = False
+    @staticmethod
+    def start_run() -> Any:
+        """It does not become `wandb.run`, which stays the user's to open. W&B finishes it as the process exits."""
+        if run := _if_enabled(importlib.import_module("wandb").init(reinit="create_new")):
+            return run
+        raise RuntimeError('its mode is "disabled"')
+
+    @staticmethod
+    def logger_run(trainer: Any) -> Any:
+        return _if_enabled(next((each.experiment for each in trainer.loggers if is_a(each, "WandbLogger")), None))
+
+    def before_finish(self, call: Callable[[], None]) -> None:
+        with contextlib.suppress(ImportError, AttributeError):  # W&B has no public hook for that moment
+            hooks = importlib.import_module("wandb.sdk.wandb_run")
+            self.run._teardown_hooks.insert(0, hooks.TeardownHook(call, hooks.TeardownStage.EARLY))
+
+    def export(self, batch: Batch) -> None:
         summary: dict[str, float | str] = {key: batch.tags[key] for key in LABELS if key in batch.tags}
         for metric in batch.metrics:
             if found := SERIES.fullmatch(metric.key):
@@ -104,8 +72,10 @@ class WandbMirror:
         for path, render in batch.artifacts.items():
             self._attach(path, render())
         if batch.ends_run and Path(self.run.dir, FOLDER, RECORD).exists():
-            self._conclude()
-        self._logged = True
+            try:
+                self._conclude()
+            except Exception as error:  # the figures are there, and a retry would fare no better
+                absorb(error, "drawing the report for W&B")
 
     def _log(self, key: str, value: float, axis: str, position: float) -> None:
         if key not in self._latest:
@@ -142,3 +112,8 @@ class WandbMirror:
         page = draw_apart(self._name, Path(self.run.dir, FOLDER), series)
         self._attach(f"{FOLDER}/{REPORT}", page)
         self.run.summary["energy/report"] = wandb.Html(page.decode(), inject=False)
+
+
+def _if_enabled(run: Any) -> Any:
+    """Under mode="disabled", a run takes everything and keeps nothing."""
+    return None if run is None or run.disabled else run

@@ -7,7 +7,7 @@ from typing import Any
 
 from energy_tracking.errors import warn_once
 from energy_tracking.export import mlflow_runs
-from energy_tracking.export.trainer_loggers import wandb_run
+from energy_tracking.export.wandb import WandbExporter
 from energy_tracking.frontends.spawning import Left, Relay, is_spawned
 from energy_tracking.options import Options
 from energy_tracking.record.merge import Record, merge
@@ -54,7 +54,7 @@ class CallbackRuns:
         if not options.logs:
             return self._own_run(runs, options)
         named = self._named(runs, trainer, logger, options) if options.uses("mlflow") else None
-        target = wandb_run(trainer)
+        target = WandbExporter.logger_run(trainer)
         return runs.wandb.joined(named, options, target) or runs.wandb.joined(
             self._own_run(runs, options), options, target
         )
@@ -67,7 +67,7 @@ class CallbackRuns:
         if not is_spawned(trainer):
             self._relay.clear()
         elif trainer.is_global_zero:
-            address = run.outbox.tracker.address() if run.outbox else None
+            address = run.destination.mlflow.address() if run.destination.mlflow else None
             self._relay.leave(Left(run.saved(self._training_id), run is self._own, address))
 
     def _named(self, runs: Runs, trainer: Any, logger: Any, options: Options) -> Run | None:

@@ -10,11 +10,9 @@ from energy_tracking.analysis.series import Point
 from energy_tracking.engine.charts import Charts, Drawn
 from energy_tracking.engine.telemetry import Reading
 from energy_tracking.errors import RepeatError, no_figure, warn_once
-from energy_tracking.export.base import RUNNING, Batch, Metric, Mirror
-from energy_tracking.export.figures import Figures, record_file, segment_files
-from energy_tracking.export.keys import FOLDER, Keys, reading_key
-from energy_tracking.export.outbox import Outbox
-from energy_tracking.export.writer import Writer
+from energy_tracking.export.base import RUNNING, Batch, Metric
+from energy_tracking.export.destination import Destination
+from energy_tracking.export.keys import FOLDER, reading_key
 from energy_tracking.record.folder import TRACE
 from energy_tracking.record.host import HOST_KINDS
 from energy_tracking.record.merge import Record, merge
@@ -27,17 +25,13 @@ MAX_CHARTED_BOARDS = 16
 
 
 class Run:
-    def __init__(self, writer: Writer, outbox: Outbox | None, quiet: bool = False) -> None:
-        self.outbox = outbox  # to MLflow
-        self.mirrors: list[Mirror] = []  # replaced, never changed: other threads go through it
+    def __init__(self, destination: Destination, quiet: bool = False) -> None:
+        self.destination = destination
         self.charts = Charts()
         self.concluded = True  # false from its start until its figures are shown
-        self._writer, self._quiet = writer, quiet
+        self._quiet = quiet
         self._closed: list[Segment] = []
         self._unfinished: list[Segment] = []
-        self._unsent = False
-        self._keys = outbox.keys if outbox else Keys()
-        self._mirrored = Figures(self._keys)
         self._gpus: dict[str, int] = {}  # each board's number in the charts
         self._names: set[str] = set()
         self._strict: set[str] = set()
@@ -45,7 +39,7 @@ class Run:
     @property
     def segments(self) -> list[Segment]:
         """The closed ones, with those that other processes have logged to the run."""
-        return latest([*self._closed, *(self.outbox.stored.values() if self.outbox else ())])
+        return latest([*self._closed, *self.destination.stored.values()])
 
     @property
     def _segments_so_far(self) -> list[Segment]:
@@ -56,28 +50,17 @@ class Run:
         return merge(self.segments)
 
     def saved(self, training_id: str | None) -> Saved:
-        return Saved(training_id, self.outbox.tracker.run_id if self.outbox else None, self._segments_so_far)
-
-    def add_mirror(self, mirror: Mirror) -> None:
-        self.mirrors = [*self.mirrors, mirror]
-        mirror.submit(self._mirrored.so_far())  # of which only changes are sent from here on
-
-    def remove_mirror(self, mirror: Mirror) -> None:
-        self.mirrors = [each for each in self.mirrors if each is not mirror]
+        mlflow = self.destination.mlflow
+        return Saved(training_id, mlflow.run_id if mlflow else None, self._segments_so_far)
 
     def start(self) -> None:
-        """Has the writer open the store, so that it does so during the opening idle and not during the work."""
+        """Has the exporter open the store, so that it does so during the opening idle and not during the work."""
         self.concluded = False
-        self._submit(Batch(status=RUNNING))
+        self.destination.submit(Batch(status=RUNNING))
 
     def mlflow_run(self, timeout_s: float) -> tuple[str, str] | None:
         """The tracking URI and the id of a run that was started. None if it has none, or its store does not answer."""
-        if self.outbox is None:
-            return None
-        tracker = self.outbox.tracker
-        if tracker.run_id is None:
-            self._writer.wait(self.outbox, time.perf_counter() + timeout_s)
-        return (tracker.uri, tracker.run_id) if tracker.run_id else None
+        return self.destination.mlflow_run(timeout_s)
 
     def carry_on(self, segments: Sequence[Segment], attempt: Attempt | None = None) -> None:
         """From what another process measured. With an attempt, that was the run as a checkpoint held it."""
@@ -86,8 +69,7 @@ class Run:
             self.charts.invocations_before = {
                 task: figures["invocations"] for task, figures in merge(segments)["tasks"].items()
             }
-            self._to_mirrors(Batch(artifacts=segment_files(segments)))
-            self._to_mlflow(Batch(segments=list(segments), resumed=attempt))
+            self.destination.submit(Batch(segments=list(segments), resumed=attempt))
 
     def name_tasks(self, names: Iterable[str]) -> None:
         self._names.update(names)
@@ -96,9 +78,11 @@ class Run:
         timestamp_ms = round(1000 * time.time())
         metrics = [metric for reading in drawn.readings if (metric := self._reading(reading))]
         for task, (series, step, value) in drawn.points:
-            metrics.append(Metric(self._keys.figure(shown_name(task, self._names), series), value, step, timestamp_ms))
+            metrics.append(
+                Metric(self.destination.keys.figure(shown_name(task, self._names), series), value, step, timestamp_ms)
+            )
         if metrics or drawn.traces:
-            self._submit(
+            self.destination.submit(
                 Batch(metrics, artifacts={f"{FOLDER}/{TRACE}/{name}": drawn.traces[name] for name in drawn.traces})
             )
 
@@ -106,33 +90,27 @@ class Run:
         self.log_drawn(Drawn([(task, point) for point in points]))
 
     def log_tags(self, tags: Mapping[str, str]) -> None:
-        self._submit(Batch(tags=dict(tags)))
+        self.destination.submit(Batch(tags=dict(tags)))
 
     def log_progress(self, unfinished: Sequence[Segment], refresh: bool = False) -> None:
         """The sums so far go to the journal. With `refresh`, the trackers get figures from them too."""
         self._unfinished = updated(self._unfinished, unfinished)
-        self._to_mlflow(Batch(fallback=self._unfinished, unfinished=self._unfinished if refresh else None))
-        if refresh and self.mirrors:
-            self._to_mirrors(self._mirrored.changes(merge(self._segments_so_far), final=False))
+        self.destination.submit(Batch(fallback=self._unfinished, unfinished=self._unfinished if refresh else None))
 
     def log_segments(self, segments: Sequence[Segment], strict_tasks: Iterable[str] = ()) -> None:
         self._closed, self._unfinished = latest([*self._closed, *segments]), []
         self._strict.update(strict_tasks)
         self.concluded = False
-        self._to_mlflow(Batch(segments=list(segments), unfinished=[], fallback=[]))
-        if self.mirrors:
-            batch = self._mirrored.changes(record := self.record, final=True)
-            batch.artifacts = segment_files(segments) | record_file(record)
-            self._to_mirrors(batch)
+        self.destination.submit(Batch(segments=list(segments), unfinished=[], fallback=[]))
 
     def expect_end(self) -> None:
-        if self.outbox:
+        if self.destination.mlflow:
             drawing.get_ready()
 
     def conclude(self, failed: bool, table: object = None) -> None:
         """Show the figures and the doubts, and end the run if the package started it."""
         record, self.concluded = self.record, True
-        self._submit(Batch(status="FAILED" if failed else "FINISHED", status_ms=round(1000 * time.time())))
+        self.destination.submit(Batch(status="FAILED" if failed else "FINISHED", status_ms=round(1000 * time.time())))
         if not self._quiet:
             prefix = "On the simulated GPU: " if record["source"] == "simulated" else ""
             for name, message in record["flags"].items():
@@ -141,11 +119,7 @@ class Run:
             console.show(table or record)
 
     def wait_for_tracker(self, deadline_s: float) -> None:
-        unsent, self._unsent = self._unsent, False
-        if unsent and self.outbox and self._writer.drain(self.outbox, deadline_s):
-            console.say(f"Logged to {self.outbox.tracker}")
-        for mirror in self.mirrors:
-            mirror.wait(max(deadline_s, time.perf_counter() + 0.1))
+        self.destination.flush(deadline_s)
 
     def enforce_strict(self) -> None:
         """Raise for the tasks that asked for it and have closed since the last time."""
@@ -167,25 +141,12 @@ class Run:
         gpu = self._gpus.setdefault(board, len(self._gpus))
         return Metric(reading_key(gpu, name), value, step, timestamp_ms) if gpu < MAX_CHARTED_BOARDS else None
 
-    def _submit(self, batch: Batch) -> None:
-        self._to_mirrors(batch)
-        self._to_mlflow(batch)
-
-    def _to_mirrors(self, batch: Batch) -> None:
-        for mirror in self.mirrors:
-            mirror.submit(batch)
-
-    def _to_mlflow(self, batch: Batch) -> None:
-        if self.outbox:
-            self._unsent = True
-            self._writer.submit(self.outbox, batch)
-
 
 class Standby(Run):
     """Holds the figures of a function that may yet open a run of its own. Only if it is killed do they get one here."""
 
-    def __init__(self, writer: Writer, outbox: Outbox | None) -> None:
-        super().__init__(writer, outbox)
+    def __init__(self, destination: Destination) -> None:
+        super().__init__(destination)
         self._held = Drawn()
 
     def log_drawn(self, drawn: Drawn) -> None:
@@ -203,4 +164,4 @@ class Standby(Run):
         run.log_drawn(self._held)
         if self._unfinished:
             run.log_progress(self._unfinished)
-            self._to_mlflow(Batch(fallback=[]))
+            self.destination.submit(Batch(fallback=[]))

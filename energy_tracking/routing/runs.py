@@ -6,8 +6,9 @@ from collections.abc import Callable
 
 from energy_tracking.export import mlflow_runs
 from energy_tracking.export.base import Address
-from energy_tracking.export.outbox import Outbox
-from energy_tracking.export.writer import Writer
+from energy_tracking.export.destination import Destination
+from energy_tracking.export.mlflow import MlflowExporter
+from energy_tracking.export.queue import ExportQueue
 from energy_tracking.options import Options
 from energy_tracking.provenance.environment import global_rank
 from energy_tracking.routing.run import Run, Standby
@@ -15,10 +16,10 @@ from energy_tracking.routing.wandb_routes import WandbRoutes
 
 
 class Runs:
-    def __init__(self, writer: Writer, finish: Callable[[Run], None]) -> None:
+    def __init__(self, queue: ExportQueue, finish: Callable[[Run], None]) -> None:
         self.stage: Run | None = None  # of the Lightning stage in progress, which decorated calls inside it join
         self.default: Run | None = None  # started for decorated calls that were made under no run
-        self._writer = writer
+        self._queue = queue
         self._by_id: dict[str, Run] = {}
         self.wandb = WandbRoutes(self.unlogged, finish)
         self.of_other_rank = self.unlogged(quiet=True)  # its only one, as rank 0 decides where the figures go
@@ -41,7 +42,7 @@ class Runs:
 
     def with_id(self, run_id: str, uri: str | None = None) -> Run:
         if run_id not in self._by_id:
-            self._by_id[run_id] = Run(self._writer, _outbox(run_id, uri))
+            self._by_id[run_id] = Run(Destination(self._queue, MlflowExporter(run_id, uri)))
         return self._by_id[run_id]
 
     def start(self, options: Options | None = None, address: Address | None = None) -> Run:
@@ -50,21 +51,14 @@ class Runs:
             return self.unlogged()
         if inherited := mlflow_runs.inherited_run_id():
             return self.with_id(inherited)
-        return Run(self._writer, _outbox(address.run_id if address else None, address=address))
+        return Run(Destination(self._queue, MlflowExporter(address.run_id if address else None, address=address)))
 
     def start_default(self) -> Run:
         self.default = self.default or self.start()
         return self.default
 
     def standby(self) -> Standby:
-        return Standby(self._writer, _outbox(mlflow_runs.inherited_run_id()))
+        return Standby(Destination(self._queue, MlflowExporter(mlflow_runs.inherited_run_id())))
 
     def unlogged(self, quiet: bool = False) -> Run:
-        return Run(self._writer, None, quiet)
-
-
-def _outbox(run_id: str | None, uri: str | None = None, address: Address | None = None) -> Outbox:
-    mlflow_runs.load()  # slow, and not needed with trackers=[]
-    from energy_tracking.export.mlflow import MlflowTracker
-
-    return Outbox(MlflowTracker(uri or mlflow_runs.tracking_uri(), run_id, address))
+        return Run(Destination(self._queue), quiet)

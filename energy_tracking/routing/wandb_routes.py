@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, overload
 
 from energy_tracking.errors import absorb
-from energy_tracking.export import wandb
+from energy_tracking.export.wandb import WandbExporter
 from energy_tracking.options import Options
 from energy_tracking.routing.run import Run
 
@@ -17,7 +17,6 @@ class WandbRoutes:
         self._new_run, self._finish = new_run, finish
         self._alone: dict[Any, Run] = {}  # by the W&B run that is their only tracker
         self._default = new_run()  # for decorated calls that ask for W&B alone, with no run open
-        self._courier: wandb.Courier | None = None
 
     def for_call(self, found: Run | None, options: Options, start_in_mlflow: Callable[[], Run]) -> Run | None:
         """Like `joined`, but a call that names W&B always gets a run."""
@@ -35,24 +34,23 @@ class WandbRoutes:
         if not options.uses("wandb"):
             return run
         named = options.trackers or ()
-        target = target or wandb.open_run()
+        target = target or WandbExporter.active_run()
         if run is None:
             if target is None or "mlflow" in named:
                 return None
             run = self._alone[target] = self._alone.get(target) or self._new_run()
-        mirrored = [mirror.run for mirror in run.mirrors if isinstance(mirror, wandb.WandbMirror)]
+        mirrored = [mirror.run for mirror in run.destination.exporters if isinstance(mirror, WandbExporter)]
         if target is not None and target not in mirrored:
             self._mirror(run, target, ours=False)
         elif "wandb" in named and not mirrored:
             try:
-                self._mirror(run, wandb.start_run(), ours=True)
+                self._mirror(run, WandbExporter.start_run(), ours=True)
             except Exception as error:  # as when nobody has logged in
                 absorb(error, "starting a W&B run")
         return run
 
     def _mirror(self, run: Run, target: Any, ours: bool) -> None:
-        self._courier = self._courier or wandb.Courier()
-        run.add_mirror(mirror := wandb.WandbMirror(target, self._courier, ours))
+        run.destination.add(mirror := WandbExporter(target, ours))
 
         def finish() -> None:
             try:
@@ -60,7 +58,7 @@ class WandbRoutes:
                     self._finish(run)
             except Exception as error:
                 absorb(error, "logging to a W&B run as it finished")
-            run.remove_mirror(mirror)
+            run.destination.remove(mirror)
             self._alone.pop(target, None)
 
-        wandb.before_finish(target, finish)
+        mirror.before_finish(finish)

@@ -15,7 +15,7 @@ from energy_tracking import flush, track_energy
 from energy_tracking.analysis.ledger import Ledger
 from energy_tracking.engine import measurement
 from energy_tracking.export.base import Batch, Metric
-from energy_tracking.export.mlflow import MlflowTracker
+from energy_tracking.export.mlflow import MlflowExporter
 from support import ADJUSTED, NO_WAIT, QUICK, ROOT, energy_warnings, true_mj
 
 
@@ -158,7 +158,7 @@ def test_figures_are_refreshed_while_the_run_lasts(store, monkeypatch):
     assert store.only_run().data.metrics["energy_step/invocations"] < flush()["tasks"]["step"]["invocations"]
 
 
-def test_only_the_writer_talks_to_the_store(store, monkeypatch):
+def test_only_the_exporters_thread_talks_to_the_store(store, monkeypatch):
     callers, log_batch = set(), mlflow.MlflowClient.log_batch
 
     def spy(*args, **kwargs):
@@ -168,7 +168,7 @@ def test_only_the_writer_talks_to_the_store(store, monkeypatch):
     monkeypatch.setattr(mlflow.MlflowClient, "log_batch", spy)
     tracked()()
     flush()
-    assert callers == {"energy-writer"}
+    assert callers == {"energy-exporter"}
 
 
 def test_names_that_mlflow_refuses_are_respelled_and_kept_apart(store):
@@ -179,9 +179,9 @@ def test_names_that_mlflow_refuses_are_respelled_and_kept_apart(store):
 
 
 def test_sending_a_batch_twice_stores_it_once(store):
-    tracker = MlflowTracker(store.uri, None)
+    exporter = MlflowExporter(None, store.uri)
     for _ in range(2):
-        tracker.send(Batch([Metric("key", np.float32(1.5), np.int64(7), 1000)]))
+        exporter.export(Batch([Metric("key", np.float32(1.5), np.int64(7), 1000)]))
     assert store.history("key") == [(7, 1.5)]
 
 
@@ -207,6 +207,6 @@ def test_a_tracker_that_refuses_gives_one_warning_and_the_record_is_still_return
 
 def test_a_password_in_the_uri_is_never_shown():
     assert (
-        str(MlflowTracker("postgresql://me:hunter2@localhost/runs", "1"))
+        str(MlflowExporter("1", "postgresql://me:hunter2@localhost/runs"))
         == "MLflow run 1 at postgresql://localhost/runs"
     )

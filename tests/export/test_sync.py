@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from energy_tracking import flush, track_energy
 from energy_tracking.cli import main
-from energy_tracking.export import journal, writer
+from energy_tracking.export import journal, queue
 from energy_tracking.export.base import Address, Batch, Metric
 from energy_tracking.export.keys import SERIES, is_reading
 from energy_tracking.export.uris import without_secrets
@@ -134,7 +134,7 @@ def test_a_server_on_postgresql_that_is_restarted_in_mid_run_and_then_stopped(st
 
 
 def test_a_journal_holds_no_credentials_and_sync_finds_them_again(monkeypatch, recwarn, capsys):
-    monkeypatch.setattr(writer, "PATIENCE_S", 0.1), monkeypatch.setattr(writer, "LAST_CHANCE_S", 1)
+    monkeypatch.setattr(queue, "PATIENCE_S", 0.1), monkeypatch.setattr(queue, "LAST_CHANCE_S", 1)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri := f"http://me:hunter2@127.0.0.1:{free_port()}")
     monkeypatch.setenv("MLFLOW_TRACKING_TOKEN", "hunter2")
     track_energy(**NO_WAIT)(lambda: None)()
@@ -146,7 +146,7 @@ def test_a_journal_holds_no_credentials_and_sync_finds_them_again(monkeypatch, r
     assert folder.stat().st_mode & 0o077 == 0
 
     used = []
-    monkeypatch.setattr("energy_tracking.export.mlflow._knock", lambda uri: used.append(uri) or 1 / 0)
+    monkeypatch.setattr("energy_tracking.export.mlflow_store.check_server", lambda uri: used.append(uri) or 1 / 0)
     sync(code=1)
     assert used[-1] == uri
 

@@ -8,34 +8,34 @@ import time
 
 from energy_tracking import flush, session, track_energy
 from energy_tracking.engine import measurement
-from energy_tracking.export import writer
+from energy_tracking.export import queue
+from energy_tracking.export.base import Exporter
 from energy_tracking.export.keys import SERIES, is_reading
 from jobs import note
 
 ending = sys.argv[1]
-writer.PATIENCE_S = float(os.environ.get("PATIENCE_S", writer.PATIENCE_S))
+queue.PATIENCE_S = float(os.environ.get("PATIENCE_S", queue.PATIENCE_S))
 measurement.REFRESH_S = 2
 tracked = track_energy(name="step", devices="simulated", idle_w=60, run_id=os.environ.get("RUN_ID"))
 
 
-class Witness:
+class Witness(Exporter):
     """Notes every point as it is made."""
 
-    def submit(self, batch):
+    quiet = True
+
+    def export(self, batch):
         for metric in batch.metrics:
             if SERIES.fullmatch(metric.key) or is_reading(metric.key):
                 note("points", metric)
-
-    def wait(self, deadline_s):
-        pass
 
 
 def steps():
     while not os.path.exists("stop"):
         with tracked:
             time.sleep(0.05)
-        if (run := session.current().runs.default) and not run.mirrors:
-            run.add_mirror(Witness())
+        if (run := session.current().runs.default) and len(run.destination.exporters) == 1:
+            run.destination.add(Witness())
         note("steps", time.perf_counter())
 
 

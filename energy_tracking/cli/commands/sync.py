@@ -23,7 +23,7 @@ def command(journals: tuple[Path, ...], tracking_uri: str | None) -> None:
     os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     from energy_tracking.errors import InputError
     from energy_tracking.export import journal
-    from energy_tracking.export.base import TrackerError
+    from energy_tracking.export.base import ExportError
 
     if not (folders := journals or journal.folders()):
         click.echo(f"Nothing to send in {journal.home()}.")
@@ -34,7 +34,7 @@ def command(journals: tuple[Path, ...], tracking_uri: str | None) -> None:
     for folder in folders:
         try:
             click.echo(sync(folder, tracking_uri))
-        except (TrackerError, InputError, OSError) as error:
+        except (ExportError, InputError, OSError) as error:
             failures += 1
             click.echo(f"{error} {folder} is kept: run this again, or delete it to give it up.", err=True)
     if failures:

@@ -1,0 +1,89 @@
+"""Reaches an MLflow store, and says why it could not."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import socket
+import sys
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from energy_tracking.export import mlflow_runs
+from energy_tracking.export.locking import locked
+from energy_tracking.export.uris import database_file, without_secrets
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+OUTAGE_CODES = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
+OUTAGE_STATUSES = (429, 500, 502, 503, 504)
+OUTAGE_LIBRARIES = ("requests", "sqlalchemy", "urllib3")
+_NETWORK_ERRORS = (ConnectionError, TimeoutError, socket.gaierror)
+
+
+def absolute(uri: str) -> str:
+    """A relative SQLite URI means the file that MLflow first opened by it, wherever the job has moved since."""
+    if (file := database_file(uri)) is None or file.is_absolute():
+        return uri
+    path = str(file.absolute())
+    store = getattr(sys.modules.get("mlflow.store.tracking.sqlalchemy_store"), "SqlAlchemyStore", None)
+    engines = getattr(store, "_engine_map", None) or getattr(store, "_db_uri_sql_alchemy_engine_map", {})
+    if uri in engines:
+        with engines[uri].connect() as connection:
+            path = connection.exec_driver_sql("PRAGMA database_list").first().file
+    return f"sqlite:///{path}{''.join(uri.partition('?')[1:])}"
+
+
+def connect(uri: str) -> MlflowClient:
+    """Makes a SQLite store if there is none. Processes that do so at once would leave it unusable for good."""
+    lock = Path(f"{file}.lock") if (file := database_file(uri)) else None
+    with locked(lock) if lock else contextlib.nullcontext():
+        client: MlflowClient = mlflow_runs.load().MlflowClient(uri)
+    if lock:
+        with contextlib.suppress(OSError):
+            lock.unlink()  # safe, as the store is whole by now
+    return client
+
+
+def experiment_named(client: MlflowClient, name: str) -> str:
+    """Its id. It is made if need be."""
+    try:
+        found = client.get_experiment_by_name(name)
+        return str(found.experiment_id if found else client.create_experiment(name))
+    except Exception:
+        if found := client.get_experiment_by_name(name):  # another job was first
+            return str(found.experiment_id)
+        raise
+
+
+def check_server(uri: str) -> None:
+    """Raises if it is down or overloaded. MLflow would retry for four minutes, and sleep through its return."""
+    if uri.startswith(("http://", "https://")):
+        from mlflow.utils.credentials import get_default_host_creds
+        from mlflow.utils.rest_utils import http_request
+
+        endpoint = "/api/2.0/mlflow/experiments/get?experiment_id=0"
+        answer = http_request(get_default_host_creds(uri), endpoint, "GET", max_retries=0, raise_on_status=False)  # type: ignore[no-untyped-call]
+        if answer.status_code in OUTAGE_STATUSES:
+            answer.raise_for_status()
+
+
+def is_outage(error: Exception) -> bool:
+    if code := getattr(error, "error_code", None):
+        return code in OUTAGE_CODES
+    return isinstance(error, _NETWORK_ERRORS) or type(error).__module__.partition(".")[0] in OUTAGE_LIBRARIES
+
+
+def cause(error: BaseException, uri: str) -> str:
+    """In one line. MLflow's own message may hold a stack of wrapped errors, or a proxy's whole page."""
+    inner: BaseException | None = error
+    while inner and not isinstance(inner, _NETWORK_ERRORS):
+        inner = inner.__cause__ or inner.__context__
+    if inner:
+        return getattr(inner, "strerror", None) or "no answer"
+    if status := re.search(r"(?:error code |too many )(\d{3})\b|^(\d{3}) \w+ Error", str(error)):
+        return f"HTTP {status[1] or status[2]}"
+    first_line = without_secrets(str(error), uri).partition(". Response body")[0].strip().partition("\n")[0]
+    return textwrap.shorten(first_line, 300, placeholder=" ...") or type(error).__name__
