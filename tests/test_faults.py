@@ -27,7 +27,7 @@ def flagged(recwarn):
         ({"query_cost_j": 0, "query_loss_s": 0.01}, "power_samples", "counter_drained"),
         ({"counter_gain": 37 / 65}, "power_samples", "counter_disagrees"),
         ({"mig": 1}, "counter", "mig"),
-        ({"throttle_reasons": 0x20 | 0x4}, "counter", "power_throttling,thermal_throttling"),
+        ({"throttle_reasons": 0x20 | 0x4}, "counter", "thermal_throttling"),
     ],
 )
 def test_a_board_gives_a_right_figure_from_what_it_has(board, cuda, recwarn, settings, source, quality):
@@ -93,10 +93,10 @@ def test_too_short_a_settling_spoils_the_figure(board, cuda):
 
 
 @pytest.mark.parametrize(("contexts", "quality"), [(1, "ok"), (2, "gpu_shared")])
-def test_a_second_context_is_flagged_and_another_boards_fault_is_not(board, cuda, contexts, quality):
+def test_a_second_working_process_is_flagged_and_another_boards_fault_is_not(board, cuda, contexts, quality):
     rig.add_board(device_error=15)
     for pid in range(contexts):
-        board.add_process(pid + 1, None)
+        board.add_process(pid + 1, None, sm_percent=40)
     work(board, 1.0, idle_w=68)
     assert flush()["quality"] == quality
 

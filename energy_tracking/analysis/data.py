@@ -39,6 +39,9 @@ TELEMETRY = _columns(
     "own_memory_bytes",
     "own_sm_pct",
     "own_memory_controller_pct",
+    "pstate",
+    "power_limit_w",
+    "others_working",
 )
 
 
@@ -46,6 +49,14 @@ def between(rows: Rows, start_s: float, end_s: float) -> Rows:
     """The stamps or telemetry taken in that time."""
     time_s = rows["time_s"]
     return rows[bisect.bisect_left(time_s, start_s) : bisect.bisect_right(time_s, end_s)]
+
+
+def covering(stamps: Rows, start_s: float, end_s: float, context_s: float) -> Rows:
+    """Those within `context_s` of that time, and further ones where it takes them to have two beyond either end."""
+    time_s = stamps["time_s"]
+    first = min(bisect.bisect_left(time_s, start_s - context_s), bisect.bisect_left(time_s, start_s) - 2)
+    last = max(bisect.bisect_right(time_s, end_s + context_s), bisect.bisect_right(time_s, end_s) + 2)
+    return stamps[max(0, first) : last]
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from energy_tracking.analysis import sensor
 from energy_tracking.analysis.attribution import ANY_OFFSET, Attribution, attribute, attribute_samples, unshared
-from energy_tracking.analysis.data import Rows, between
+from energy_tracking.analysis.data import Rows, between, covering
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.readout import COUNTER, unbroken
 from energy_tracking.analysis.samples import WINDOWS_S, possible_windows, ticks_of
@@ -29,7 +29,7 @@ class Fitter:
 
     def fit(self, stamps: Rows, pieces: Pieces, start_s: float, end_s: float) -> Attribution | None:
         """Of the longest stretch of the block in which the sensor kept count. None if that is too short."""
-        stretches, still_s = unbroken(between(stamps, start_s - CONTEXT_S, end_s + CONTEXT_S), self._source)
+        stretches, still_s = unbroken(covering(stamps, start_s, end_s, CONTEXT_S), self._source)
         if still_s:
             self.flags = flag("counter_frozen", still_s=still_s, then=sensor.LEFT_OUT) | self.flags
         stamps = max(stretches, key=lambda stretch: len(between(stretch, start_s, end_s)))

@@ -21,12 +21,11 @@ SPOILING = {
     "too much is subtracted. Stop its other work, or pass idle_w.",
     "idle_unsettled": "Idle power read both {low_w:.0f} and {high_w:.0f} W, so the GPU had not settled. Raise "
     "settle_s, stop its other work, or pass idle_w.",
-    "gpu_shared": "{contexts:.0f} processes had the GPU open, and the figures hold the energy of all of them. Measure "
-    "on a GPU that nothing else uses.",
+    "gpu_shared": "Another program was at work on the GPU in {shared} of {readings} readings, and the figures hold its "
+    "energy too. Measure on a GPU that nothing else uses.",
     "tasks_overlap": "{task!r} and {other!r} ran at the same time, and each is charged for all the energy meanwhile. "
     "Run them one after the other, or track them as one task.",
-    "device_changed": "torch's current device changed from cuda:{measured} to cuda:{current}, but cuda:{measured} was "
-    "measured. Call torch.cuda.set_device first, or pass devices=.",
+    "device_changed": "torch's current device changed, and the first was measured.",  # only in stored records
     "too_few_readings": "The work took {busy_s:.2g} s and power could be read only every {period_s:.2g} s, so it may "
     "have been missed. Track more of it, or make NVML, amdsmi or sysfs available in place of a program.",
     "profiled": "{tool} was attached, and a profiler changes what it measures. Take energy from a run without one.",
@@ -50,8 +49,11 @@ QUALIFYING = {
     "the GPU with nvidia-smi, and the system log for a fault.",
     "thermal_throttling": "The GPU was slowed by heat in {throttled} of {readings} readings, so a cooler one would "
     "give other figures. Improve its cooling, or compare only with runs as hot.",
-    "power_throttling": "The GPU was slowed by its power limit in {throttled} of {readings} readings, so another limit "
-    "would give other figures. Compare only with runs at the same limit.",
+    "power_throttling": "The GPU was slowed by its power limit.",  # only in stored records
+    "maybe_shared": "{contexts} programs had the GPU open, and the driver does not say which were at work. If another "
+    "was, the figures hold its energy too. Check with `energy-tracking gpus`.",
+    "includes_context": "The program's CUDA context was never seen at rest, so the figures above idle include what it "
+    "drew: 7 to 67 W on the boards on record. Track the work from inside the program, or pass idle_w.",
     "mig": "The GPU is split into MIG slices, and the figures are the whole board's. Leave the other slices idle.",
     "includes_cpu": "The GPU is part of an APU, whose sensor covers the CPU too. Compare it only with runs on the same "
     "machine, and do not add the CPU's energy to it.",
@@ -61,6 +63,8 @@ QUALIFYING = {
     "dies'. Leave the other idle, or use both.",
     "idle_unpaired": "Idle power was measured on one side of the work only, so its drift is unknown and the margin is "
     "wider. Let the job and its closing wait finish.",
+    "idle_asleep": "Idle power was measured only while the GPU was asleep, when it draws far less than in a pause of "
+    "the work, so there are no idle-adjusted figures. Let the job and its closing wait finish.",
     "idle_missing": "The sensor gave no idle power, so there are no idle-adjusted figures. Raise idle_s, or pass "
     "idle_w.",
     "interrupted": "The job ended with an exception or a signal, and the figures cover the work up to it. Run it to "

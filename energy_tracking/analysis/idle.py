@@ -1,24 +1,38 @@
-"""Idle power, from whole ticks, and the pairing of one idle with the next."""
+"""Idle power, from whole ticks, and the state that the board was in meanwhile."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from energy_tracking.analysis.data import Floats, Rows, Stamp, Window, between
+from energy_tracking.analysis.data import Floats, Mask, Rows, Stamp, Window, between
 from energy_tracking.analysis.readout import COUNTER, Readout, unbroken
 from energy_tracking.analysis.samples import ticks_of
+from energy_tracking.analysis.sensor import reading_effect
 from energy_tracking.analysis.ticks import Ticks
 
 CONTEXT_S = 8.0  # of stamps on either side, which help to place the window's ticks
 UTILIZATION_LAG_S = 0.5  # it reads above 0 for so long after work ends
 RANDOM_WALK = 3.0  # how much further the sum of true noise ends than it strays from its own line
 SURE = 3.0  # standard errors
-UNPAIRED_DRIFT = 0.03  # about 5 K of warming on an A100, as a share of its idle power
+BUSY_PCT = 5.0  # a desktop keeps its GPU at 1 to 3
+UNSETTLED = 0.05  # of idle power, or of a clock; raised clocks add a quarter to an A100's power
+MIN_SETTLED_S = 0.5  # of a window in which the clocks changed
+# Asleep or with no context, boards on record are in P8 or under 420 MHz. Awake, they are in P0 to P3 and over 580.
+ASLEEP_PSTATE, ASLEEP_MHZ = 5, 500
+USUAL_LEAK = 0.005  # of idle power, for each degree
+ROUNDING_C = 0.3  # the standard deviation of a reading in whole degrees
+MIN_COOLING_C = 3
+
+
+@dataclass(frozen=True)
+class Leak:
+    """How idle power rises with temperature."""
+
+    w_per_c: float
+    error_w_per_c: float
 
 
 @dataclass(frozen=True)
@@ -32,15 +46,25 @@ class Idle:
     unsteady_w: float = 0.0  # how far the power of its thirds differs, beyond their noise
     utilization_pct: float | None = None
     graphics_clock_mhz: float | None = None
+    temperature_c: float | None = None
+    asleep: bool = False
+    contexts: int | None = None
+    leak: Leak | None = None  # as the board showed it while it settled
+    reading_w: float = 0.0  # what our own reads added to its power
+
+    @property
+    def power_w(self) -> float:
+        return self.window.average_power_w
+
+    @property
+    def is_steady(self) -> bool:
+        return self.unsteady_w <= UNSETTLED * self.power_w
 
 
-@dataclass(frozen=True)
-class Baseline:
-    """The power that is subtracted from a task's."""
-
-    power_w: float
-    idles: tuple[Idle, ...] = ()  # of which it is the mean
-    drift_w: float = 0.0  # the standard deviation that drift adds, with the sign of the drift
+def is_asleep(telemetry: Rows) -> Mask:
+    """Only boards that have P-states stay awake after work. The clocks of others fall at once, and tell nothing."""
+    low = (telemetry["pstate"] >= ASLEEP_PSTATE) | (telemetry["graphics_clock_mhz"] < ASLEEP_MHZ)
+    return low & ~np.isnan(telemetry["pstate"]) & ~(telemetry["utilization_pct"] > BUSY_PCT)
 
 
 def measure_idle(
@@ -49,26 +73,70 @@ def measure_idle(
     """The idle between two moments. None if the sensor did not tick twice in it, or the counter was reset."""
     stamps = (readout := Readout(source)).mend(between(stamps, start_s - CONTEXT_S, end_s + CONTEXT_S))
     stretch = max(unbroken(stamps, source)[0], key=lambda stretch: len(between(stretch, start_s, end_s)))
-    fitted = ticks_of(stretch, source)
-    if fitted is None or len((ticks := fitted.between(start_s, end_s)).time_s) < 2:
+    if (ticks := ticks_of(stretch, source)) is None or any(start_s <= each.time_s <= end_s for each in readout.resets):
         return None
-    if ticks.power_w.min() <= 0 or any(start_s <= reset.time_s <= end_s for reset in readout.resets):
+    since_work = between(telemetry, start_s - settle_s + UTILIZATION_LAG_S * (settle_s > 0), end_s)
+    quiet = between(telemetry, start_s - settle_s, end_s)
+    utilization_pct = _mean(since_work["utilization_pct"])
+
+    def within(start_s: float, end_s: float) -> Idle | None:
+        if len((inside := ticks.between(start_s, end_s)).time_s) < 2 or inside.power_w.min() <= 0:
+            return None
+        window = Window(*(Stamp(float(inside.time_s[at]), float(1000 * inside.energy_j[at])) for at in (0, -1)))
+        power_w, readings = window.average_power_w, _nearest(telemetry, start_s, end_s)
+        # Most of a tick's misplacement is common to both ends, and the rest shows as noise, if there are ticks enough.
+        placement_w = power_w * ticks.error_s / 2 / window.duration_s if source == COUNTER else 0
+        clock_mhz, contexts = _mean(readings["graphics_clock_mhz"]), _mean(readings["contexts"])
+        effect = reading_effect(stretch, inside) if source == COUNTER else None
+        return Idle(
+            window,
+            settle_s,
+            error_w=max(_noise_w(inside), placement_w),
+            swing_w=float(np.abs(inside.power_w - power_w).max()),
+            power_reading_w=_mean(readings["power_w"]),
+            source=source,
+            unsteady_w=_unsteady_w(inside),
+            utilization_pct=utilization_pct,
+            graphics_clock_mhz=clock_mhz,
+            temperature_c=_mean(readings["temperature_c"]),
+            asleep=bool(2 * is_asleep(readings).sum() > len(readings)),
+            contexts=None if contexts is None else round(contexts),
+            leak=_leak(ticks, quiet, clock_mhz, power_w) if clock_mhz and source == COUNTER else None,
+            reading_w=power_w * effect.share / (1 + effect.share) if effect and effect.adds else 0.0,
+        )
+
+    parts = _at_one_clock(between(telemetry, start_s - 1, end_s + 1), start_s, end_s)
+    return next((idle for part in parts if (idle := within(*part)) and idle.is_steady), None) or within(start_s, end_s)
+
+
+def _at_one_clock(readings: Rows, start_s: float, end_s: float) -> list[tuple[float, float]]:
+    """If the clocks changed around a window, its parts between the changes. Awake ones come first, then later ones."""
+    clock_mhz, time_s = readings["graphics_clock_mhz"], readings["time_s"]
+    if not len(changes := np.flatnonzero(np.abs(np.diff(clock_mhz)) > UNSETTLED * clock_mhz[1:])):
+        return []
+    starts_s, ends_s = np.r_[start_s, time_s[changes + 1]].clip(start_s), np.r_[time_s[changes], end_s].clip(max=end_s)
+    order = np.lexsort((-starts_s, is_asleep(readings)[np.r_[0, changes + 1]]))
+    return [(float(starts_s[at]), float(ends_s[at])) for at in order if ends_s[at] - starts_s[at] > MIN_SETTLED_S]
+
+
+def _nearest(telemetry: Rows, start_s: float, end_s: float) -> Rows:
+    """Those in that time. A short window may have none, and takes the one that was asked for at its end."""
+    return inside if len(inside := between(telemetry, start_s, end_s)) else between(telemetry, end_s, end_s + 0.2)
+
+
+def _leak(ticks: Ticks, readings: Rows, clock_mhz: float, power_w: float) -> Leak | None:
+    """From how power fell with temperature after the work, once the clocks were the idle's."""
+    settled = np.abs(readings["graphics_clock_mhz"] / clock_mhz - 1) <= UNSETTLED
+    settled &= (readings["utilization_pct"] <= BUSY_PCT) & ~np.isnan(readings["temperature_c"])
+    readings = readings[np.flatnonzero(~settled).max(initial=-1) + 1 :]
+    if len(readings) < 3 or (cooled_c := np.ptp(readings["temperature_c"])) < MIN_COOLING_C:
         return None
-    window = Window(*(Stamp(float(ticks.time_s[at]), float(1000 * ticks.energy_j[at])) for at in (0, -1)))
-    power_w, telemetry = ticks.power_w, between(telemetry, start_s, end_s)
-    # Most of a tick's misplacement is common to both ends, and the rest shows as noise, if there are ticks enough.
-    placement_w = window.average_power_w * ticks.error_s / 2 / window.duration_s if source == COUNTER else 0
-    return Idle(
-        window,
-        settle_s,
-        error_w=max(_noise_w(ticks), placement_w),
-        swing_w=float(np.abs(power_w - window.average_power_w).max()),
-        power_reading_w=_mean(telemetry["power_w"]),
-        source=source,
-        unsteady_w=_unsteady_w(ticks),
-        utilization_pct=_mean(between(telemetry, start_s - settle_s + UTILIZATION_LAG_S, end_s)["utilization_pct"]),
-        graphics_clock_mhz=_mean(telemetry["graphics_clock_mhz"]),
-    )
+    if len((ticks := ticks.between(readings["time_s"][0], readings["time_s"][-1])).time_s) < 10:
+        return None
+    temperature_c = np.interp((ticks.time_s[1:] + ticks.time_s[:-1]) / 2, readings["time_s"], readings["temperature_c"])
+    (w_per_c, _), covariance = np.polyfit(temperature_c, ticks.power_w, 1, cov=True)
+    rounding_w_per_c = max(abs(w_per_c), USUAL_LEAK * power_w) * 2 * ROUNDING_C / cooled_c
+    return Leak(float(w_per_c), math.hypot(math.sqrt(covariance[0, 0]), rounding_w_per_c))
 
 
 def _mean(readings: Floats) -> float | None:
@@ -92,27 +160,3 @@ def _unsteady_w(ticks: Ticks) -> float:
     noise_w = np.median(np.abs(np.diff(ticks.power_w))) / math.sqrt(np.diff(edges).min())
     placement_w = power_w.mean() * math.sqrt(2) * ticks.error_s / duration_s.min() if ticks.window_s is None else 0
     return max(0.0, float(np.ptp(power_w) - SURE * math.sqrt(2) * math.hypot(noise_w, placement_w)))
-
-
-def pair(before: Idle | None, after: Idle | None) -> Baseline | None:
-    """Paired idle. The board warms during the work, so neither window alone is its idle power."""
-    if before is None or after is None:
-        if (only := before or after) is None:
-            return None
-        power_w = only.window.average_power_w
-        return Baseline(power_w, (only,), UNPAIRED_DRIFT * power_w)
-    before_w, after_w = before.window.average_power_w, after.window.average_power_w
-    drift_w = (after_w - before_w) / math.sqrt(12)  # the truth lies anywhere between the two
-    return Baseline((before_w + after_w) / 2, (before, after), drift_w)
-
-
-def subtracted_error_j(baselines: Sequence[tuple[Baseline, float]]) -> float:
-    """The standard deviation of the energy subtracted, given each baseline and the seconds to which it applies."""
-    seconds: defaultdict[Idle, float] = defaultdict(float)  # neighbouring pairs share an idle, and so its error
-    for baseline, busy_s in baselines:
-        for idle in baseline.idles:
-            seconds[idle] += busy_s / len(baseline.idles)
-    drifts_j = [baseline.drift_w * busy_s for baseline, busy_s in baselines]
-    # Drift that keeps one direction adds up. Where it comes and goes, it averages out.
-    drift_j = max(abs(sum(drifts_j)), math.hypot(*drifts_j))
-    return math.hypot(drift_j, *(idle.error_w * its_s for idle, its_s in seconds.items()))

@@ -8,21 +8,25 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from energy_tracking.analysis.attribution import EDGE_S, Attribution
+from energy_tracking.analysis.conditions import Conditions, ConditionTracker
 from energy_tracking.analysis.curve import Curve
-from energy_tracking.analysis.data import SPAN, STAMP, Floats, Rows, Stamp, between
+from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY, Floats, Rows, Stamp, between, covering
 from energy_tracking.analysis.fitter import CONTEXT_S, Fitter
 from energy_tracking.analysis.flags import Flags, flag
+from energy_tracking.analysis.idle import BUSY_PCT, Idle
 from energy_tracking.analysis.readout import COUNTER, Readout
 from energy_tracking.analysis.sensor import BRIDGED
 from energy_tracking.analysis.states import Pieces, by_task
 
 BLOCK_S = 10.0
+MAX_SILENCE_S = 120.0  # for which a block waits for the sensor. A counter loses nothing by not being read
 NO_SPANS: Rows = np.empty(0, SPAN)
+NO_TELEMETRY: Rows = np.empty(0, TELEMETRY)
 
 
 @dataclass
@@ -39,6 +43,7 @@ class Totals:
     variance_j2: float = 0.0
     bias_j: float = 0.0
     first: Stamp | None = None
+    conditions: Conditions = field(default_factory=Conditions)
 
     def count(self, spans: Rows) -> None:
         samples = float(spans["samples"].sum())
@@ -67,11 +72,19 @@ class Ledger:
         source: str = COUNTER,
         power_window_s: float | None = None,
         block_s: float = BLOCK_S,
+        *,
+        settle_s: float | None = None,
+        quiet_pct: float | None = None,
+        reading_w: float = 0.0,
     ) -> None:
+        """With `settle_s`, it follows the board's conditions too. `reading_w` is taken out of every figure."""
         self.tasks: defaultdict[int, Totals] = defaultdict(Totals)
         self.total_j = 0.0  # from the first span's start to the last one's end, gaps included
         self.idle_w = idle_w  # as known at the opening
-        self._block_s, self._settled_s = block_s, opened_s
+        self.reading_w = reading_w
+        self._block_s, self._opened_s, self._settled_s = block_s, opened_s, opened_s
+        self._conditions = ConditionTracker(source, settle_s, min(math.ceil(quiet_pct or 0), BUSY_PCT))
+        self._telemetry: list[Rows] = [NO_TELEMETRY]
         self._stamps: list[Rows] = [np.empty(0, STAMP)]
         self._spans: list[Rows] = [NO_SPANS]
         self._readout, self._fitter = Readout(source), Fitter(source, idle_w, power_window_s)
@@ -87,28 +100,41 @@ class Ledger:
     def period_s(self) -> float | None:
         return self._fitter.period_s
 
-    def add(self, stamps: Rows, spans: Rows) -> Rows:
+    @property
+    def pauses(self) -> list[Idle]:
+        """The latest times at which the board was seen at rest, awake and asleep."""
+        return list(self._conditions.pauses.values())
+
+    def add(self, stamps: Rows, spans: Rows, telemetry: Rows = NO_TELEMETRY) -> Rows:
         """Returns the stamps as they will be used: an unbroken count of energy."""
         stamps = self._readout.mend(stamps)
         self._stamps += [stamps] if len(stamps) else []
         self._spans += [spans] if len(spans) else []
+        self._telemetry += [telemetry] if len(telemetry) else []
         return stamps
 
     def advance(self, known_until_s: float, running: Rows = NO_SPANS) -> list[Charges]:
         """Settle every block that is wholly known. `running` are the spans that have begun and not ended."""
         charges = []
         while self._settled_s + self._block_s + CONTEXT_S <= known_until_s:
+            heard_s = np.concatenate([stamps["time_s"][-2:] for stamps in self._stamps[-2:]])[-2:]
+            if len(heard_s) and known_until_s - MAX_SILENCE_S < heard_s[0] < self._settled_s + self._block_s:
+                break
             charges += self._settle(self._settled_s + self._block_s, running)
         return charges
 
     def close(self, closed_s: float) -> list[Charges]:
         closed_s = max(closed_s, *(spans["end_s"].max(initial=-math.inf) for spans in self._spans))
-        return self.advance(closed_s) + self._settle(closed_s, NO_SPANS)
+        charges = []
+        while self._settled_s + self._block_s + CONTEXT_S <= closed_s:
+            charges += self._settle(self._settled_s + self._block_s, NO_SPANS)
+        return charges + self._settle(closed_s, NO_SPANS)
 
     def _settle(self, end_s: float, running: Rows) -> list[Charges]:
         start_s, self._settled_s = self._settled_s, end_s
-        stamps, spans = _joined(self._stamps), _joined(self._spans)
-        self._stamps = [between(stamps, end_s - CONTEXT_S, math.inf)]
+        stamps, spans, telemetry = _joined(self._stamps), _joined(self._spans), _joined(self._telemetry)
+        self._stamps = [covering(stamps, end_s, math.inf, CONTEXT_S)]
+        self._telemetry = [between(telemetry, end_s - CONTEXT_S, math.inf)]
         self._spans = [spans[spans["end_s"] >= end_s - CONTEXT_S]]
 
         # The fit looks no further than its context, however much more is known by now.
@@ -117,17 +143,21 @@ class Ledger:
         pieces = Pieces.of(spans)
         ended = (pieces.spans["end_s"] > start_s) & (pieces.spans["end_s"] <= end_s)
         busy_s = pieces.clipped(start_s, end_s).duration_s
+        around_s = start_s - CONTEXT_S, end_s + CONTEXT_S
+        self._conditions.add(between(stamps, *around_s), between(telemetry, *around_s), pieces, start_s, end_s)
         for task, rows in by_task(pieces.task).items():
             if ended[rows].any() or busy_s[rows].any():
                 self.tasks[task].count(pieces.spans[rows][ended[rows]])
                 self.tasks[task].busy_s += float(busy_s[rows].sum())
+                self.tasks[task].conditions = self._conditions.of(task)
 
         self._doubt_resets(pieces, end_s)
         fit = self._fitter.fit(stamps, pieces, start_s, end_s)
         resume, self._resume = self._resume, None
         if fit is None:
             return []
-        curve = fit.curve.continuing(resume) if resume and fit.curve.tick_s[0] <= start_s else fit.curve
+        curve = fit.curve.less(self.reading_w, self._opened_s)
+        curve = curve.continuing(resume) if resume and curve.tick_s[0] <= start_s else curve
         start_s, end_s = max(start_s, float(curve.tick_s[0])), min(end_s, float(curve.tick_s[-1]))
         if start_s >= end_s:
             return []

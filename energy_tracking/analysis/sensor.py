@@ -19,6 +19,7 @@ MAX_DRAIN = 0.04  # of the energy
 SURE = 4.0  # standard errors
 MIN_TICKS = 8
 MIN_SECONDS = 0.5
+STALL_S = 0.3  # between two reads: the job held the interpreter, and the readings saw nothing of that time
 CALLS_A_TICK = np.arange(1, 5)  # any more, and a reading that covers a quarter of a tick sees a whole call
 IN_STEP, MIN_CALLS = 0.5, 4  # 1 if every call starts at one phase of the ticks, and near 0 if they start anywhere
 BRIDGED = "The gap is bridged at the power just before it, and the margin is wider."
@@ -42,6 +43,10 @@ class Effect(NamedTuple):
     @property
     def drains(self) -> bool:
         return self.share < -max(MAX_DRAIN, SURE * self.error)
+
+    @property
+    def adds(self) -> bool:
+        return self.share > SURE * self.error
 
 
 def unfit_counter(raw: Rows, quiet_from_s: float = -math.inf) -> Flags:
@@ -89,6 +94,7 @@ def disagreement(powers: Powers | None, then: str, certain: bool = False) -> Fla
 
 def both_powers(stamps: Rows) -> Powers | None:
     """The mean power by each readout, between the counter's first tick and its last."""
+    stamps = max(np.split(stamps, 1 + np.flatnonzero(np.diff(stamps["time_s"]) > STALL_S)), key=len)
     moved = np.flatnonzero(np.diff(stamps["energy_mj"]) > 0) + 1
     if len(moved) < 2 or (duration_s := float(np.ptp(stamps["time_s"][moved]))) < MIN_SECONDS:
         return None

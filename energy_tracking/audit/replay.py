@@ -53,17 +53,28 @@ def _replayed(segment: Segment, trace: Trace | None) -> Segment | None:
     if trace is None or trace.thinned or not segment.finished or segment.device is None or segment.source == "none":
         return None
     source = POWER_SAMPLES if segment.source == POWER_SAMPLES else COUNTER
-    ledger = Ledger(segment.opened_s, segment.opening_idle_w, source, segment.device.power_window_s)
-    ledger.add(trace.stamps, trace.spans)
+    idle = segment.idle_before or segment.idle_after
+    ledger = Ledger(
+        segment.opened_s,
+        segment.opening_idle_w,
+        source,
+        segment.device.power_window_s,
+        # A segment from before boards were followed is audited by the method that made it.
+        settle_s=idle.settle_s if idle and idle.temperature_c is not None else None,
+        quiet_pct=idle and idle.utilization_pct,
+        reading_w=segment.reading_w,
+    )
+    ledger.add(trace.stamps, trace.spans, trace.telemetry)
     ledger.close(segment.closed_s)
     watch = quality.Watch(segment.opened_s, source)
-    watch.add(trace.stamps, trace.telemetry, segment.closed_s, closing=True)
+    watch.add(trace.stamps, trace.telemetry)
     before, after = (_measured_again(idle, trace) for idle in (segment.idle_before, segment.idle_after))
-    idle_flags = quality.idle_faults(before, after) if before or after else {}
+    idle_flags = quality.idle_faults(before, after, ledger.pauses) if before or after else {}
     return replace(
         segment,
         idle_before=before,
         idle_after=after,
+        pauses=ledger.pauses,
         total_j=ledger.total_j,
         tasks={trace.tasks[task]: totals for task, totals in ledger.tasks.items()},
         flags=ledger.flags | watch.flags | idle_flags | segment.flags,
@@ -101,8 +112,8 @@ def _check_own_sums(findings: Findings, record: Mapping[str, Any]) -> None:
             busy_s = stated.get("busy_s")  # which older records lack
             busy_ms = 1000 * busy_s / invocations if isinstance(busy_s, float) else None
             busy_ms = busy_ms or stated["cuda_ms_per_task"] or stated["wall_ms_per_task"]
-            if stated["paired_idle_w"] is not None and busy_ms is not None:
-                again[ADJUSTED] = again[UNADJUSTED] - stated["paired_idle_w"] * busy_ms
+            if (idle_w := stated.get("idle_w", stated["paired_idle_w"])) is not None and busy_ms is not None:
+                again[ADJUSTED] = again[UNADJUSTED] - idle_w * busy_ms
         for name in (ADJUSTED, UNADJUSTED):
             findings.check(f"{task}'s {name}", stated[name], again[name], stated[MARGIN] or 0)
     findings.trials = _rows({"tasks": tasks}, None)

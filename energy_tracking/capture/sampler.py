@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -24,6 +25,11 @@ TELEMETRY_NEEDS_S = 0.05  # of the gap to the next read
 POLL_S = 0.005
 HISTORY_S = 60
 JUDGED_S = 3.0  # of the latest stamps, by which the counter is judged
+RETRY_COUNTER_S = 60.0
+SLOW_READ_S = 0.15  # a counter's slowest on record took 20 ms
+QUICK_READ_S = 0.003
+HANGING_S = 2.0
+TURNS, TURN_S = 20, 0.002  # for which the interpreter is left to a silent sampler, before its driver is blamed
 
 _Row = tuple[float, ...]
 
@@ -53,6 +59,8 @@ class Sampler:
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._telemetry_due_s = 0.0
         self._due_s, self._usual_gaps_s, self._brief_gaps_s = clock.now(), read_gaps_s(), sample_gaps_s()
+        self._heard_s = self._judged_s = clock.now()
+        self._slow = False  # the last read was. Each further call might cost as long, so only the counter is read
         self._lock = threading.Lock()
         self.stop = clock.repeat(self._sample, "energy-sampler")
 
@@ -69,9 +77,30 @@ class Sampler:
         lag_s = (self.device.info.power_window_s or 0) + 2 * min(gap_s, MAX_POWER_GAP_S)
         return lag_s if self.source == POWER_SAMPLES else 0.0
 
+    def hanging_s(self) -> float:
+        """For how long the driver has not answered. 0 if it has, or if the job is keeping the interpreter from us."""
+        heard_s = self._heard_s
+        if (silent_s := self.clock.now() - heard_s) < HANGING_S:
+            return 0.0
+        for _ in range(TURNS):
+            before_s = self.clock.now()
+            time.sleep(TURN_S)
+            if self._heard_s != heard_s or self.clock.now() > before_s + SLOW_READ_S:
+                return 0.0
+        return silent_s
+
+    def retry_counter(self) -> bool:
+        """Go back to a counter that failed some time ago, which must then be judged afresh. Whether it did."""
+        if due := bool(self.flags.keys() & {"counter_failing", "counter_frozen"}):
+            due = self.clock.now() > self._judged_s + RETRY_COUNTER_S
+        if due:
+            self.source, self.flags = COUNTER, {}
+        return due
+
     def judge_counter(self, quiet_from_s: float) -> None:
-        """Go over to power readings for good, if the counter has just shown itself unfit."""
+        """Go over to power readings, if the counter has just shown itself unfit."""
         if self.source == COUNTER:
+            self._judged_s = self.clock.now()
             stamps = between(self.feed().drain()[0], self.clock.now() - JUDGED_S, math.inf)
             self.flags = unfit_counter(stamps, quiet_from_s)
             self.source = POWER_SAMPLES if self.flags else COUNTER
@@ -92,9 +121,10 @@ class Sampler:
     def _sample(self) -> float:
         """Returns when the next read is due."""
         self._stamp()
+        self._heard_s = self.clock.now()
         hurried = (self.device.info.power_window_s or 0) < USUAL_PERIOD_S and self.source == POWER_SAMPLES
         gap_s = next(self._brief_gaps_s if hurried else self._usual_gaps_s)
-        if (hurried or gap_s > TELEMETRY_NEEDS_S) and self.clock.now() >= self._telemetry_due_s:
+        if (hurried or gap_s > TELEMETRY_NEEDS_S) and not self._slow and self.clock.now() >= self._telemetry_due_s:
             self._read_telemetry()
         # A late read does not lower the rate, but after a stall there is no burst to catch up.
         self._due_s = max(self._due_s + gap_s, self.clock.now() - min(gap_s, TELEMETRY_NEEDS_S))
@@ -102,14 +132,25 @@ class Sampler:
 
     def _stamp(self) -> None:
         """A read that fails is a stamp too, with NaN for what is missing."""
-        stamp = self._relayed_stamp() or self._direct_stamp()
-        if self._stamps and stamp[0] <= self._stamps[-1][0]:  # the program has no newer reading
+        stamp = self._relayed_stamp() or self._timely(self._direct_stamp())
+        if stamp is None or (self._stamps and stamp[0] <= self._stamps[-1][0]):  # a program may have no newer reading
             return
         with self._lock:
             for queue in (self._stamps, *(feed.stamps for feed in self._feeds)):
                 queue.append(stamp)
             while self._stamps[0][0] < stamp[0] - HISTORY_S:
                 self._stamps.popleft()
+
+    def _timely(self, stamp: _Row) -> _Row | None:
+        """A read is slow if the driver took its time, or if it answered at once and the job then kept the interpreter.
+
+        A lone one may be either, so its time is unknown. Several in a row are the job's doing.
+        """
+        (time_s, latency_s, *readings), slow = stamp, self._slow
+        self._slow = latency_s > SLOW_READ_S and self.source == COUNTER
+        if not self._slow:
+            return stamp
+        return (time_s - latency_s / 2, QUICK_READ_S, *readings) if slow else None
 
     def _relayed_stamp(self) -> _Row | None:
         try:
@@ -124,7 +165,7 @@ class Sampler:
     def _direct_stamp(self) -> _Row:
         before_s = self.clock.now()
         # The made-up board has no second readout by which to check its first.
-        power_w = math.nan if self.device.info.source == "simulated" else self._read(self.device.power_w)
+        power_w = math.nan if self._slow or self.device.info.source == "simulated" else self._read(self.device.power_w)
         energy_mj = math.nan
         if self.source == COUNTER:
             before_s = self.clock.now()

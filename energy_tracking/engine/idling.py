@@ -16,6 +16,7 @@ Idles: TypeAlias = dict[Sampler, Idle | None]
 
 REUSE_S = 30.0  # for how long the idle that closed one pair may open the next
 MIN_IDLE_S = 0.4  # a shorter window may not hold two whole ticks
+LAST_READING_S = 0.15
 MIN_QUIET_READINGS = 3
 MAX_QUIET_SWING = 0.1  # of the idle power
 ROUGH_IDLE = 0.005  # an error above this share of the power comes from ticks that were placed on too few stamps
@@ -48,7 +49,11 @@ class Idler:
         info = samplers[0].device.info
         kind = "simulated GPU's" if info.source == "simulated" else f"{info.kind.upper()}'s"
         console.say(f"energy-tracking: waiting {end_s - self._clock.now():.1f} s for the {kind} idle power {purpose}")
-        self._clock.sleep_until(end_s)
+        # The first reading shows how the board cools, and the last whether its clocks held to the end.
+        for moment_s in (end_s - LAST_READING_S, end_s):
+            for sampler in samplers:
+                sampler.ask_for_telemetry()
+            self._clock.sleep_until(moment_s)
         idles: Idles = {}
         for sampler, feed in feeds.items():
             sampler.judge_counter(quiet_from_s)

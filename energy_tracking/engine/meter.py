@@ -91,7 +91,15 @@ class Meter:
                     "They are coarser: track long tasks, or many calls."
                 )
         idle = self._own(idles, source)
-        ledger = Ledger(now_s, idle.window.average_power_w if idle else self._given_idle_w(plan), source, window_s)
+        ledger = Ledger(
+            now_s,
+            idle.power_w if idle else self._given_idle_w(plan),
+            source,
+            window_s,
+            settle_s=plan.settle_s if plan.measures else None,
+            quiet_pct=idle and idle.utilization_pct,
+            reading_w=idle.reading_w if idle and not plan.by_protocol else 0.0,
+        )
         feed, trace = self.sampler.feed() if self.sampler else None, TracePart(uuid.uuid4().hex)
         self._pair = _Pair(now_s, source, idle, feed, ledger, trace, quality.Watch(now_s, source), flags)
         if self.sampler:
@@ -101,7 +109,7 @@ class Meter:
         pair = self._pair
         assert pair is not None
         stamps, telemetry = pair.feed.drain() if pair.feed else (np.empty(0, STAMP), np.empty(0, TELEMETRY))
-        counted = pair.ledger.add(stamps if self.sensor else stamps[:0], drained.spans)
+        counted = pair.ledger.add(stamps if self.sensor else stamps[:0], drained.spans, telemetry)
         if closed_s is None:
             charges = pair.ledger.advance(drained.known_until_s - STAMP_LAG_S, drained.running)
         else:
@@ -113,7 +121,9 @@ class Meter:
         if pair.idle_before and self.sensor:
             pair.idle_before = sharpened(pair.idle_before, self.sensor)
         if self.sensor:
-            pair.watch.add(stamps, telemetry, self._clock.now(), closing=closed_s is not None)
+            pair.watch.add(stamps, telemetry)
+            if "driver_hanging" not in pair.flags and (silent_s := self.sensor.hanging_s()):
+                pair.flags = pair.flags | flag("driver_hanging", silent_s=silent_s)
         stamps, telemetry = (between(rows, pair.opened_s, math.inf) for rows in (counted, telemetry))
         pair.peaks = raised(pair.peaks, telemetry) if self._is_gpu else {}
         return Harvest(charges, stamps, telemetry, trace if finished else None)
@@ -127,7 +137,7 @@ class Meter:
         busy_s = max((totals.busy_s for totals in pair.ledger.tasks.values()), default=0.0)
         flags |= quality.too_few_readings(pair.source, pair.ledger.period_s, busy_s)
         if self.sensor and plan.measures:
-            flags |= quality.idle_faults(pair.idle_before, idle)
+            flags |= quality.idle_faults(pair.idle_before, idle, pair.ledger.pauses, pair.watch.contexts)
         return Segment(
             id=pair.trace.segment_id,
             device=self._device_info(pair.source),
@@ -142,6 +152,9 @@ class Meter:
             tasks={names[task]: replace(totals) for task, totals in pair.ledger.tasks.items()},
             flags=flags,
             peaks=pair.peaks,
+            pauses=pair.ledger.pauses,
+            reading_w=pair.ledger.reading_w,
+            by_protocol=plan.by_protocol,
             **shared,
         )
 

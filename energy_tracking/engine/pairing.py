@@ -60,7 +60,8 @@ class Pairing:
     def _opening_idles(self, meters: Sequence[Meter], plan: IdlePlan, fresh: bool) -> Idles:
         if not (sensors := [meter.sensor for meter in meters if meter.sensor]):
             return {}
-        if plan.measures and not fresh:
+        retried = [sensor for sensor in sensors if plan.measures and not self.measurements and sensor.retry_counter()]
+        if plan.measures and not (fresh or retried):
             found = self._idler.latest(sensors, plan) or self._idler.already_seen(sensors, plan, self._busy_until())
             if found:
                 return found

@@ -14,6 +14,7 @@ from energy_tracking.export.keys import READINGS
 from energy_tracking.provenance.environment import clock_zero_unix_s
 from energy_tracking.record import boards
 
+AT_WORK = ("power_limit_w", "power_throttled")  # readings that mean nothing at rest
 TELEMETRY_GAP_SHARE = 0.01  # of the run's age, so a short run gets every reading and a week about 1,000
 
 
@@ -93,7 +94,8 @@ class Gauge:
         if busy_until_s is not None and len(stamps):
             self.total_j = max(self.total_j, float(np.interp(busy_until_s, stamps["time_s"], energy_j)))
         self.busy_until_s = busy_until_s or self.busy_until_s
-        for name in boards.READINGS:
-            if len(values := telemetry[name][~np.isnan(telemetry[name])]):
+        working = telemetry[telemetry["utilization_pct"] != 0]
+        for name, rows in {**dict.fromkeys(boards.READINGS, telemetry), **dict.fromkeys(AT_WORK, working)}.items():
+            if len(values := rows[name][~np.isnan(rows[name])]):
                 self._sums[name] = self._sums.get(name, 0.0) + float(values.sum())
                 self._counts[name] += len(values)

@@ -71,6 +71,7 @@ def measure(
     subject = Subject(task, options.state if options.has_state else None, synchronize, current.clock)
     started_s = current.clock.now()
 
+    run = run_for(current, options)  # first, as it takes seconds, in which a board would cool or fall asleep
     subject.repeat(1)  # the warm-up, which also starts CUDA if the task uses it
     subject.targets = targets = current.boards.select(options.devices)
     check_sensors(targets, strict)
@@ -79,9 +80,9 @@ def measure(
     repeats = max(1, math.ceil(target_seconds / calibration_s))
     console.say(f"energy-tracking: {name!r} takes {number(1000 * calibration_s)} ms, so a trial is {repeats:,} repeats")
 
-    run = run_for(current, options)
     # The state is hashed, and strictness enforced, once for all the trials and not by the session for each.
-    once = replace(options, state=None, strict=False, samples=count_samples(options, (), {}))
+    idle = replace(options.idle, by_protocol=True)
+    once = replace(options, idle=idle, state=None, strict=False, samples=count_samples(options, (), {}))
     tracked = Task(stored_name(name), once, run, targets, before.checks(None))
     done: list[Trial] = []
     stopped_by = None

@@ -42,6 +42,8 @@ def _board(own: Sequence[Segment], task: str | None) -> dict[str, Any]:
         **{name: figures.get(name) for name in ("idle_adjusted_mj_per_task", "unadjusted_mj_per_task", "invocations")},
         "ms_per_task": figures.get("cuda_ms_per_task") or figures.get("wall_ms_per_task"),
         **{name: _mean(own, name) for name in READINGS},
+        "power_limit_w": _mean(own, "power_limit_w") or device.power_limit_w,
+        "power_capped_pct": None if (capped := _mean(own, "power_throttled")) is None else 100 * capped,
     }
 
 

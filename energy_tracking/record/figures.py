@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 from collections import defaultdict
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
-from energy_tracking.analysis.idle import Baseline, subtracted_error_j
+from energy_tracking.analysis.baseline import Baseline, subtracted_error_j
 from energy_tracking.analysis.ledger import Totals
 from energy_tracking.analysis.problem import Z_95
 from energy_tracking.record.host import headline
@@ -38,16 +39,21 @@ class _Part:
     def energy_j(self) -> float:
         return sum(_whole_j(totals) for totals in self.totals)
 
-    @property
+    @functools.cached_property
     def baselines(self) -> list[tuple[Baseline, float]]:
         """Each device's idle power and the seconds to which it applies. Empty unless every device has one."""
-        found = [(segment.baseline, totals.busy_s) for segment, totals in zip(self.segments, self.totals, strict=True)]
+        found = [(each.baseline(its), its.busy_s) for each, its in zip(self.segments, self.totals, strict=True)]
         known = [(baseline, busy_s) for baseline, busy_s in found if baseline]
         return known if len(known) == len(found) else []
 
     @property
     def idle_j(self) -> float:
         return sum(baseline.power_w * busy_s for baseline, busy_s in self.baselines)
+
+    @property
+    def paired_j(self) -> float:
+        pairs = zip(self.segments, self.totals, strict=True)
+        return sum(each.paired.power_w * totals.busy_s for each, totals in pairs if each.paired)
 
 
 def task_figures(segments: Sequence[Segment], task: str) -> dict[str, float | None]:
@@ -69,7 +75,8 @@ def task_figures(segments: Sequence[Segment], task: str) -> dict[str, float | No
         "idle_adjusted_mj_per_sample": adjusted_mj * invocations / samples if samples and adjusted_mj else None,
         "cuda_ms_per_task": _per_invocation([max(t.device_s for t in part.totals) for part in on_cuda], on_cuda),
         "wall_ms_per_task": _per_invocation([part.totals[0].wall_s for part in parts], parts),
-        "paired_idle_w": sum(part.idle_j for part in adjusted) / adjusted_s if adjusted else None,
+        "paired_idle_w": sum(part.paired_j for part in adjusted) / adjusted_s if adjusted else None,
+        "idle_w": sum(part.idle_j for part in adjusted) / adjusted_s if adjusted else None,
         "invocations": invocations,
         "samples": int(samples) if samples is not None and samples.is_integer() else samples,
         "busy_s": sum(statistics.fmean(totals.busy_s for totals in part.totals) for part in parts),

@@ -78,6 +78,7 @@ def _merged(segments: Sequence[Segment], resumed: Container[str]) -> Record:
         total_j=total_j,
         footprint=footprint(total_j, next((each.tariff for each in reversed(own) if each.tariff), None)),
         idle_source=_idle_source(measured),
+        context_w=_context_w(measured),
         sensor_gain_error_pct=SENSOR_GAIN_ERROR_PCT if sources & {"counter", "power_samples"} else None,
         scope=" ".join(dict.fromkeys(segment.scope for segment in segments if segment.scope)) or None,
         hardware=[asdict(device) for device in devices.values()],
@@ -130,7 +131,13 @@ def _size(figures: dict[str, Any]) -> tuple[float, float]:
 def _idle_source(segments: Sequence[Segment]) -> str:
     if any(segment.given_idle_w is not None for segment in segments):
         return "given"
-    return "measured" if any(segment.baseline for segment in segments) else "none"
+    return "measured" if any(segment.paired for segment in segments) else "none"
+
+
+def _context_w(segments: Sequence[Segment]) -> float | None:
+    """Summed over the boards that were seen both with the job's context and without."""
+    by_board = {board_of(each): power_w for each in segments if (power_w := each.idles.context_w) is not None}
+    return sum(by_board.values()) if by_board else None
 
 
 def _checks(segments: Sequence[Segment], task: str) -> dict[str, Any]:

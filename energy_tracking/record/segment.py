@@ -6,9 +6,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from energy_tracking.analysis.baseline import Baseline, Idles, pair
 from energy_tracking.analysis.flags import Flags, flag
-from energy_tracking.analysis.idle import Baseline, Idle, pair
+from energy_tracking.analysis.idle import Idle
 from energy_tracking.analysis.ledger import Totals
+from energy_tracking.analysis.problem import Z_95
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.errors import InputError
 from energy_tracking.options import Tariff
@@ -79,6 +81,9 @@ class Segment:
     readings: dict[str, float] = field(default_factory=dict)  # the means of its telemetry
     peaks: dict[str, float | None] = field(default_factory=dict)
     tariff: Tariff | None = None
+    pauses: list[Idle] = field(default_factory=list)  # in the work, which stand in for an idle in another state
+    reading_w: float = 0.0  # what our own reads drew, and was taken out of its sums but not of its idles
+    by_protocol: bool = False  # if so, paired idle is subtracted as it is, and the corrections only widen the margin
 
     @classmethod
     def from_json(cls, document: Any, origin: object = "The segment") -> Segment:
@@ -91,8 +96,21 @@ class Segment:
         return self.device.source if self.device else "none"
 
     @property
-    def baseline(self) -> Baseline | None:
+    def idles(self) -> Idles:
+        return Idles.of(self.idle_before, self.idle_after, self.pauses)
+
+    @property
+    def paired(self) -> Baseline | None:
         return pair(self.idle_before, self.idle_after) if self.given_idle_w is None else Baseline(self.given_idle_w)
+
+    def baseline(self, totals: Totals) -> Baseline | None:
+        """What is subtracted from one of its tasks."""
+        if (paired := self.paired) is None or self.given_idle_w is not None:
+            return paired
+        followed = self.idles.baseline(totals.conditions, totals.busy_s)
+        if followed and self.by_protocol:
+            return replace(paired, doubt_w=followed.doubt_w + abs(followed.power_w - paired.power_w) / Z_95)
+        return followed and replace(followed, power_w=followed.power_w - self.reading_w)
 
     @property
     def rank(self) -> int:

@@ -2,8 +2,9 @@ import itertools
 
 from pytest import approx
 
+from energy_tracking.analysis.baseline import pair, subtracted_error_j
 from energy_tracking.analysis.data import Stamp, Window
-from energy_tracking.analysis.idle import Idle, measure_idle, pair, subtracted_error_j
+from energy_tracking.analysis.idle import Idle, measure_idle
 from traces import NO_TELEMETRY, Trace
 
 MOMENTS_S = itertools.count(step=10)

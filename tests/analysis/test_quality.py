@@ -23,7 +23,7 @@ def telemetry(seconds=range(12), **columns):
 
 def watched(stamps=STAMPS, readings=NO_TELEMETRY):
     watch = Watch(3, "counter")
-    watch.add(stamps, readings, 12, closing=True)
+    watch.add(stamps, readings)
     return list(watch.flags)
 
 
@@ -58,10 +58,13 @@ def test_a_sensor_must_rise_under_load(loaded_w, flags):
     assert watched(readings=telemetry(power_w=[40.3] * 6 + loaded_w, utilization_pct=[0] * 6 + [98] * 6)) == flags
 
 
-@pytest.mark.parametrize(("readings", "flags"), [(1, []), (20, ["power_throttling"])])
-def test_a_touch_of_the_power_cap_is_not_throttling(readings, flags):
+@pytest.mark.parametrize(("readings", "flags"), [(1, []), (20, ["thermal_throttling"])])
+def test_a_touch_of_the_limit_of_heat_is_not_throttling(readings, flags):
     throttled = np.arange(40) < readings
-    assert watched(readings=telemetry(range(4, 44), power_throttled=throttled, utilization_pct=99)) == flags
+    assert (
+        watched(readings=telemetry(range(4, 44), thermal_throttled=throttled, power_throttled=1, utilization_pct=99))
+        == flags
+    )
 
 
 @pytest.mark.parametrize(
@@ -75,10 +78,10 @@ def test_reads_that_fail_for_long_are_flagged(columns, seconds, flags):
     assert watched(stamps) == flags
 
 
-def test_a_silent_driver_is_hanging_unless_the_whole_process_stood_still():
-    assert watched(STAMPS[STAMPS["time_s"] < 8]) == ["driver_hanging"]
-    watch = Watch(3, "counter")
-    for start_s, end_s, now_s in [(0, 4, 4), (4, 4, 9), (9, 10, 10)]:
-        stamps = STAMPS[(STAMPS["time_s"] > start_s) & (STAMPS["time_s"] < end_s)]
-        watch.add(stamps, NO_TELEMETRY, now_s, closing=False)
-    assert watch.flags == {}
+@pytest.mark.parametrize(
+    ("others_working", "contexts", "flags"),
+    [(0, 3, []), ([1] + [0] * 7, 3, []), (1, 2, ["gpu_shared"]), (math.nan, 2, ["maybe_shared"]), (math.nan, 1, [])],
+)
+def test_a_board_is_shared_if_others_work_on_it(others_working, contexts, flags):
+    readings = telemetry(range(4, 12), others_working=others_working, contexts=contexts, utilization_pct=99)
+    assert watched(readings=readings) == flags

@@ -63,7 +63,7 @@ def test_a_figure_changed_at_any_level_is_caught(board, cuda, store):
 
 
 def test_the_trials_of_a_logged_measurement_are_listed_and_its_flags_count(board, cuda, store):
-    board.add_process(1, None), board.add_process(2, None)
+    board.add_process(1, None, sm_percent=40), board.add_process(2, None, sm_percent=40)
     result = measure(lambda: board.launch(180, 0.02), 2, 0.6, trackers=["mlflow"], **QUICK)
     code, findings = audit(store.only_run().info.run_id)
     assert (code, findings["spoiled_by"], findings["differences"]) == (1, ["gpu_shared"], [])

@@ -26,11 +26,10 @@ class VirtualClock(Clock):
 
     def sleep(self, seconds):
         until_s = self.time.value + max(0.0, seconds)
-        if (thread := threading.current_thread()) not in self._threads:
+        if threading.current_thread() not in self._threads:
             self._run_until(until_s)
         elif not self._stopped:
-            (turn := threading.Lock()).acquire()
-            self._asleep[thread] = until_s, turn
+            turn = self._wake_at(threading.current_thread(), until_s)
             self._turn_over.release()
             turn.acquire()
 
@@ -38,16 +37,16 @@ class VirtualClock(Clock):
         stopped = threading.Event()
 
         def run():
+            first_turn.acquire()
             try:
                 while not (stopped.is_set() or self._stopped):
                     self.sleep_until(step())
             finally:
                 self._turn_over.release()
 
-        with self._driving:
-            self._threads.add(thread := threading.Thread(target=run, name=name, daemon=True))
-            thread.start()
-            self._turn_over.acquire()
+        self._threads.add(thread := threading.Thread(target=run, name=name, daemon=True))
+        first_turn = self._wake_at(thread, self.time.value)
+        thread.start()
         return stopped.set
 
     def stop(self):
@@ -55,6 +54,11 @@ class VirtualClock(Clock):
         for thread, (_, turn) in list(self._asleep.items()):
             turn.release()
             thread.join()
+
+    def _wake_at(self, thread, due_s):
+        (turn := threading.Lock()).acquire()
+        self._asleep[thread] = due_s, turn
+        return turn
 
     def _run_until(self, until_s):
         with self._driving:

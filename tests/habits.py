@@ -1,0 +1,83 @@
+"""Whole jobs on boards with real habits, on the virtual clock. Each gives its figures, and the truth beside them."""
+
+import math
+import random
+from typing import NamedTuple
+
+import pytest
+
+import rig
+from energy_tracking import flush, track_energy
+
+MODELS = ("h100-real", "l40s", "rtx3070ti", "rtx5090", "a100")
+
+
+class Outcome(NamedTuple):
+    record: dict
+    true_mj: float  # above idle, a call
+    true_with_idle_mj: float
+
+    @property
+    def figures(self):
+        return self.record["tasks"]["step"]
+
+    @property
+    def error(self):
+        return self.figures["idle_adjusted_mj_per_task"] / self.true_mj - 1
+
+    @property
+    def margin(self):
+        return self.figures["margin_mj_per_task"] / self.true_mj
+
+
+def outcome(board, spans, calls):
+    record, truths = flush(), [board.joules(*span) for span in spans]
+    return Outcome(record, *(1000 * sum(joules) / calls for joules in zip(*truths, strict=True)))
+
+
+def steps(board, watts=200, step_s=0.03, seconds=10, then_s=0, **options):
+    """A loop of tracked steps. The script does something else for `then_s` before it flushes."""
+    bursts = []
+    step = track_energy(name="step", trackers=[], **options)(lambda: bursts.append(board.launch(watts, step_s)))
+    for _ in range(math.ceil(seconds / step_s)):
+        step()
+    rig.sleep(then_s)
+    return outcome(board, [(bursts[0][0], bursts[-1][1])], len(bursts))
+
+
+def program(board, importing_s=2, loading_s=3, watts=250, seconds=10):
+    """As `run --` sees one: its context comes and goes within the call."""
+    with track_energy(name="step", trackers=[]):
+        start_s = rig.now()
+        rig.sleep(importing_s)
+        board.open_context()
+        rig.sleep(loading_s)
+        board.run(watts, seconds)
+        board.close_context()
+        end_s = rig.now()
+    return outcome(board, [(start_s, end_s)], 1)
+
+
+def random_job(seed):
+    """Any of the boards, with its habits up to twice or half as strong, cold or warm, and any of five kinds of job."""
+    chance = random.Random(seed)
+    model, kind = MODELS[seed % 5], seed // 5 % 5
+    usual = rig.MODELS[model][1]
+    settings = {name: usual[name] * 2 ** chance.uniform(-1, 1) for name in ("leak_w_per_c", "fast_s", "fast_c_per_w")}
+    settings |= {name: usual[name] * chance.uniform(0.7, 1.3) for name in ("idle_w", "context_w", "awake_w")}
+    settings |= {"slow_s": chance.uniform(20, 180), "period_s": chance.uniform(0.095, 0.107)}
+    board = rig.add_board(model, seed, **settings)
+    if model.startswith("rtx") and chance.random() < 0.5:
+        board.add_desktop()
+    watts, seconds = chance.uniform(0.25, 0.8) * usual["power_limit_w"], chance.uniform(5, 25)
+    if kind == 0:
+        return program(board, chance.uniform(0.5, 4), chance.uniform(2, 6), watts, seconds)
+    with pytest.MonkeyPatch.context() as patch:
+        rig.stand_in_for_cuda(patch=patch.setattr)
+        if kind == 1:  # still warm from another job
+            board.run(watts, 60)
+        if kind != 2:  # or else the first step makes the context
+            board.open_context()
+            rig.sleep(chance.uniform(0, 25))
+        then_s = chance.uniform(0, 30) * (kind == 3)
+        return steps(board, watts, math.exp(chance.uniform(math.log(0.01), math.log(0.5))), seconds, then_s)
