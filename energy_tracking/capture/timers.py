@@ -8,9 +8,14 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from energy_tracking.capture.graphs import sparing_captures
+
 ANCHOR_EVERY_S = 1.0
 ANCHOR_WIDTH_S = 0.0003  # how tightly host reads must bracket an anchor
 MAX_DRIFT = 1e-4  # between a GPU's clock and the host's
+STALE_ANCHOR_S = 10.0  # by when the clocks may be a millisecond apart
+BACKLOG_S = 1.0  # how long an anchor is then waited for
+MAX_MISSES = 10  # of such waits in a row
 
 
 class Mark:
@@ -28,6 +33,7 @@ class HostTimer:
 
     name = "host"
     strayed_to: int | None = None  # another CUDA device that the job has made its current one
+    untied_s: float | None = None  # how long its clock went without an anchor, if that was too long
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
@@ -62,8 +68,7 @@ class _Anchor:
 class CudaTimer(HostTimer):
     """CUDA events on the current stream.
 
-    Call it only on the job's own threads, and never while they capture a graph: a query from any other thread would
-    break the capture.
+    Never call it on a thread that is capturing a graph. Another thread's capture is left unharmed.
     """
 
     name = "cuda"
@@ -75,13 +80,15 @@ class CudaTimer(HostTimer):
         self._pool: list[Any] = []
         self._pending: deque[Mark] = deque()
         # An event on the work stream completes after the backlog. One on an empty stream completes at once.
-        self._side_stream = cuda.Stream(ordinal)
-        self._side_stream.record_event().synchronize()  # pays for the context and the stream's first use
-        event, before_s, after_s = min((self._bracket() for _ in range(5)), key=lambda tried: tried[2] - tried[1])
-        if not event.query():
+        # torch hands out its streams in turn, from a pool for each priority, and jobs seldom use the high one.
+        self._side_stream = cuda.Stream(ordinal, priority=-1)
+        with sparing_captures():
+            self._side_stream.record_event().synchronize()  # pays for the context and the stream's first use
+            event, before_s, after_s = min((self._bracket() for _ in range(5)), key=lambda tried: tried[2] - tried[1])
             event.synchronize()
         self._anchor = _Anchor(event, (before_s + after_s) / 2, 0.001)
-        self._anchor_due_s = after_s + ANCHOR_EVERY_S
+        self._anchor_due_s, self._wait_due_s = after_s + ANCHOR_EVERY_S, after_s + STALE_ANCHOR_S
+        self._misses = 0
 
     def mark(self) -> Mark:
         if (now_s := self._now()) > self._anchor_due_s:
@@ -97,15 +104,20 @@ class CudaTimer(HostTimer):
         pending = self._pending
         if pending and self._now() > self._anchor_due_s:
             self._renew_anchor()
-        while pending and pending[0].event.query():
-            mark = pending[0]
-            anchor = mark.anchor
-            device_s = anchor.host_s + anchor.event.elapsed_time(mark.event) * anchor.s_per_ms
-            mark.device_s = device_s if device_s > mark.host_s else mark.host_s  # never before it was recorded
-            self._pool.append(pending.popleft().event)
+        with sparing_captures():
+            while pending and pending[0].event.query():
+                mark = pending[0]
+                anchor = mark.anchor
+                device_s = anchor.host_s + anchor.event.elapsed_time(mark.event) * anchor.s_per_ms
+                mark.device_s = device_s if device_s > mark.host_s else mark.host_s  # never before it was recorded
+                self._pool.append(pending.popleft().event)
 
     def synchronize(self) -> None:
-        self._cuda.synchronize(self._ordinal)
+        # Not the whole device, which no thread may wait for while any other captures a graph.
+        with sparing_captures():
+            self._cuda.current_stream(self._ordinal).synchronize()
+            for mark in list(self._pending):
+                mark.event.synchronize()
 
     def abandon(self) -> None:
         self._pending.clear()
@@ -116,20 +128,34 @@ class CudaTimer(HostTimer):
 
     def _renew_anchor(self) -> None:
         """The two clocks drift apart, and `elapsed_time` is a float32, so no anchor serves for long."""
+        with sparing_captures():
+            if not self._anchored() and self._now() > self._wait_due_s:
+                # Under CUDA_DEVICE_MAX_CONNECTIONS=1 the side stream queues behind the work, and a job that runs ahead
+                # never leaves it empty. Letting the GPU catch up costs it only the gap until the next launch.
+                self._bracket(BACKLOG_S)
+                self._wait_due_s = self._now() + STALE_ANCHOR_S
+                self._misses += 1
+                if not self._anchored() and self._misses >= MAX_MISSES:
+                    self.untied_s = self._now() - self._anchor.host_s
+        self._anchor_due_s = self._now() + ANCHOR_EVERY_S
+
+    def _anchored(self) -> bool:
+        """Tries for a new anchor."""
         old = self._anchor
         for _ in range(3):
             event, before_s, after_s = self._bracket()
-            self._anchor_due_s = after_s + ANCHOR_EVERY_S
             if after_s - before_s < ANCHOR_WIDTH_S + MAX_DRIFT * (before_s - old.host_s) and event.query():
                 host_s = (before_s + after_s) / 2
                 old.s_per_ms = (host_s - old.host_s) / old.event.elapsed_time(event)
                 self._anchor = _Anchor(event, host_s, old.s_per_ms)
-                return
+                self._wait_due_s, self._misses = host_s + STALE_ANCHOR_S, 0
+                return True
+        return False
 
-    def _bracket(self) -> tuple[Any, float, float]:
+    def _bracket(self, patience_s: float = 2 * ANCHOR_WIDTH_S) -> tuple[Any, float, float]:
         event = self._cuda.Event(enable_timing=True)
         before_s = self._now()
         event.record(self._side_stream)
-        while not event.query() and self._now() < before_s + 2 * ANCHOR_WIDTH_S:
+        while not event.query() and self._now() < before_s + patience_s:
             pass
         return event, before_s, self._now()

@@ -5,6 +5,7 @@ from pytest import approx
 
 import cuda_stand_in
 import rig
+from energy_tracking.capture import timers
 from energy_tracking.capture.timeline import Timeline
 from energy_tracking.capture.timers import CudaTimer
 
@@ -41,6 +42,31 @@ def test_a_drifting_gpu_clock_is_corrected_across_a_long_span(board, cuda, monke
     _, end_s = board.launch(100, 1.5)
     timeline.end(span, ONE)
     assert finished_spans(timeline)["end_s"] == approx([end_s], abs=0.002)  # uncorrected, 15 ms late
+
+
+def test_the_clocks_stay_tied_when_the_side_stream_queues_behind_the_work(board, cuda, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    monkeypatch.setattr(cuda_stand_in, "CLOCK_RATE", 1.0001)
+    monkeypatch.setattr(rig, "QUEUE_DEPTH_S", 0.02)
+    timeline, bursts = timeline_on_cuda(), []
+    for _ in range(1000):
+        span = timeline.begin(0)
+        bursts.append(board.launch(100, 0.05))
+        timeline.end(span, ONE)
+    ends_s = finished_spans(timeline)["end_s"]
+    assert (ends_s[-1], timeline.timer.untied_s) == (approx(bursts[-1][1], abs=0.001), None)  # untied, 5 ms late
+    assert bursts[-1][1] - bursts[0][0] == approx(50, abs=0.002)
+
+
+def test_a_backlog_too_long_to_wait_for_unties_the_clocks(board, cuda, monkeypatch):
+    monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    monkeypatch.setattr(timers, "BACKLOG_S", 0.001)
+    timer = CudaTimer(rig.now, torch.cuda, 0)
+    board.launch(100, 200)
+    for _ in range(12):
+        rig.sleep(11)
+        timer.mark()
+    assert timer.untied_s == approx(132, abs=1)
 
 
 def test_draining_makes_no_cuda_call_and_holds_back_what_is_unresolved(board, cuda):
