@@ -20,7 +20,7 @@ from energy_tracking.capture.timeline import Tally
 from energy_tracking.engine.calls import Call
 from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb, warn_once
-from energy_tracking.frontends import wrappers
+from energy_tracking.frontends import compiling, wrappers
 from energy_tracking.options import (
     Keywords,
     Options,
@@ -35,6 +35,8 @@ from energy_tracking.record.names import cleaned, stored_name
 
 F = TypeVar("F", bound=Callable[..., Any])
 BLOCK_NAME = "block"
+
+_Begun = tuple[session.Session, Call]
 
 
 @overload
@@ -60,8 +62,8 @@ def track_energy(
     The first call waits for the GPU's idle power. `flush()`, or the end of the process, waits for it again and logs the
     figures. The options are described in docs/options.md.
     """
-    if function is None and wrappers.is_compiling():
-        wrappers.compiled[name or BLOCK_NAME] = True
+    if function is None and compiling.is_tracing():
+        compiling.traced[name or BLOCK_NAME] = True
         return contextlib.nullcontext()
     tracking = Tracking(
         check_text("name", name), Options.checked(**options), check_function("synchronize", synchronize)
@@ -87,7 +89,7 @@ class Tracking:
 
     def __init__(self, name: str | None, options: Options, synchronize: Callable[[Any], object] | None) -> None:
         self._name, self._options, self._synchronize = name, options, synchronize
-        self._blocks: dict[int, list[_Stretch]] = {}  # that are open, by thread
+        self._blocks: dict[int, list[Callable[[object], None]]] = {}  # what ends each open one, by thread
 
     def __call__(self, function: F) -> F:
         if isinstance(function, staticmethod | classmethod):
@@ -102,17 +104,18 @@ class Tracking:
         return cast(F, functools.update_wrapper(wrappers.wrap(function, site), function, updated=copied))
 
     def __enter__(self) -> None:
-        site = _Site(self._name or BLOCK_NAME, self._options, self._synchronize)
-        self._blocks.setdefault(threading.get_ident(), []).append(site.stretch(site.tally((), {})).__enter__())
+        site = wrappers.reach(_Site(self._name or BLOCK_NAME, self._options, self._synchronize))
+        tally = site.tally((), {})
+        self._blocks.setdefault(threading.get_ident(), []).append(functools.partial(site.end, site.begin(), tally))
 
-    def __exit__(self, *exception: object) -> None:
+    def __exit__(self, raised: object = None, *_: object) -> None:
         # A generator can enter a block on one thread and leave it on another.
         blocks = self._blocks.get(threading.get_ident()) or next(filter(None, self._blocks.values()))
-        blocks.pop().__exit__(*exception)
+        blocks.pop()(None if raised is None else wrappers.RAISED)
 
 
 class _Site:
-    """One tracked function or block."""
+    """One tracked function or block. Its own failures stay out of the job."""
 
     def __init__(self, name: str, options: Options, synchronize: Callable[[Any], object] | None) -> None:
         self.name, self.synchronize = name, synchronize
@@ -124,42 +127,29 @@ class _Site:
     def tally(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tally:
         return self._fixed or (1, count_samples(self.task.options, args, kwargs), math.nan, math.nan)
 
-    def stretch(self, tally: Tally) -> _Stretch:
-        return _Stretch(self, tally)
+    def begin(self) -> _Begun | None:
+        try:
+            if self.disabled or not (current := session.existing() or _new_session()):
+                return None
+            return (current, call) if (call := current.begin(self.task)) else None
+        except Exception as error:
+            absorb(error, f"starting {self.name!r}", strict=self.task.options.strict)
+            return None
 
-
-class _Stretch:
-    """A call, or one resumption of a generator. Its own failures stay out of the job."""
-
-    __slots__ = ("_call", "_session", "_site", "_tally", "result")
-
-    def __init__(self, site: _Site, tally: Tally) -> None:
-        self._site, self._tally = site, tally
-        self._call: Call | None = None
-        self.result: Any = None
-
-    def __enter__(self) -> _Stretch:
-        site = self._site
-        if not site.disabled and (current := session.existing() or _new_session()):
-            self._session = current
-            try:
-                self._call = current.begin(site.task)
-            except Exception as error:
-                absorb(error, f"starting {site.name!r}", strict=site.task.options.strict)
-        return self
-
-    def __exit__(self, raised: object = None, *_: object) -> None:
-        site = self._site
-        if self._call is None or self._session is not session.existing():  # as in a child that was forked meanwhile
+    def end(self, begun: _Begun | None, tally: Tally, result: object) -> None:
+        if begun is None:
+            return
+        current, call = begun
+        if current is not session.existing():  # as in a child that was forked meanwhile
             return
         try:
             try:
-                if site.synchronize and raised is None:
-                    site.synchronize(self.result)
+                if self.synchronize and result is not wrappers.RAISED:
+                    self.synchronize(result)
             finally:
-                self._session.end(self._call, self._tally)
+                current.end(call, tally)
         except Exception as error:
-            absorb(error, f"ending {site.name!r}", strict=site.task.options.strict and raised is None)
+            absorb(error, f"ending {self.name!r}", strict=self.task.options.strict and result is not wrappers.RAISED)
 
 
 def _new_session() -> session.Session | None:
@@ -171,7 +161,7 @@ def _new_session() -> session.Session | None:
 @atexit.register
 def _warn_of_compiled() -> Flags:
     flags: Flags = {}
-    while wrappers.compiled and not is_disabled():
-        flags = flag("task_compiled", task=wrappers.compiled.popitem()[0])
+    while compiling.traced and not is_disabled():
+        flags = flag("task_compiled", task=compiling.traced.popitem()[0])
         warn_once(flags["task_compiled"])
     return flags

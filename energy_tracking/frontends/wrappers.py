@@ -1,102 +1,150 @@
-"""Wraps each kind of function so that the work it does, and only that, runs inside a context."""
+"""Wraps each kind of function so that the work it does, and only that, is tracked."""
 
 from __future__ import annotations
 
 import inspect
 import sys
 from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import AbstractContextManager
+from types import AsyncGeneratorType, CoroutineType, GeneratorType, SimpleNamespace
 from typing import Any, Protocol
 
 from energy_tracking.capture.timeline import NOTHING, Tally
+from energy_tracking.frontends import compiling
 
-compiled: dict[str, bool] = {}  # the tasks that were called inside torch.compile, which can trace a write to a dict
-
-
-class Outcome(Protocol):
-    result: Any
+RAISED = object()  # in place of a result
 
 
 class Site(Protocol):
+    """One tracked function or block."""
+
     name: str
 
     def tally(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tally:
         """What a call with these arguments adds to the task."""
 
-    def stretch(self, tally: Tally) -> AbstractContextManager[Outcome, None]:
-        """The context for a call, or for one resumption of a generator."""
+    def begin(self) -> Any:
+        """Starts a call, or one resumption of a generator, and returns what `end` needs."""
+
+    def end(self, begun: Any, tally: Tally, result: object) -> None: ...
+
+
+class _Untracked:
+    name = ""
+
+    def tally(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tally:
+        return NOTHING
+
+    def begin(self) -> None:
+        pass
+
+    def end(self, begun: Any, tally: Tally, result: object) -> None:
+        pass
+
+
+_UNTRACKED = _Untracked()
 
 
 def wrap(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
     if inspect.isgeneratorfunction(function):
-        return _wrap_generator(function, site)
-    if inspect.isasyncgenfunction(function):
-        return _wrap_async_generator(function, site)
-    return (_wrap_coroutine if inspect.iscoroutinefunction(function) else _wrap_function)(function, site)
+        wrapper = _wrap_generator(function, site)
+    elif inspect.isasyncgenfunction(function):
+        wrapper = _wrap_async_generator(function, site)
+    elif inspect.iscoroutinefunction(function):
+        wrapper = _wrap_coroutine(function, site)
+    else:
+        wrapper = _wrap_function(function, site)
+    return compiling.with_own_code(wrapper, getattr(function, "__name__", "wrapper"))
 
 
-def is_compiling() -> bool:
-    return "torch._dynamo" in sys.modules and bool(sys.modules["torch"].compiler.is_dynamo_compiling())
+def reach(site: Site) -> Site:
+    """The site as it may be used from here, which differs only under torch.compile."""
+    if "torch._dynamo" not in sys.modules:
+        return site
+    if compiling.is_tracing():
+        compiling.traced[site.name] = True
+        return _UNTRACKED
+    if not compiling.is_watching():
+        return site
+    tally, begin, end = map(compiling.unwatched, (site.tally, site.begin, site.end))
+    return SimpleNamespace(name=site.name, tally=tally, begin=begin, end=end)
 
 
 def _wrap_function(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        if is_compiling():
-            compiled[site.name] = True
-            return function(*args, **kwargs)
-        with site.stretch(site.tally(args, kwargs)) as stretch:
-            stretch.result = function(*args, **kwargs)
-            return stretch.result
+        here = reach(site)
+        tally, begun, result = here.tally(args, kwargs), here.begin(), RAISED
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            lazy = isinstance(result, _LAZY)
+            here.end(begun, tally, None if lazy else result)
+        return _followed(result, site) if lazy and here is not _UNTRACKED else result
 
     return wrapper
 
 
-def _wrap_coroutine(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
+def _wrap_coroutine(function: Callable[..., Any], site: Site, counted: bool = True) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with site.stretch(site.tally(args, kwargs)) as stretch:
-            stretch.result = await function(*args, **kwargs)
-            return stretch.result
+        tally, begun, result = site.tally(args, kwargs) if counted else NOTHING, site.begin(), RAISED
+        try:
+            result = await function(*args, **kwargs)
+        finally:
+            lazy = isinstance(result, _LAZY)
+            site.end(begun, tally, None if lazy else result)
+        return _followed(result, site) if lazy else result
 
     return wrapper
 
 
 def _wrap_generator(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
-    """One invocation, made of the stretches in which the generator runs. Its consumer's work is not its own."""
-
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        generator, tally = function(*args, **kwargs), site.tally(args, kwargs)
-        resume, sent = generator.send, None
-        while True:
-            with site.stretch(tally) as stretch:
-                try:
-                    stretch.result = resume(sent)
-                except StopIteration as stop:
-                    return stop.value
-            tally = NOTHING
-            try:
-                resume, sent = generator.send, (yield stretch.result)
-            except GeneratorExit:
-                generator.close()
-                raise
-            except BaseException as error:
-                resume, sent = generator.throw, error
+        return (yield from _iterate(function(*args, **kwargs), site, reach(site).tally(args, kwargs)))
 
     return wrapper
 
 
-def _wrap_async_generator(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
+def _iterate(
+    generator: Generator[Any, Any, Any], site: Site, tally: Tally, primed: bool = False
+) -> Generator[Any, Any, Any]:
+    """One invocation, made of the stretches in which the generator runs. Its consumer's work is not its own."""
+    resume: Callable[[Any], Any] = (lambda _: None) if primed else generator.send
+    sent = None
+    while True:
+        here = reach(site)
+        begun, result = here.begin(), RAISED
+        try:
+            result = resume(sent)
+        except StopIteration as stop:
+            result = None
+            return stop.value
+        finally:
+            here.end(begun, tally, result)
+        tally = NOTHING
+        try:
+            resume, sent = generator.send, (yield result)
+        except GeneratorExit:
+            generator.close()
+            raise
+        except BaseException as error:
+            resume, sent = generator.throw, error
+
+
+def _wrap_async_generator(function: Callable[..., Any], site: Site, counted: bool = True) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        generator, tally = function(*args, **kwargs), site.tally(args, kwargs)
+        generator, tally = function(*args, **kwargs), site.tally(args, kwargs) if counted else NOTHING
         resume, sent = generator.asend, None
         while True:
-            with site.stretch(tally) as stretch:
-                try:
-                    stretch.result = await resume(sent)
-                except StopAsyncIteration:
-                    return
+            begun, result = site.begin(), RAISED
+            try:
+                result = await resume(sent)
+            except StopAsyncIteration:
+                result = None
+                return
+            finally:
+                site.end(begun, tally, result)
             tally = NOTHING
             try:
-                resume, sent = generator.asend, (yield stretch.result)
+                resume, sent = generator.asend, (yield result)
             except GeneratorExit:
                 await generator.aclose()
                 raise
@@ -104,3 +152,21 @@ def _wrap_async_generator(function: Callable[..., Any], site: Site) -> Callable[
                 resume, sent = generator.athrow, error
 
     return wrapper
+
+
+_LAZY = (GeneratorType, CoroutineType, AsyncGeneratorType)
+
+
+def _followed(result: Any, site: Site) -> Any:
+    """The rest of a call that has returned its work undone, as another decorator around a generator does."""
+    if isinstance(result, CoroutineType):
+        return _wrap_coroutine(lambda: result, site, counted=False)()
+    if isinstance(result, AsyncGeneratorType):
+        return _wrap_async_generator(lambda: result, site, counted=False)()
+    if inspect.isawaitable(result):  # made by types.coroutine, and a plain generator could not be awaited
+        return result
+    primed = inspect.getgeneratorstate(result) == inspect.GEN_SUSPENDED
+    followed = _iterate(result, site, NOTHING, primed)
+    if primed:  # so that it too can be sent a value at once
+        next(followed)
+    return followed
