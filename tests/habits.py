@@ -35,14 +35,19 @@ def outcome(board, spans, calls):
     return Outcome(record, *(1000 * sum(joules) / calls for joules in zip(*truths, strict=True)))
 
 
-def steps(board, watts=200, step_s=0.03, seconds=10, then_s=0, **options):
-    """A loop of tracked steps. The script does something else for `then_s` before it flushes."""
+def steps(board, watts=200, step_s=0.03, seconds=10, then_s=0, between=None, **options):
+    """A loop of tracked steps. The script does something else for `then_s` before it flushes.
+
+    `between` is called after each step.
+    """
     bursts = []
     step = track_energy(name="step", trackers=[], **options)(lambda: bursts.append(board.launch(watts, step_s)))
     for _ in range(math.ceil(seconds / step_s)):
         step()
+        if between:
+            between()
     rig.sleep(then_s)
-    return outcome(board, [(bursts[0][0], bursts[-1][1])], len(bursts))
+    return outcome(board, bursts if between else [(bursts[0][0], bursts[-1][1])], len(bursts))
 
 
 def program(board, importing_s=2, loading_s=3, watts=250, seconds=10):
@@ -59,7 +64,10 @@ def program(board, importing_s=2, loading_s=3, watts=250, seconds=10):
 
 
 def random_job(seed):
-    """Any of the boards, with its habits up to twice or half as strong, cold or warm, and any of five kinds of job."""
+    """Any of the boards, with its habits up to twice or half as strong, cold or warm, and any kind of job.
+
+    That is a whole program, or steps: back to back, in turn with lighter ones, or with a loader that stalls.
+    """
     chance = random.Random(seed)
     model, kind = MODELS[seed % 5], seed // 5 % 5
     usual = rig.MODELS[model][1]
@@ -80,4 +88,11 @@ def random_job(seed):
             board.open_context()
             rig.sleep(chance.uniform(0, 25))
         then_s = chance.uniform(0, 30) * (kind == 3)
-        return steps(board, watts, math.exp(chance.uniform(math.log(0.01), math.log(0.5))), seconds, then_s)
+        step_s = math.exp(chance.uniform(math.log(0.01), math.log(0.5)))
+        light = track_energy(name="light", trackers=[])(
+            lambda: board.launch(watts / 4, chance.uniform(0.2, 1) * step_s)
+        )
+        between = [None, light, lambda: rig.sleep_until(board.free_at() + chance.uniform(0, 1) * step_s)][
+            seed // 25 % 3
+        ]
+        return steps(board, watts, step_s, seconds, then_s, between)

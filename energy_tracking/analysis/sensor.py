@@ -16,7 +16,7 @@ from energy_tracking.analysis.ticks import Ticks, fit_ticks
 MAX_DISAGREEMENT = 0.08  # healthy boards are within 4%
 READING_COST_W = 3.0  # what reading may add to a healthy counter
 MAX_DRAIN = 0.04  # of the energy
-SURE = 4.0  # standard errors
+LIKELY, SURE = 2.0, 4.0  # standard errors
 MIN_TICKS = 8
 MIN_SECONDS = 0.5
 STALL_S = 0.3  # between two reads: the job held the interpreter, and the readings saw nothing of that time
@@ -46,7 +46,7 @@ class Effect(NamedTuple):
 
     @property
     def adds(self) -> bool:
-        return self.share > SURE * self.error
+        return self.share > LIKELY * self.error
 
 
 def unfit_counter(raw: Rows, quiet_from_s: float = -math.inf) -> Flags:
@@ -114,11 +114,15 @@ def reading_effect(stamps: Rows, ticks: Ticks) -> Effect | None:
     # The reads that saw a tick's value are those that came before the next tick.
     reads = np.diff(np.searchsorted(stamps["energy_mj"] / 1000, ticks.energy_j))
     rate_hz = reads / duration_s
-    spread_hz = rate_hz - np.average(rate_hz, weights=duration_s)
-    if len(power_w) < MIN_TICKS or not (leverage := float(duration_s @ spread_hz**2)):
+    if len(power_w) < MIN_TICKS:
         return None
-    mean_w, read_j = np.average(power_w, weights=duration_s), (duration_s * spread_hz) @ power_w / leverage
-    scatter = duration_s @ (power_w - mean_w - read_j * spread_hz) ** 2 / (len(power_w) - 2)
+    # Each about its own straight line, as a board that warms or cools would hide the effect.
+    age_s, both = ticks.time_s[1:] - ticks.time_s[0], np.column_stack([rate_hz, power_w])
+    spread_hz, spread_w = (both - np.vander(age_s, 2) @ np.polyfit(age_s, both, 1, w=np.sqrt(duration_s))).T
+    if (leverage := float(duration_s @ spread_hz**2)) < 1e-6:
+        return None
+    mean_w, read_j = np.average(power_w, weights=duration_s), (duration_s * spread_hz) @ spread_w / leverage
+    scatter = duration_s @ (spread_w - read_j * spread_hz) ** 2 / (len(power_w) - 3)
     mean_hz = reads.sum() / duration_s.sum()
     unread_w = max(mean_w - read_j * mean_hz, mean_w / 2)
     return Effect(float(read_j * mean_hz / unread_w), float(math.sqrt(scatter / leverage) * mean_hz / unread_w))
