@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from energy_tracking.provenance import hashing
-from energy_tracking.provenance.hashing import hash_state, hash_value
+from energy_tracking.provenance import digests, hashing
+from energy_tracking.provenance.hashing import WeightsAbsent, hash_state, hash_value
 
 
 def grid(dtype=torch.float32):
@@ -81,5 +81,136 @@ def test_state_may_be_a_module_its_tensors_or_a_function():
     assert hash_state(model()) == hash_state(model().state_dict()) == hash_state(model)
 
 
-def test_tensors_with_no_data_yet_can_be_hashed():
-    assert hash_state(torch.nn.LazyLinear(3)) != hash_state(torch.nn.Linear(3, 3, device="meta"))
+def test_a_lazy_module_can_be_hashed_before_it_has_weights():
+    assert hash_state(torch.nn.LazyLinear(3)) != hash_state(torch.nn.Linear(3, 3))
+
+
+def counted_model():
+    made = torch.nn.Sequential(torch.nn.Linear(40, 60), torch.nn.BatchNorm1d(60), torch.nn.Linear(60, 1100).bfloat16())
+    for start, tensor in enumerate(made.state_dict().values()):
+        tensor.copy_(((torch.arange(tensor.numel()) + start) % 251).reshape(tensor.shape))
+    return made
+
+
+@pytest.fixture(params=["one stream", "pieces"])
+def large(request, monkeypatch):
+    """Small models take the ways of large ones."""
+    monkeypatch.setattr(digests, "_known", {})
+    monkeypatch.setattr(digests, "QUICK_BYTES", 0)
+    monkeypatch.setattr(digests, "STREAM_BYTES", 0 if request.param == "pieces" else 2**30)
+    return request.param
+
+
+def test_an_ordinary_model_has_the_hash_that_the_first_release_gave_it(monkeypatch):
+    released = "12d49aa7cd49a2912b2b0c8777b9f836d7fcd6fa2d054227927ac6680848228a"
+    assert hash_state(counted_model()) == released
+    monkeypatch.setattr(digests, "QUICK_BYTES", 0)
+    assert [hash_state(counted_model()) for _ in range(2)] == [released, released]
+
+
+def test_a_huge_models_hash_is_that_of_its_pieces_hashes_in_order(monkeypatch):
+    monkeypatch.setattr(digests, "QUICK_BYTES", 0)
+    monkeypatch.setattr(digests, "STREAM_BYTES", 0)
+    monkeypatch.setattr(hashing, "CHUNK_BYTES", 2)
+    pieces = [b"25:tensor torch.uint8 (100,)", *(bytes([first, first + 1]) for first in range(0, 100, 2))]
+    expected = hashlib.sha256(b"".join(hashlib.sha256(piece).digest() for piece in pieces)).hexdigest()
+    assert hash_state(torch.arange(100, dtype=torch.uint8)) == expected
+
+
+def test_unchanged_weights_are_hashed_once(large, monkeypatch):
+    made, copied = counted_model(), []
+    hash_state(made)
+    made[0].bias.data += large == "pieces"  # as an adapter is trained beside frozen weights
+    on_host = digests._on_host
+    monkeypatch.setattr(digests, "_on_host", lambda part: copied.append(digests._size_bytes(part)) or on_host(part))
+    hash_state(made)
+    assert max(copied) < made[2].weight.nbytes / 10
+
+
+@pytest.mark.parametrize(
+    "change",
+    [torch.neg, lambda values: values.flip(0), lambda values: values.roll(1021), lambda values: values + (values == 7)],
+)
+def test_a_frozen_weight_that_is_written_to_in_secret_changes_the_hash(large, change):
+    weights = torch.arange(1.0, 1 + 4 * 1021, dtype=torch.float64)
+    before = hash_state(weights)
+    weights.data.copy_(change(weights))
+    assert hash_state(weights) != before
+
+
+def test_hashing_goes_on_as_python_exits_and_says_how_far_it_is_when_it_is_slow(large, monkeypatch, capsys):
+    expected = hash_state(counted_model())
+    assert capsys.readouterr().err == ""
+    digests._known.clear()
+    monkeypatch.setattr(digests, "PROGRESS_AFTER_S", 0)
+    monkeypatch.setattr("concurrent.futures.thread._shutdown", True)
+    assert hash_state(counted_model()) == expected
+    assert capsys.readouterr().err.count("hashing the state, 0% of") == 1
+
+
+def partitioned(seed):
+    """As DeepSpeed's ZeRO-3 leaves a module."""
+    torch.manual_seed(seed)
+    made = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.BatchNorm1d(3))
+    for weights in made.parameters():
+        weights.ds_tensor, weights.data = weights.data.flatten().clone(), torch.empty(0)
+    return made
+
+
+def test_partitioned_weights_are_hashed_where_they_are():
+    assert hash_state(partitioned(0)) == hash_state(partitioned(0)) != hash_state(partitioned(1))
+    assert hash_state(partitioned(0).parameters()) != hash_state(partitioned(1).parameters())
+
+
+def on_disk():
+    (made := partitioned(0))[0].weight.ds_tensor.final_location = "nvme"
+    return made
+
+
+def freed():
+    (made := model())[0].weight.untyped_storage().resize_(0)
+    return made
+
+
+@pytest.mark.parametrize(
+    ("state", "cause"),
+    [
+        (lambda: torch.nn.Sequential(model(), torch.nn.Linear(3, 3, device="meta")), "meta device"),
+        (lambda: partitioned(0).state_dict(), "empty tensors"),
+        (lambda: (each.data for each in partitioned(0).parameters()), "empty tensors"),
+        (on_disk, "to disk"),
+        (freed, "freed"),
+    ],
+)
+def test_weights_that_are_elsewhere_give_no_hash_but_the_cause(state, cause):
+    with pytest.raises(WeightsAbsent, match=cause):
+        hash_state(state)
+
+
+def test_an_empty_parameter_beside_real_ones_is_no_sign_of_offloading():
+    (made := model()).device_marker = torch.nn.Parameter(torch.empty(0))
+    assert hash_state(made) == hash_value(made.state_dict())
+
+
+class Quantized(torch.Tensor):
+    """Built as torchao's are: it has no storage, and supports few operations."""
+
+    def __new__(cls, codes, scale):
+        made = torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scale.dtype)
+        made.codes, made.scale = codes, scale
+        return made
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, operation, types, args, kwargs=None):
+        assert operation is torch.ops.aten.detach.default
+        return cls(args[0].codes, args[0].scale)
+
+
+def test_a_quantized_tensor_is_hashed_by_what_it_is_made_of():
+    codes, scale = grid(torch.int8), torch.ones(1)
+    made = [Quantized(codes, scale), Quantized(codes, scale), Quantized(codes + 1, scale), Quantized(codes, 2 * scale)]
+    hashes = [hash_state({"weight": each}) for each in made]
+    assert (hashes[0], len(set(hashes))) == (hashes[1], 3)
