@@ -114,7 +114,7 @@ def harvests(chance, rank):
 
 def refreshes(chance):
     """The whole-run figures, every 15 s and then every 30, as each board's sums grow."""
-    from energy_tracking.engine.measurement import MAX_REFRESH_S, REFRESH_S, REFRESH_SHARE
+    from energy_tracking.processing.pipeline import MAX_REFRESH_S, REFRESH_S, REFRESH_SHARE
 
     segments, age_s, energy_j = [a_segment(rank, BOARDS) for rank in range(BOARDS)], 0.0, np.zeros(BOARDS)
     totals = segments[0].tasks["train"]
@@ -130,7 +130,7 @@ def refreshes(chance):
 
 
 def storage():
-    from energy_tracking.engine.charts import Charts, Drawn, Lane
+    from energy_tracking.engine.charts import Charts, Collected, Lane
     from energy_tracking.export.base import Batch
     from energy_tracking.export.figures import Figures, record_file, segment_files
     from energy_tracking.export.keys import Keys
@@ -143,8 +143,8 @@ def storage():
     for rank in range(BOARDS):
         charts, device = Charts(), type("Board", (), {"info": a_segment(rank, BOARDS).device})
         for harvest in harvests(chance, rank):
-            drawn = charts.add({device: harvest}, [Lane("train", "train", 50)], rank, BOARDS, closing=False)
-            run.log_drawn(Drawn([], drawn.readings, drawn.traces) if rank else drawn)  # the ranks' points are added up
+            data = charts.add(Collected({device: harvest}, [Lane("train", "train", 50)], True), {}, rank, BOARDS, False)
+            run.log_charts(replace(data, points=[]) if rank else data)  # the ranks' points are added up
     figures = Figures(Keys())
     for segments in refreshes(chance):
         sent.absorb(figures.changes(merge(segments), final=False))

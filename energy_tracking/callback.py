@@ -17,6 +17,7 @@ from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb
 from energy_tracking.export.trainer_loggers import TrainerExporter
 from energy_tracking.frontends.callback_runs import CallbackRuns
+from energy_tracking.frontends.pickling import from_keywords, to_keywords
 from energy_tracking.frontends.stage import Stage, guarded
 from energy_tracking.options import Keywords, Options, check_count, check_switch, is_disabled, lists_options
 from energy_tracking.provenance.hashing import hash_value
@@ -62,7 +63,12 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
 
     def __getstate__(self) -> dict[str, Any]:
         # ddp_spawn pickles the callback. Threads and locks stay behind.
-        return vars(self) | {"_stage": None, "_exporter": None}
+        plain = {"_options": to_keywords(self._options), "_runs": self._runs.state()}
+        return vars(self) | plain | {"_stage": None, "_exporter": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._options, self._runs, self._exporter = from_keywords(state["_options"]), CallbackRuns(state["_runs"]), None
 
     @property
     def record(self) -> Record | None:
@@ -78,7 +84,10 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         if is_disabled():
             return
         try:
-            self._stage = Stage(self._main_task(trainer, pl_module, MAIN_TASKS[stage]), self._breakdown)
+            task = self._main_task(trainer, pl_module, MAIN_TASKS[stage])
+            logger = next((logger for logger in trainer.loggers if isinstance(logger, MLFLOW_LOGGERS)), None)
+            run = self._runs.route(session.current().router, trainer, logger, task.options)
+            self._stage = Stage(task, run, self._breakdown)
             if trainer.is_global_zero:
                 targets, logs = self._stage.main.targets or (), self._options.logs
                 self._exporter = TrainerExporter(trainer, targets, loggers=logs, progress_bar=self._progress_bar)
@@ -235,16 +244,15 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             options = replace(options, idle=replace(options.idle, idle_s=0))
         targets = self._targets(trainer)
         check_sensors(targets, options.strict)
-        logger = next((logger for logger in trainer.loggers if isinstance(logger, MLFLOW_LOGGERS)), None)
         return Task(
             name,
             options,
-            run=self._runs.choose(session.current().runs, trainer, logger, options),
             targets=targets,
             checks=Checks(state_must_repeat=name != "train"),
             every_n_steps=self._every_n_steps or trainer.log_every_n_steps or 1,
             precision=str(trainer.precision),
             ranks=trainer.world_size,
+            nodes=trainer.num_nodes,
         )
 
     def _targets(self, trainer: Any) -> list[Target]:

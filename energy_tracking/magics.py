@@ -19,7 +19,7 @@ from energy_tracking import console, session
 from energy_tracking.engine.boards import check_sensors
 from energy_tracking.engine.task import Task
 from energy_tracking.errors import InputError, MeasurementError
-from energy_tracking.frontends.protocol import measure, run_for
+from energy_tracking.frontends.protocol import measure
 from energy_tracking.options import IDLE_S, SETTLE_S, Options, check_text
 from energy_tracking.profiling import reports
 from energy_tracking.profiling.arguments import OUTPUT, check_for_cell
@@ -27,6 +27,7 @@ from energy_tracking.profiling.recorder import Recorder
 from energy_tracking.record.names import stored_name
 from energy_tracking.record.profile_sheets import profile_sheets
 from energy_tracking.record.sheet import Sheet
+from energy_tracking.routing.router import one_off
 
 # The options before a statement, which must keep its own quotes and spaces.
 _LEADING_OPTIONS = re.compile(r"""(?:\s*(?:-o(?=\s|$)|--[\w-]+(?:=|\s+)(?:"[^"]*"|'[^']*'|\S+)))*""")
@@ -55,9 +56,9 @@ class _Magics:
             wants_record, name = given.pop("o"), check_text("name", given.pop("name")) or self._cell_name()
             options = Options.checked(**given, strict=False, state=None)
         body, current = self._compiled(cell), session.current()
-        targets, run = current.boards.select(options.devices), run_for(current, options)
+        targets, run = current.boards.select(options.devices), current.router.route(options, one_off())
         check_sensors(targets, strict=False)
-        call, failed = current.begin(Task(stored_name(name), options, run, targets)), True
+        call, failed = current.begin(Task(stored_name(name), options, targets), run), True
         current.enter_stage(run)  # tracked functions that the cell calls are shown with it
         try:
             value, failed = body(), False

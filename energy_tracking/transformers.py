@@ -13,10 +13,12 @@ from energy_tracking.devices.selection import Target
 from energy_tracking.engine.boards import check_sensors
 from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb
+from energy_tracking.frontends.pickling import from_keywords, to_keywords
 from energy_tracking.frontends.stage import Stage, guarded
 from energy_tracking.options import Keywords, Options, check_count, is_disabled, lists_options
 from energy_tracking.record.merge import Record
 from energy_tracking.record.segment import Checks
+from energy_tracking.routing.router import Caller
 from energy_tracking.routing.run import Run
 
 try:
@@ -49,7 +51,12 @@ class EnergyCallback(TrainerCallback):
         self.record: Record | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_stage": None, "_last_run": None}  # threads and locks stay behind
+        plain = {"_options": to_keywords(self._options), "record": self.record and dict(self.record)}
+        return vars(self) | plain | {"_stage": None, "_last_run": None}  # threads and locks stay behind
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._options, self.record = from_keywords(state["_options"]), state["record"] and Record(state["record"])
 
     @override
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
@@ -136,18 +143,19 @@ class EnergyCallback(TrainerCallback):
         try:
             options = replace(self._options, state=model if self._options.state is None else self._options.state)
             check_sensors(targets := self._targets(args), options.strict)
-            self._last_run = self._run(state.is_world_process_zero)
+            # The Trainer's MLflow callback ends its run with the training, and what follows still belongs there.
+            caller = Caller(rank=args.process_index, previous=self._last_run)
+            self._last_run = session.current().router.route(options, caller)
             task = Task(
                 name,
                 options,
-                run=self._last_run,
                 targets=targets,
                 checks=Checks(state_must_repeat=name != "train"),
                 every_n_steps=self._every_n_steps or int(state.logging_steps) or 1,
                 precision="bf16-mixed" if args.bf16 else "16-mixed" if args.fp16 else None,
                 ranks=args.world_size,
             )
-            self._stage, self._evaluating = Stage(task), False
+            self._stage, self._evaluating = Stage(task, self._last_run), False
         except Exception as error:
             absorb(error, "setting up", strict=self._options.strict)
 
@@ -165,16 +173,6 @@ class EnergyCallback(TrainerCallback):
             return [Target(no_sensor=f"the Trainer runs on {args.device.type}, not on a GPU that can be measured")]
         used = tuple(range(args.n_gpu)) if args.n_gpu > 1 else (args.device.index or 0,)
         return session.current().boards.select(self._options.devices or used)
-
-    def _run(self, is_rank_zero: bool) -> Run:
-        """The Trainer's MLflow callback ends its run with the training, and what follows still belongs there."""
-        runs, options = session.current().runs, self._options
-        if not is_rank_zero:
-            return runs.of_other_rank
-        if not options.logs:
-            return self._last_run or runs.unlogged()
-        found = runs.with_id(options.run_id) if options.run_id else runs.active() if options.uses("mlflow") else None
-        return runs.wandb.joined(found or self._last_run, options) or runs.wandb.joined(runs.start(options), options)
 
 
 def _samples(loader: Any, batch_size: int, batches: int, is_last: bool, args: Any) -> float:

@@ -1,4 +1,4 @@
-"""Jobs of several processes, over gloo."""
+"""Jobs of several processes, over gloo. Where figures are checked, each rank has a virtual clock of its own."""
 
 import signal
 
@@ -7,14 +7,13 @@ import torch
 from pytest import approx
 
 import rig
+from energy_tracking.distributed.link import is_one_node
 from energy_tracking.export import journal
 from energy_tracking.record.folder import read_segments, read_trace
-from jobs import HERE, Job, free_port, notes, ranks, true_total_j
+from jobs import Job, free_port, loop, notes, ranks, trainer, true_total_j
 from support import ADJUSTED
 
 pytestmark = pytest.mark.real_time
-
-TRAINER, LOOP = HERE / "trainer.py", HERE / "loop.py"
 
 
 @pytest.fixture
@@ -34,7 +33,9 @@ def all_end_well(jobs):
     ("strategy", "plan"), [("ddp", "own_run"), ("ddp_spawn", "own_run"), ("ddp_notebook", "in_run")]
 )
 def test_two_ranks_make_one_run_of_the_whole_job(boards, store, strategy, plan):
-    output = Job(TRAINER, strategy, plan).ends_with(0)
+    output = all_end_well(
+        ranks(2, trainer.main, strategy, plan) if strategy == "ddp" else [Job(trainer.main, strategy, plan)]
+    )
     (record,), run = notes("record"), store.only_run()
     train, predict = record["tasks"]["train"], record["tasks"]["predict"]
     assert record == store.record()
@@ -56,12 +57,11 @@ def test_two_ranks_make_one_run_of_the_whole_job(boards, store, strategy, plan):
 
     segments = read_segments(folder := store.artifacts())
     assert all(read_trace(folder, segment.id) for segment in segments)
-    first, second = (each.idle_after.window for each in segments if "predict" in each.tasks)
-    assert first.start.time_s == approx(second.start.time_s, abs=0.4)  # though one had 0.6 s more to do
+    assert {host for hosts in notes("listening") for host in hosts} == {"127.0.0.1"}
 
 
 def test_a_rank_that_is_killed_hangs_nobody_and_a_resume_makes_the_job_whole(boards, store):
-    survivor, victim = ranks(2, TRAINER, "ddp", "die")
+    survivor, victim = ranks(2, trainer.main, "ddp", "die")
     victim.ends_with(-signal.SIGKILL)
     assert "Flagged partial" in survivor.ends_with(1)
     run, record = store.only_run(), store.record()
@@ -71,7 +71,7 @@ def test_a_rank_that_is_killed_hangs_nobody_and_a_resume_makes_the_job_whole(boa
     assert record["boards"][1]["total_j"] > 40 * 0.05 * 367 * 0.98  # its figures at the last checkpoint, at least
 
     assert torch.load("step=40.ckpt", weights_only=True)["energy_tracking"]
-    all_end_well(ranks(2, TRAINER, "ddp", "resume"))
+    all_end_well(ranks(2, trainer.main, "ddp", "resume"))
     (resumed,) = notes("record")
     train = resumed["tasks"]["train"]
     assert (train["invocations"], train["samples"], train[ADJUSTED]) == (50, 400, approx(25_000, rel=0.03))
@@ -80,8 +80,8 @@ def test_a_rank_that_is_killed_hangs_nobody_and_a_resume_makes_the_job_whole(boa
 
 
 def test_two_nodes_of_torchrun_log_at_exit_after_their_group_is_gone(boards, store):
-    launcher = ["-m", "torch.distributed.run", "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    all_end_well([Job(*launcher, f"--node-rank={node}", LOOP, "logged") for node in range(2)])
+    port = free_port()
+    all_end_well([Job(loop.torchrun_node, node, port) for node in range(2)])
     run, record = store.only_run(), store.record()
     step = record["tasks"]["step"]
     assert (run.info.status, record["quality"], step["invocations"], step["samples"]) == ("FINISHED", "ok", 30, 240)
@@ -91,21 +91,40 @@ def test_two_nodes_of_torchrun_log_at_exit_after_their_group_is_gone(boards, sto
     assert "straggler" not in record["boards"][0]["stands_out"]
 
 
-def test_two_ranks_on_one_board_count_it_once_and_hash_their_shards_apart(board):
-    all_end_well(ranks(2, LOOP, "sharded"))
+def test_two_ranks_on_one_board_count_it_once_idle_together_and_hash_their_shards_apart(board):
+    all_end_well(ranks(2, loop.shares_a_board))
     (record,), (own,) = notes("record"), notes("own")
-    assert (len(record["hardware"]), record["boards"][0]["ranks"], record["quality"]) == (1, [0, 1], "ok")
-    assert record["total_j"] == approx(true_total_j(), rel=0.01)
-    assert (record["tasks"]["step"]["invocations"], record["tasks"]["step"]["samples"]) == (30, 240)
-    assert own["quality"] == "one_rank_only"
+    assert (len(record["hardware"]), record["boards"][0]["ranks"], record["ranks"]) == (1, [0, 1], 2)
+    assert not {"one_rank_only", "partial"} & set(record["flags"])
+    assert record["total_j"] < 1.5 * true_total_j() < 3 * record["total_j"]  # tests/record has the exact sums
+    assert min(notes("flushed")) > notes("last_rank_done")[0] + 0.5  # so the idle came after
+    assert (record["tasks"]["step"]["invocations"], record["tasks"]["step"]["samples"]) == (4, 32)
+    assert "one_rank_only" in own["flags"]
     assert record["tasks"]["step"]["state_after"] not in (None, own["tasks"]["step"]["state_after"])
     assert len({digest for hashes in notes("hashes") for digest in hashes}) == 4
 
 
 def test_rank_0_may_flush_alone_while_the_others_wait_for_it(boards):
-    output, _ = all_end_well(ranks(2, LOOP, "flush_alone"))
+    output, _ = all_end_well(ranks(2, loop.flushes_alone))
     early, final = notes("record")
     assert "Track, flush and save on every rank" in output
-    assert ("partial" in early["flags"], len(early["hardware"]), early["tasks"]["step"]["samples"]) == (True, 2, 240)
+    assert ("partial" in early["flags"], len(early["hardware"]), early["tasks"]["step"]["samples"]) == (True, 2, 24)
     assert "partial" not in final["flags"]
-    assert (final["tasks"]["step"]["invocations"], final["tasks"]["step"]["samples"]) == (31, 248)
+    assert (final["tasks"]["step"]["invocations"], final["tasks"]["step"]["samples"]) == (4, 32)
+
+
+@pytest.mark.parametrize(
+    ("variables", "nodes", "one_node"),
+    [
+        ({"LOCAL_WORLD_SIZE": "4", "MASTER_ADDR": "node-1"}, None, True),
+        ({"LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}, None, False),
+        ({"MASTER_ADDR": "node-1"}, 1, True),
+        ({"MASTER_ADDR": "127.0.0.1"}, 2, False),  # as it may be on the first of two
+        ({"MASTER_ADDR": "node-1", "SLURM_JOB_NUM_NODES": "1"}, None, True),
+        ({"MASTER_ADDR": "127.0.0.1"}, None, True),
+        ({"MASTER_ADDR": "node-1"}, None, False),
+    ],
+)
+def test_rank_0_keeps_to_loopback_on_one_node(monkeypatch, variables, nodes, one_node):
+    monkeypatch.setattr("os.environ", variables)
+    assert is_one_node(4, nodes) == one_node

@@ -108,7 +108,7 @@ def test_a_resume_finds_the_lost_steps_in_the_journal_of_a_job_that_was_killed(s
     def work(step):
         rig.sleep(0.05)
         if step == 35:  # the journal as SIGKILL would leave it
-            session.current().take_stock(session.current().runs.stage, "now")
+            session.current().snapshot(session.current().router.stage, "now")
             rig.sleep(0.5)
             shutil.copytree(journal.home(), "left")
 

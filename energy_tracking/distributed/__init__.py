@@ -1,1 +1,16 @@
-"""How the ranks of one job idle together, and how their figures reach rank 0. None of it is a collective."""
+"""The job's other ranks: they idle together, and rank 0 gathers their figures."""
+
+from __future__ import annotations
+
+from energy_tracking.distributed.coordinator import Coordinator
+from energy_tracking.distributed.follower import Follower
+from energy_tracking.distributed.leader import Leader
+from energy_tracking.provenance import environment
+
+
+def connect(nodes: int | None) -> Coordinator:
+    """`nodes` is their number, where a Trainer knows it."""
+    rank, size = environment.global_rank(), environment.world_size()
+    if size == 1:
+        return Coordinator()
+    return Follower(rank, size, nodes) if rank else Leader(size, nodes)

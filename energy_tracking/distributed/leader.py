@@ -11,9 +11,9 @@ from dataclasses import dataclass, field, replace
 
 from energy_tracking.distributed.link import Link
 from energy_tracking.distributed.points import PointSums
+from energy_tracking.distributed.rank import CLOSED, CLOSING, REPLY_S, Rank
 from energy_tracking.distributed.report import Report
-from energy_tracking.distributed.team import CLOSED, CLOSING, PARTING_S, Rank
-from energy_tracking.engine.charts import Drawn
+from energy_tracking.record.chart_data import ChartData
 from energy_tracking.record.segment import Segment, updated
 
 
@@ -24,56 +24,54 @@ class _Peer:
     label: str | None = None
     settled: bool = True  # all its segments are finished
     segments: dict[str, Segment] = field(default_factory=dict)  # that have come since rank 0 last closed a pair
-    drawn: Drawn = field(default_factory=Drawn)
+    charts: ChartData = field(default_factory=ChartData)
     boards: set[str] = field(default_factory=set)
     tasks: set[str] = field(default_factory=set)
 
 
 class Leader(Rank):
-    def __init__(self, size: int) -> None:
-        super().__init__(0, size)
+    def __init__(self, size: int, nodes: int | None) -> None:
+        super().__init__(0, size, nodes)
         self._peers: dict[int, _Peer] = {}  # the living
         self._phase_counts = Counter({CLOSED: size - 1})  # a rank that has not come yet is closed
         self._dead: dict[int, _Peer] = {}
-        self._told: set[str] = set()
-        self._last_worked_s = 0.0
-        self._run: object = None
+        self._announced: set[str] = set()
+        self._joint_id: str | None = None  # which all the ranks' segments of one pair share
         self._joints: dict[str, str | None] = {}  # of each segment; None for one that began in an earlier run
         self._boards: set[str] = set()
         self._points = PointSums()
-        self._start(self._accept)
+        self._start_thread(self._accept)
 
-    def follow(self, run: object) -> None:
+    def change_run(self) -> None:
         with self._changed:
-            if run is not self._run and self._run is not None:
-                self._joints = dict.fromkeys(self._joints)
-                self._forget_segments()
-            # Ranks that worked on through this one's close are still in the same steps.
-            if run is not self._run or all(peer.settled for peer in self._peers.values()):
-                self.joint_id = uuid.uuid4().hex
-            self._run = run
+            self._joints, self._joint_id = dict.fromkeys(self._joints), uuid.uuid4().hex
+            self._forget_segments()
 
-    def rename(self, run: object) -> None:
-        self._run = run
+    def new_pair(self) -> None:
+        with self._changed:  # ranks that worked on through this one's close are still in the same steps
+            if self._joint_id is None or all(peer.settled for peer in self._peers.values()):
+                self._joint_id = uuid.uuid4().hex
 
-    def pool(self, drawn: Drawn, closing: bool) -> Drawn:
-        pooled, charted, adding = replace(drawn, points=[]), set(self._boards), {}
+    def reduce_charts(self, data: ChartData, closing: bool) -> ChartData:
+        reduced, charted, adding = replace(data, points=[]), set(self._boards), {}
         with self._changed:
-            self._points.add(0, drawn.points)
+            self._points.add(0, data.points)
             for rank, peer in self._everyone():
-                theirs, peer.drawn = peer.drawn, Drawn()
-                pooled.absorb(
-                    Drawn([], [each for each in theirs.readings if each.board in peer.boards - charted], theirs.traces)
+                theirs, peer.charts = peer.charts, ChartData()
+                reduced.extend(
+                    ChartData(
+                        [], [each for each in theirs.readings if each.board in peer.boards - charted], theirs.traces
+                    )
                 )
                 if peer.boards - charted:  # the lowest rank on a board speaks for it
                     adding[rank] = peer.tasks
                 charted |= peer.boards
-            pooled.points = self._points.take(adding, closing)
-        return pooled
+            reduced.points = self._points.take(adding, closing)
+        return reduced
 
-    def share(self, segments: Sequence[Segment], closing: bool = False, label: str | None = None) -> list[Segment]:
+    def gather(self, segments: Sequence[Segment], closing: bool = False, label: str | None = None) -> list[Segment]:
         if label:
-            self._meet("save a checkpoint", lambda: self._have_answered(label), PARTING_S)
+            self._barrier("save a checkpoint", lambda: self._have_answered(label), REPLY_S)
         with self._changed:
             self._boards = _gpus(segments) or self._boards
             theirs = [
@@ -83,26 +81,23 @@ class Leader(Rank):
             ]
             if closing:
                 self._forget_segments()
-        return [*segments, *theirs]
+        return [*(replace(each, joint_id=self._joint_id) for each in self._ranked(segments)), *theirs]
 
-    def gather(self, failed: bool, idle_s: float) -> None:
+    def wait_for_segments(self, failed: bool, idle_s: float) -> None:
         if not failed:
             self._wait_out(CLOSING, idle_s)
         with self._changed:
             if not self._have_answered(label := uuid.uuid4().hex):
-                self._tell(asks=label)
-                self._changed.wait_for(lambda: self._have_answered(label), PARTING_S)
+                self._broadcast(request=label)
+                self._changed.wait_for(lambda: self._have_answered(label), REPLY_S)
 
     @property
     def _others(self) -> set[str]:
         return set(+self._phase_counts)
 
     @property
-    def _may_meet(self) -> bool:
+    def _can_connect(self) -> bool:
         return bool(self._peers) or self._rendezvous.is_possible
-
-    def _worked_s(self) -> float:
-        return self._last_worked_s
 
     def _have_answered(self, label: str) -> bool:
         return all(peer.settled or peer.label == label for peer in self._peers.values())
@@ -116,17 +111,17 @@ class Leader(Rank):
 
     def _announce(self) -> None:
         self._changed.notify_all()
-        if self._others | {self._phase} != self._told:
-            self._tell()
+        if self._others | {self._phase} != self._announced:
+            self._broadcast()
 
-    def _tell(self, asks: str | None = None) -> None:
-        self._told = self._others | {self._phase}
+    def _broadcast(self, request: str | None = None) -> None:
+        self._announced = self._others | {self._phase}
         for peer in self._peers.values():
-            peer.link.send({"phases": sorted(self._told), "asks": asks})
+            peer.link.send({"phases": sorted(self._announced), "request": request})
 
     def _accept(self) -> None:
         for link in self._rendezvous.arrivals():
-            self._start(functools.partial(self._serve, link))
+            self._start_thread(functools.partial(self._serve, link))
 
     def _serve(self, link: Link) -> None:
         rank = self._rendezvous.rank_of(link)
@@ -136,12 +131,12 @@ class Leader(Rank):
                 link.close()
                 return
             peer = self._peers[rank] = _Peer(link)
-            link.send({"phases": sorted(self._others | {self._phase}), "asks": None})
+            link.send({"phases": sorted(self._others | {self._phase}), "request": None})
         try:
             for message in link.messages():
                 report = Report.from_json(message)
                 with self._changed:
-                    self._take(rank, peer, report)
+                    self._receive(rank, peer, report)
                     self._announce()
         finally:
             with self._changed:
@@ -150,20 +145,20 @@ class Leader(Rank):
                 self._announce()
             link.close()
 
-    def _take(self, rank: int, peer: _Peer, report: Report) -> None:
+    def _receive(self, rank: int, peer: _Peer, report: Report) -> None:
         self._phase_counts[peer.phase] -= 1
         self._phase_counts[report.phase] += 1
         peer.phase, peer.label = report.phase, report.label or peer.label
-        self._last_worked_s = time.perf_counter() if report.drawn.worked else self._last_worked_s
-        self._points.add(rank, report.drawn.points)
-        peer.drawn.absorb(replace(report.drawn, points=[]))
+        self._last_worked_s = time.perf_counter() if report.charts.worked else self._last_worked_s
+        self._points.add(rank, report.charts.points)
+        peer.charts.extend(replace(report.charts, points=[]))
         if report.segments:
             peer.settled, peer.boards = all(each.finished for each in report.segments), _gpus(report.segments)
             peer.tasks.update(*(segment.tasks for segment in report.segments))
             ours = [
                 replace(segment, joint_id=joint_id)
                 for segment in report.segments
-                if self.joint_id and (joint_id := self._joints.setdefault(segment.id, self.joint_id))
+                if self._joint_id and (joint_id := self._joints.setdefault(segment.id, self._joint_id))
             ]
             peer.segments = {segment.id: segment for segment in updated(peer.segments.values(), ours)}
 

@@ -10,6 +10,7 @@ import contextlib
 import datetime
 import importlib
 import json
+import logging
 import os
 import secrets
 import socket
@@ -19,11 +20,14 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
+from energy_tracking.runtime import process
+
 KEY = "energy_tracking/rank_0"
 LOOPBACK = "127.0.0.1"
 CONNECT_S = 5.0
 MAX_GREETING_BYTES = 1000
 
+log = logging.getLogger(__name__)
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
 
@@ -65,8 +69,8 @@ class Link:
 class Rendezvous:
     """Only `is_possible` and `stop` are for the job's threads."""
 
-    def __init__(self, ranks: int) -> None:
-        self._one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(ranks)
+    def __init__(self, ranks: int, nodes: int | None) -> None:
+        self._one_node = is_one_node(ranks, nodes)
         # torchrun's store is there from the start, whether or not the job makes a process group.
         self._has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         self._agent_store: Any = None
@@ -85,6 +89,7 @@ class Rendezvous:
         """For rank 0: each connection that is made to it."""
         with contextlib.suppress(OSError), self._listener() as listener:
             _sockets.add(listener)
+            log.debug("Rank 0 listens at %s", listener.getsockname()[:2])
             host = LOOPBACK if self._one_node else None
             notice = {
                 "host": host,
@@ -157,6 +162,15 @@ class Rendezvous:
             yield self._agent_store if self._has_agent else distributed.distributed_c10d._get_default_store()
 
 
+def is_one_node(ranks: int, nodes: int | None) -> bool:
+    """As torchrun, a Trainer or Slurm says. Fabric and `torch.multiprocessing` do not, but meet on loopback."""
+    if local_ranks := os.environ.get("LOCAL_WORLD_SIZE"):
+        return local_ranks == str(ranks)
+    if known := nodes or os.environ.get("SLURM_JOB_NUM_NODES"):
+        return str(known) == "1"
+    return os.environ.get("MASTER_ADDR") in (LOOPBACK, "localhost", "::1")
+
+
 def _host_of(store: Any) -> str | None:
     """Rank 0's, as this rank reaches it. None for a store in a file."""
     while hasattr(store, "underlying_store"):
@@ -171,5 +185,4 @@ def _close_in_child() -> None:
             os.close(descriptor)
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_in_child)
+process.after_fork(_close_in_child)

@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from energy_tracking.analysis.series import Point
-from energy_tracking.engine.charts import Drawn
-from energy_tracking.engine.telemetry import Reading
+from energy_tracking.record.chart_data import ChartData, Reading
 from energy_tracking.record.segment import Segment, segments_from_json, segments_to_json
 
 
@@ -17,26 +16,26 @@ from energy_tracking.record.segment import Segment, segments_from_json, segments
 class Report:
     phase: str
     segments: list[Segment] = field(default_factory=list)
-    drawn: Drawn = field(default_factory=Drawn)
+    charts: ChartData = field(default_factory=ChartData)
     label: str | None = None  # of the last moment up to which its sums were whole
 
     @classmethod
     def from_json(cls, document: dict[str, Any]) -> Report:
-        drawn = Drawn(
+        charts = ChartData(
             [(task, Point(*point)) for task, point in document["points"]],
             [Reading(*reading) for reading in document["readings"]],
             {name: functools.partial(base64.b64decode, text) for name, text in document["traces"].items()},
             document["worked"],
         )
-        return cls(document["phase"], segments_from_json(document["segments"], "A report"), drawn, document["label"])
+        return cls(document["phase"], segments_from_json(document["segments"], "A report"), charts, document["label"])
 
     def to_json(self) -> dict[str, Any]:
         return {
             "phase": self.phase,
             "segments": segments_to_json(self.segments),
-            "points": self.drawn.points,
-            "readings": self.drawn.readings,
-            "traces": {name: base64.b64encode(render()).decode() for name, render in self.drawn.traces.items()},
-            "worked": self.drawn.worked,
+            "points": self.charts.points,
+            "readings": self.charts.readings,
+            "traces": {name: base64.b64encode(render()).decode() for name, render in self.charts.traces.items()},
+            "worked": self.charts.worked,
             "label": self.label,
         }

@@ -50,9 +50,9 @@ def examine(
 
     def trial(name: str, calls: int, each: Callable[[], object], invocations: int = 1) -> Reading | None:
         current = session.current()
-        task = Task(name, options, run := current.runs.unlogged(quiet=True), [replace(target, by_default=False)])
+        task, run = Task(name, options, [replace(target, by_default=False)]), current.router.unlogged(quiet=True)
         for _ in range(calls):
-            call = current.begin(task)
+            call = current.begin(task, run)
             assert call is not None
             each()
             current.end(call, (invocations, math.nan, math.nan, math.nan))

@@ -1,4 +1,4 @@
-"""One run's meters, from an opening idle to a closing one."""
+"""A set of tasks and their meters, from an opening idle to a closing one."""
 
 from __future__ import annotations
 
@@ -14,28 +14,23 @@ from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.capture import ranges
 from energy_tracking.capture.sampler import Sampler
 from energy_tracking.devices.selection import Target
-from energy_tracking.distributed.team import Team
 from energy_tracking.engine.boards import Boards
 from energy_tracking.engine.calls import Gate, Probe
-from energy_tracking.engine.charts import Lane
+from energy_tracking.engine.charts import Collected, Lane
 from energy_tracking.engine.idling import Idles
 from energy_tracking.engine.meter import Meter
 from energy_tracking.engine.ranged import new_probe
 from energy_tracking.engine.task import Task
 from energy_tracking.engine.telemetry import Gauge
 from energy_tracking.errors import absorb
-from energy_tracking.options import IdlePlan, Options
+from energy_tracking.options import IdlePlan, Tariff
 from energy_tracking.provenance import environment
 from energy_tracking.provenance.hashing import hash_state
 from energy_tracking.record.names import shown_name
 from energy_tracking.record.resumes import caught_up
 from energy_tracking.record.segment import Checks, Process, Segment
-from energy_tracking.routing.run import Run
 from energy_tracking.runtime.clock import Clock
 
-REFRESH_S = 15.0  # between a tracker's whole-run figures, at first
-MAX_REFRESH_S = 30.0
-REFRESH_SHARE = 0.01  # of the pair's age
 BACKLOG_S = 1.0  # how long a failed job's queued work is given to finish
 FIRST_MARK_S = 0.002
 
@@ -43,32 +38,27 @@ FIRST_MARK_S = 0.002
 class Measurement:
     """Only its probes are thread-safe. For the rest, the caller holds the session's lock."""
 
-    def __init__(self, run: Run, plan: IdlePlan, clock: Clock) -> None:
-        self._clock = clock
-        self.run = run
-        self.plan = plan
-        self.team = Team()
+    def __init__(self, plan: IdlePlan, clock: Clock) -> None:
+        self.plan, self._clock = plan, clock
         self.flags: Flags = {}
-        self.trial: int | None = None
-        self.created_s = self._refreshed_s = self._reported_s = self._clock.now()
+        self.strict_tasks: set[str] = set()
         self._gate = Gate(self._describe)
+        self.lock = self._gate.lock
         self._environment: dict[str, Any] | None = None
         self._meters: dict[object, Meter] = {}
         self._gauges: defaultdict[Meter, Gauge] = defaultdict(Gauge)
         self._tasks: dict[str, Task] = {}  # by alias; a task's number is its place here
         self._aliases: dict[Hashable, str] = {}
         self._checks: dict[str, Checks] = {}
+        self._stateful: dict[str, Task] = {}  # the last of each alias to give a state
+        self._scopes: dict[str, str] = {}
+        self._tariff: Tariff | None = None
+        self._trial: int | None = None
         self._pair_id = uuid.uuid4().hex
 
     @property
-    def is_held(self) -> bool:
-        """Whether this thread is in the midst of marking a span."""
-        return is_held(self._gate.lock)
-
-    @property
-    def options(self) -> Options:
-        """Its first task's."""
-        return next(iter(self._tasks.values())).options
+    def idle_length_s(self) -> float:
+        return self.plan.settle_s + self.plan.idle_s
 
     @property
     def meters(self) -> list[Meter]:
@@ -86,13 +76,25 @@ class Measurement:
     def busy_until_s(self) -> float:
         return max((meter.timeline.busy_until_s for meter in self.meters), default=-math.inf)
 
-    def add(self, task: Task) -> None:
+    def add(self, task: Task, trial: int | None = None) -> None:
         """Hashes the task's state, so it comes before the opening idle."""
-        known = self._tasks.get(alias := self._alias(task))
-        if known is None or (task.options.has_state and not known.options.has_state) or task.run:
+        if (alias := self._alias(task)) not in self._tasks or task.targets:
             self._tasks[alias] = task
         if task.options.has_state and alias not in self._checks:
             self._checks[alias] = Checks(state_before=_hash(task))
+        if task.options.strict:
+            self.strict_tasks.add(task.name)
+        self._trial = self._trial if trial is None else trial
+        self.update(task)
+
+    def update(self, task: Task) -> None:
+        """Of a state, a scope and rates, the last that is given holds. Any thread may call this for an added task."""
+        options, alias = task.options, self._alias(task)
+        self._tariff = options.tariff or self._tariff
+        if options.has_state:
+            self._stateful[alias] = task
+        if options.scope:
+            self._scopes[alias] = options.scope
 
     def meter(self, target: Target, boards: Boards) -> Meter:
         key = target.device or target.ordinal
@@ -105,7 +107,7 @@ class Measurement:
         return new_probe(self._gate, timelines, number, shown_name(task.name, self._tasks))
 
     def open(self, meters: Sequence[Meter], idles: Idles) -> None:
-        self._refreshed_s = now_s = self._clock.now()
+        now_s = self._clock.now()
         for meter in meters:
             meter.open(now_s, idles, self.plan)
 
@@ -136,81 +138,11 @@ class Measurement:
     def hash_states(self) -> bool:
         """Whether there was any to hash."""
         for name, checks in self._checks.items():
-            self._checks[name] = replace(checks, state_after=_hash(self._tasks[name]))
+            self._checks[name] = replace(checks, state_after=_hash(self._stateful[name]))
         return bool(self._checks)
 
-    def collect(self) -> None:
-        """Analyse and log what has come in. Makes no CUDA call, so any thread may do it."""
-        self._harvest()
-        now_s = self._clock.now()
-        refresh_s = min(MAX_REFRESH_S, max(REFRESH_S, REFRESH_SHARE * (now_s - self.created_s)))
-        if label := self.team.asked:
-            self.take_stock(label)
-        elif (refresh := now_s >= self._refreshed_s + refresh_s) or now_s >= self._reported_s + self.team.report_s:
-            self.report(refresh)
-
-    def report(self, refresh: bool = False) -> None:
-        """The sums so far, for the journal or for rank 0."""
-        self._reported_s = now_s = self._clock.now()
-        self._refreshed_s = now_s if refresh else self._refreshed_s
-        self.run.log_progress(self.team.share(self._unfinished(self._segments(now_s, {}, self.meters))), refresh)
-
-    def take_stock(self, label: str | None = None) -> list[Segment]:
-        """Like `report`, with every call that is known to have ended. It costs a fit, and makes no CUDA call."""
-        self._harvest()
-        now_s = self._clock.now()
-        own = self._unfinished(
-            map(caught_up, self._segments(now_s, {}, [each.settled_copy(now_s) for each in self.meters]))
-        )
-        self.run.log_progress(segments := self.team.share(own, label=label))
-        return segments
-
-    def cut_short(self) -> None:
-        """Logs the sums so far as the last, for a process that is about to die."""
-        self.flags |= flag("interrupted")
-        self.team.gather(failed=True, idle_s=0)
-        self.run.log_segments(self.take_stock())
-        self.team.leave_closed(failed=True, idle_s=0)
-
-    def close(self, idles: Idles) -> list[Segment]:
-        """This rank's segments. Calls that are still running go on into a new pair, which those idles open."""
-        with self._gate.lock:  # so that no call ends between the last collection and the close
-            for meter in self.meters:
-                meter.timeline.abandon()
-            self._harvest(now_s := self._clock.now())
-            segments = self._segments(now_s, idles, self.meters)
-            running = [meter for meter in self.meters if meter.timeline.open]
-            names = {list(self._tasks)[span.task] for meter in running for span in meter.timeline.open}
-            for meter in self.meters:
-                meter.close()
-        strict = [task.name for task in self._tasks.values() if task.options.strict]
-        self.run.log_segments(self.team.share(segments, closing=True), strict)
-        self._checks = {name: Checks(checks.state_after) for name, checks in self._checks.items() if name in names}
-        self.flags, self.trial, self._pair_id = {}, None, uuid.uuid4().hex
-        self._gauges.clear()
-        if running:
-            self.team.follow(self.run)
-            self.open(running, idles)
-        return segments
-
-    def _alias(self, task: Task) -> str:
-        """Each set of devices has a lane of its own, as a call is counted on all the devices of its lane."""
-        key = (task.name, None if task.run else task.options.devices)
-        if key not in self._aliases:
-            self._aliases[key] = f"{task.name}#{len(self._aliases)}" if task.name in self._tasks else task.name
-        return self._aliases[key]
-
-    def _resolve(self, deadline_s: float, gap_s: float) -> None:
-        for timeline in (meter.timeline for meter in self.meters):
-            with _cuda_errors_absorbed():
-                while True:
-                    with self._gate.lock:
-                        timeline.resolve()
-                    if timeline.timer.unresolved_since_s == math.inf or self._clock.now() > deadline_s:
-                        break
-                    self._clock.sleep(gap_s)
-
-    def _harvest(self, closed_s: float | None = None) -> None:
+    def collect(self, closed_s: float | None = None) -> Collected:
+        """Analyses what has come in. Makes no CUDA call, so any thread may do it."""
         with self._gate.lock:
             if dismissed := [key for key, meter in self._meters.items() if meter.dismissed]:
                 self._meters = {key: meter for key, meter in self._meters.items() if key not in dismissed}
@@ -228,10 +160,52 @@ class Measurement:
                 harvest.stamps, harvest.telemetry, self._clock.now() if meter in running else ended_s
             )
         lanes = [Lane(alias, task.name, task.every_n_steps) for alias, task in self._tasks.items()]
-        drawn = self.run.charts.add(harvests, lanes, self.team.rank, self.team.size, closing=closed_s is not None)
-        drawn.worked = any(len(each.spans) for each in drained.values())
-        self.run.name_tasks(lane.task for lane in lanes)
-        self.run.log_drawn(self.team.pool(drawn, closing=closed_s is not None))
+        return Collected(harvests, lanes, worked=any(len(each.spans) for each in drained.values()))
+
+    def progress(self) -> list[Segment]:
+        """The sums that have settled so far."""
+        return self._unfinished(self._segments(self._clock.now(), {}, self.meters))
+
+    def snapshot(self) -> list[Segment]:
+        """Like `progress`, with every call that has been collected. It costs a fit."""
+        now_s = self._clock.now()
+        segments = self._segments(now_s, {}, [each.settled_copy(now_s) for each in self.meters])
+        return self._unfinished(map(caught_up, segments))
+
+    def close(self, idles: Idles) -> tuple[Collected, list[Segment]]:
+        """Calls that are still running go on into a new pair, which those idles open."""
+        with self._gate.lock:  # so that no call ends between the last collection and the close
+            for meter in self.meters:
+                meter.timeline.abandon()
+            collected = self.collect(now_s := self._clock.now())
+            segments = self._segments(now_s, idles, self.meters)
+            running = [meter for meter in self.meters if meter.timeline.open]
+            names = {list(self._tasks)[span.task] for meter in running for span in meter.timeline.open}
+            for meter in self.meters:
+                meter.close()
+        self._checks = {name: Checks(checks.state_after) for name, checks in self._checks.items() if name in names}
+        self.flags, self._trial, self._pair_id = {}, None, uuid.uuid4().hex
+        self._gauges.clear()
+        if running:
+            self.open(running, idles)
+        return collected, segments
+
+    def _alias(self, task: Task) -> str:
+        """Each set of devices has a lane of its own, as a call is counted on all the devices of its lane."""
+        key = (task.name, None if task.targets else task.options.devices)
+        if key not in self._aliases:
+            self._aliases[key] = f"{task.name}#{len(self._aliases)}" if task.name in self._tasks else task.name
+        return self._aliases[key]
+
+    def _resolve(self, deadline_s: float, gap_s: float) -> None:
+        for timeline in (meter.timeline for meter in self.meters):
+            with _cuda_errors_absorbed():
+                while True:
+                    with self._gate.lock:
+                        timeline.resolve()
+                    if timeline.timer.unresolved_since_s == math.inf or self._clock.now() > deadline_s:
+                        break
+                    self._clock.sleep(gap_s)
 
     def _unfinished(self, segments: Iterable[Segment]) -> list[Segment]:
         return [
@@ -255,12 +229,11 @@ class Measurement:
             "pair_id": self._pair_id,
             "closed_s": now_s,
             "checks": checks,
-            "scope": " ".join(dict.fromkeys(task.options.scope for task in tasks if task.options.scope)) or None,
-            "trial": self.trial,
-            "tariff": next((task.options.tariff for task in tasks if task.options.tariff), None),
+            "scope": " ".join(dict.fromkeys(self._scopes.values())) or None,
+            "trial": self._trial,
+            "tariff": self._tariff,
             "environment": described | {"settings": described["settings"] | precision},
-            "process": Process(environment.clock_zero_unix_s(), self.team.rank, self.team.size),
-            "joint_id": self.team.joint_id,
+            "process": Process(environment.clock_zero_unix_s()),
             "attempt": next((task.attempt for task in tasks if task.attempt), None),
             "aliases": {alias: task.name for alias, task in self._tasks.items() if alias != task.name},
         }
@@ -280,11 +253,6 @@ class Measurement:
     def _describe(self) -> None:
         # Before its first call, a function has not set its seed. By the close, the next run may have set another.
         self._environment = environment.describe()
-
-
-def is_held(lock: Any) -> bool:
-    """By this thread, which a signal handler may have stopped at any point. RLock has no public way to ask."""
-    return bool(lock._is_owned())
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Opens and closes measurements between idles. While one waits, all are paused, so the wait is charged to no task."""
+"""Takes the idles around measurements. While one waits, all are paused, so the wait is charged to no task."""
 
 from __future__ import annotations
 
@@ -12,52 +12,26 @@ from energy_tracking.engine.idling import Idler, Idles
 from energy_tracking.engine.measurement import Measurement
 from energy_tracking.engine.meter import Meter
 from energy_tracking.options import IdlePlan
-from energy_tracking.record.segment import Segment
 from energy_tracking.runtime.clock import Clock
 
 
 class Pairing:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
-        self.measurements: list[Measurement] = []  # the open ones
+        self._opened: list[Measurement] = []
         self._idler = Idler(clock)
         self._busy_until_s = -math.inf  # of those that have closed
 
-    def open(self, measurement: Measurement, meters: Sequence[Meter], fresh_idle: bool) -> None:
-        plan, team = measurement.plan, measurement.team
-        if not measurement.meters:
-            team.follow(measurement.run)
-        with self._paused():
-            for meter in meters:
-                meter.timeline.adopt_timer()  # before the idle, as a CUDA context adds to idle power
-            team.arrive_to_open()
-            idles = self._opening_idles(meters, plan, fresh_idle)
-            team.leave_to_work(_length_s(plan))
-            measurement.open(meters, idles)
-            if measurement not in self.measurements:
-                self.measurements.append(measurement)
-            measurement.report()
+    @property
+    def measurements(self) -> list[Measurement]:
+        """The open ones."""
+        return [each for each in self._opened if each.meters]
 
-    def close(self, measurements: Sequence[Measurement], failed: bool = False, patient: bool = False) -> list[Segment]:
-        """Ctrl-C is raised again once the figures are logged, on their opening idle."""
-        idles: dict[Measurement, Idles] = {}
-        hurried = True
-        with self._paused():
-            try:
-                self._finish(measurements, failed, patient, idles)
-                for measurement in measurements:
-                    measurement.team.gather(failed, _length_s(measurement.plan))
-                hurried = failed
-            finally:
-                segments = [segment for each in measurements for segment in each.close(idles.get(each, {}))]
-                self.measurements = [each for each in self.measurements if each.meters]
-                for measurement in measurements:
-                    measurement.team.leave_closed(hurried, _length_s(measurement.plan))
-                    if measurement.meters:
-                        measurement.team.work()
-        return segments
+    def open(self, measurement: Measurement, meters: Sequence[Meter], idles: Idles) -> None:
+        measurement.open(meters, idles)
+        self._opened = list(dict.fromkeys([*self.measurements, measurement]))
 
-    def _opening_idles(self, meters: Sequence[Meter], plan: IdlePlan, fresh: bool) -> Idles:
+    def opening_idles(self, meters: Sequence[Meter], plan: IdlePlan, fresh: bool) -> Idles:
         if not (sensors := [meter.sensor for meter in meters if meter.sensor]):
             return {}
         retried = [sensor for sensor in sensors if plan.measures and not self.measurements and sensor.retry_counter()]
@@ -74,9 +48,8 @@ class Pairing:
             sensor.judge_counter(self._busy_until())
         return {}
 
-    def _finish(
-        self, measurements: Sequence[Measurement], failed: bool, patient: bool, idles: dict[Measurement, Idles]
-    ) -> None:
+    def finish_work(self, measurements: Sequence[Measurement], failed: bool) -> float:
+        """Returns since when the boards have been quiet."""
         for measurement in measurements:
             measurement.finish_work(failed)
             measurement.flags |= flag("interrupted") if failed else {}
@@ -84,28 +57,25 @@ class Pairing:
         quiet_from_s = self._clock.now()
         if lags_s := [sensor.lag_s for measurement in measurements for sensor in measurement.sensors]:
             self._clock.sleep_until(self._busy_until_s + EDGE_S + max(lags_s))  # the ticks just after the last span
-        if failed:
-            return
-        if any([measurement.hash_states() for measurement in measurements]):  # noqa: C419 (every one must hash)
-            quiet_from_s = self._clock.now()
-        for team in (measurement.team for measurement in measurements if measurement.team.size > 1):
-            team.arrive_to_close(patient)
-            quiet_from_s = self._clock.now()  # another rank may have been at work on this board
-        if all(sensor.device.info.kind == "gpu" for each in self.measurements for sensor in each.sensors):
-            for measurement in measurements:  # work for the CPU, so not where that is measured
-                measurement.run.expect_end()
+        if not failed and any([each.hash_states() for each in measurements]):  # noqa: C419 (every one must hash)
+            return self._clock.now()
+        return quiet_from_s
+
+    def closing_idles(self, measurements: Sequence[Measurement], quiet_from_s: float) -> dict[Measurement, Idles]:
+        idles: dict[Measurement, Idles] = {}
         for plan in {measurement.plan for measurement in measurements if measurement.plan.measures}:
             alike = [measurement for measurement in measurements if measurement.plan == plan]
             if sensors := list(dict.fromkeys(sensor for measurement in alike for sensor in measurement.sensors)):
                 found = self._idler.already_seen(sensors, plan, self._busy_until_s)
                 found = found or self._idler.wait(sensors, plan, quiet_from_s, "after the work (Ctrl-C skips this)")
                 idles |= dict.fromkeys(alike, found)
+        return idles
 
     def _busy_until(self) -> float:
         return max([self._busy_until_s, *(measurement.busy_until_s for measurement in self.measurements)])
 
     @contextlib.contextmanager
-    def _paused(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         for measurement in self.measurements:
             measurement.pause()
         try:
@@ -113,7 +83,3 @@ class Pairing:
         finally:
             for measurement in self.measurements:
                 measurement.resume()
-
-
-def _length_s(plan: IdlePlan) -> float:
-    return plan.settle_s + plan.idle_s

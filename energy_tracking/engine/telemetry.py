@@ -4,26 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from typing import NamedTuple
 
 import numpy as np
 
 from energy_tracking.analysis.data import Floats, Rows
-from energy_tracking.export.device_keys import OWN_READINGS
-from energy_tracking.export.keys import READINGS
 from energy_tracking.provenance.environment import clock_zero_unix_s
 from energy_tracking.record import boards
+from energy_tracking.record.chart_data import CHARTED_READINGS, Reading
 
 AT_WORK = ("power_limit_w", "power_throttled")  # readings that mean nothing at rest
 TELEMETRY_GAP_SHARE = 0.01  # of the run's age, so a short run gets every reading and a week about 1,000
-
-
-class Reading(NamedTuple):
-    board: str  # its UUID, or "cpu" or "dram"
-    name: str
-    value: float
-    step: int
-    timestamp_ms: int
 
 
 class _Odometer:
@@ -62,7 +52,7 @@ class TelemetryChart:
                 continue
             self._first_s = min(self._first_s, time_s)
             self._due_s = time_s + TELEMETRY_GAP_SHARE * (time_s - self._first_s)
-            values = {name: float(telemetry[name][index]) for name in (*READINGS, *OWN_READINGS)}
+            values = {name: float(telemetry[name][index]) for name in CHARTED_READINGS}
             if len(stamps):
                 values["energy_j"] = float(np.interp(time_s, stamps["time_s"], energy_j))
             at_ms = round(1000 * (clock_zero_unix_s() + time_s))

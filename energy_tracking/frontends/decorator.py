@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import functools
 import inspect
@@ -32,6 +31,7 @@ from energy_tracking.options import (
 )
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import cleaned, stored_name
+from energy_tracking.runtime import process
 
 F = TypeVar("F", bound=Callable[..., Any])
 BLOCK_NAME = "block"
@@ -147,7 +147,7 @@ class _Site:
                 if self.synchronize and result is not wrappers.RAISED:
                     self.synchronize(result)
             finally:
-                current.end(call, tally)
+                current.end(call, tally, raised=result is wrappers.RAISED and process.is_failure(sys.exc_info()[1]))
         except Exception as error:
             absorb(error, f"ending {self.name!r}", strict=self.task.options.strict and result is not wrappers.RAISED)
 
@@ -158,10 +158,12 @@ def _new_session() -> session.Session | None:
     return None if is_disabled() or (data and data.get_worker_info()) else session.current()
 
 
-@atexit.register
 def _warn_of_compiled() -> Flags:
     flags: Flags = {}
     while compiling.traced and not is_disabled():
         flags = flag("task_compiled", task=compiling.traced.popitem()[0])
         warn_once(flags["task_compiled"])
     return flags
+
+
+process.at_exit(_warn_of_compiled)

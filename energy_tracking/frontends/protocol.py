@@ -28,11 +28,11 @@ from energy_tracking.options import (
     count_samples,
     lists_options,
 )
-from energy_tracking.provenance.environment import global_rank
 from energy_tracking.record.figures import task_figures
 from energy_tracking.record.names import stored_name
 from energy_tracking.record.result import Result, Trial, build_result
 from energy_tracking.record.text import number
+from energy_tracking.routing.router import one_off
 from energy_tracking.routing.run import Run
 
 DEFAULT_SCOPE = "The GPU board's energy during the task's repeats. Warm-up, calibration and the host are left out."
@@ -71,7 +71,7 @@ def measure(
     subject = Subject(task, options.state if options.has_state else None, synchronize, current.clock)
     started_s = current.clock.now()
 
-    run = run_for(current, options)  # first, as it takes seconds, in which a board would cool or fall asleep
+    run = current.router.route(options, one_off())  # first, as it takes seconds, in which a board would cool
     subject.repeat(1)  # the warm-up, which also starts CUDA if the task uses it
     subject.targets = targets = current.boards.select(options.devices)
     check_sensors(targets, strict)
@@ -83,15 +83,15 @@ def measure(
     # The state is hashed, and strictness enforced, once for all the trials and not by the session for each.
     idle = replace(options.idle, by_protocol=True)
     once = replace(options, idle=idle, state=None, strict=False, samples=count_samples(options, (), {}))
-    tracked = Task(stored_name(name), once, run, targets, before.checks(None))
+    tracked = Task(stored_name(name), once, targets, before.checks(None))
     done: list[Trial] = []
     stopped_by = None
     try:
         current.close(run)  # what was tracked earlier in this run is no part of a trial
         while stopped_by is None:
-            current.prepare(tracked, len(done))
+            current.prepare(tracked, run, len(done))
             telemetry_before = _telemetry(current, targets)
-            _run_trial(current, tracked, subject, repeats, target_seconds)
+            _run_trial(current, tracked, run, subject, repeats, target_seconds)
             telemetry_after = _telemetry(current, targets)
             if len(done) + 1 >= goal.trials:  # this one may be the last
                 current.clock.sleep(EDGE_S)  # the GPU work of fetching outputs must stay out of the trial's last ticks
@@ -148,20 +148,9 @@ def _check_precision(precision: float | None, options: Options) -> float | None:
     return precision
 
 
-def run_for(current: session.Session, options: Options) -> Run:
-    """Unlike the other ways in, this one starts a run only when `trackers` asks for one."""
-    runs = current.runs
-    if not options.logs or global_rank() > 0:
-        return runs.unlogged()
-    named = runs.with_id(options.run_id) if options.run_id else runs.active() if options.uses("mlflow") else None
-    if found := runs.wandb.joined(named, options):
-        return found
-    return runs.wandb.joined(runs.start(options), options) if options.trackers else runs.unlogged()
-
-
-def _run_trial(current: session.Session, task: Task, subject: Subject, repeats: int, target_s: float) -> None:
+def _run_trial(current: session.Session, task: Task, run: Run, subject: Subject, repeats: int, target_s: float) -> None:
     samples = count_samples(task.options, (), {})
-    if (call := current.begin(task)) is None:
+    if (call := current.begin(task, run)) is None:
         raise MeasurementError(f"{task.name!r} cannot be timed inside a graph capture, or as a task name too many.")
     invocations, elapsed_s = 0, 0.0
     try:

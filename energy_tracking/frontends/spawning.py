@@ -16,19 +16,20 @@ from energy_tracking.export import mlflow_runs
 from energy_tracking.export.base import Address
 from energy_tracking.record.reading import parsed
 from energy_tracking.record.resumes import Saved
+from energy_tracking.runtime import process
 
 _forked_under: str | None = None
 
 
-class Left(NamedTuple):
-    """What the last Trainer call's rank 0 left."""
+class Outcome(NamedTuple):
+    """Of the last Trainer call, as its rank 0 saw it."""
 
     saved: Saved
     own: bool  # whether the run is the callback's, and so goes on in the next call
     address: Address | None
 
 
-class Relay:
+class OutcomeFile:
     """The script's copy of a callback gets no hook, so rank 0 leaves a file for it."""
 
     def __init__(self) -> None:
@@ -37,32 +38,31 @@ class Relay:
         self._pickled_under: str | None = None
         weakref.finalize(self, _remove, self._path, self._pid)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_pickled_under": mlflow_runs.active_run_id()}
+    def state(self) -> dict[str, Any]:
+        return {"_pid": self._pid, "_path": str(self._path), "_pickled_under": mlflow_runs.active_run_id()}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__init__()  # type: ignore[misc]
+    def load_state(self, state: dict[str, Any]) -> None:
         if state["_pid"] != self._pid:  # or else it is a copy, which has runs of its own
-            vars(self).update(state)
+            self._pid, self._path, self._pickled_under = state["_pid"], Path(state["_path"]), state["_pickled_under"]
 
     @property
     def active_run_id(self) -> str | None:
         """The script's, as it started this process."""
         return self._pickled_under or _forked_under
 
-    def leave(self, left: Left) -> None:
-        document = [left.saved.to_text(), left.own, left.address and asdict(left.address)]
+    def write(self, outcome: Outcome) -> None:
+        document = [outcome.saved.to_text(), outcome.own, outcome.address and asdict(outcome.address)]
         descriptor, draft = tempfile.mkstemp(dir=self._path.parent)
         with open(descriptor, "w", encoding="utf-8") as file:
             json.dump(document, file)
         os.replace(draft, self._path)
 
-    def left(self) -> Left | None:
+    def read(self) -> Outcome | None:
         try:
             saved, own, address = json.loads(self._path.read_bytes())
         except FileNotFoundError:
             return None
-        return Left(Saved.from_text(saved, str(self._path)), own, address and parsed(Address, address, self._path))
+        return Outcome(Saved.from_text(saved, str(self._path)), own, address and parsed(Address, address, self._path))
 
     def clear(self) -> None:
         _remove(self._path, self._pid)
@@ -83,5 +83,4 @@ def _note_active_run() -> None:
     _forked_under = mlflow_runs.active_run_id()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_note_active_run)  # MLflow hides it from a child
+process.before_fork(_note_active_run)  # MLflow hides it from a child

@@ -20,6 +20,7 @@ from energy_tracking.options import count_samples
 from energy_tracking.record.merge import Record
 from energy_tracking.record.resumes import Saved
 from energy_tracking.record.segment import Attempt, Checks
+from energy_tracking.routing.run import Run
 
 Hook = TypeVar("Hook", bound=Callable[..., None])
 
@@ -43,9 +44,8 @@ def guarded(hook: Hook) -> Hook:
 
 
 class Stage:
-    def __init__(self, main: Task, with_breakdown: bool = False) -> None:
-        assert main.run is not None
-        self.main, self.run = main, main.run
+    def __init__(self, main: Task, run: Run, with_breakdown: bool = False) -> None:
+        self.main, self.run = main, run
         self.broken = False
         self.training_id: str | None = None
         self._session = session.current()
@@ -67,14 +67,14 @@ class Stage:
 
     def saved(self, label: str) -> Saved:
         """For a checkpoint, which every rank saves under the same label."""
-        self._session.take_stock(self.run, label)
+        self._session.snapshot(self.run, label)
         return self.run.saved(self.training_id)
 
     def start_loop(self, name: str) -> None:
         self.end_loop()
         if not self.started:
             self._start()
-        self._loop, self._call = name, self._session.begin(self._task(name))
+        self._loop, self._call = name, self._session.begin(self._task(name), self.run)
         if self._with_breakdown and name == "train":
             self._start_breakdown()
 
@@ -140,9 +140,9 @@ class Stage:
         if self._resumed and self.training_id:
             self.main.attempt = self._resumed.next_attempt(self.training_id)
             self.training_id = self.main.attempt.training_id
-            self.run.carry_on(self._resumed.segments, self.main.attempt)
+            self.run.restore(self._resumed.segments, self.main.attempt)
         self._session.enter_stage(self.run)
-        self._session.prepare(self.main)
+        self._session.prepare(self.main, self.run)
 
     def _task(self, name: str) -> Task:
         if name == self.main.name:
@@ -153,6 +153,6 @@ class Stage:
 
     def _start_breakdown(self) -> None:
         tasks = {phase: self._task(f"train.{phase}") for phase in PHASES}
-        probes = {phase: probe for phase, task in tasks.items() if (probe := self._session.prepare(task))}
-        if len(probes) == len(PHASES) and (call := self._session.begin(tasks[PHASES[0]])):
+        probes = {phase: probe for phase, task in tasks.items() if (probe := self._session.prepare(task, self.run))}
+        if len(probes) == len(PHASES) and (call := self._session.begin(tasks[PHASES[0]], self.run)):
             self._breakdown = Breakdown(call, probes)

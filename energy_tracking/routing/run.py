@@ -7,12 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from energy_tracking import console
 from energy_tracking.analysis.series import Point
-from energy_tracking.engine.charts import Charts, Drawn
-from energy_tracking.engine.telemetry import Reading
 from energy_tracking.errors import RepeatError, no_figure, warn_once
 from energy_tracking.export.base import RUNNING, Batch, Metric
 from energy_tracking.export.destination import Destination
 from energy_tracking.export.keys import FOLDER, reading_key
+from energy_tracking.record.chart_data import ChartData, Reading
 from energy_tracking.record.folder import TRACE
 from energy_tracking.record.host import HOST_KINDS
 from energy_tracking.record.merge import Record, merge
@@ -25,10 +24,11 @@ MAX_CHARTED_BOARDS = 16
 
 
 class Run:
-    def __init__(self, destination: Destination, quiet: bool = False) -> None:
+    def __init__(self, destination: Destination, *, quiet: bool = False, provisional: bool = False) -> None:
         self.destination = destination
-        self.charts = Charts()
-        self.concluded = True  # false from its start until its figures are shown
+        self.provisional = provisional  # it stands in until the router can name the real one
+        self.is_active = False  # from its start until its figures are shown
+        self.resumed_invocations: dict[str, int] = {}  # of each task, as a checkpoint held them
         self._quiet = quiet
         self._closed: list[Segment] = []
         self._unfinished: list[Segment] = []
@@ -36,14 +36,14 @@ class Run:
         self._names: set[str] = set()
         self._strict: set[str] = set()
 
+    def __str__(self) -> str:
+        trackers = " and ".join(str(each) for each in self.destination.exporters if not each.quiet)
+        return "a provisional run" if self.provisional else trackers or "no tracker"
+
     @property
     def segments(self) -> list[Segment]:
         """The closed ones, with those that other processes have logged to the run."""
         return latest([*self._closed, *self.destination.stored.values()])
-
-    @property
-    def _segments_so_far(self) -> list[Segment]:
-        return latest([*self.segments, *self._unfinished])
 
     @property
     def record(self) -> Record:
@@ -51,43 +51,37 @@ class Run:
 
     def saved(self, training_id: str | None) -> Saved:
         mlflow = self.destination.mlflow
-        return Saved(training_id, mlflow.run_id if mlflow else None, self._segments_so_far)
+        return Saved(training_id, mlflow.run_id if mlflow else None, latest([*self.segments, *self._unfinished]))
 
     def start(self) -> None:
         """Has the exporter open the store, so that it does so during the opening idle and not during the work."""
-        self.concluded = False
+        self.is_active = True
         self.destination.submit(Batch(status=RUNNING))
 
-    def mlflow_run(self, timeout_s: float) -> tuple[str, str] | None:
-        """The tracking URI and the id of a run that was started. None if it has none, or its store does not answer."""
-        return self.destination.mlflow_run(timeout_s)
-
-    def carry_on(self, segments: Sequence[Segment], attempt: Attempt | None = None) -> None:
+    def restore(self, segments: Sequence[Segment], attempt: Attempt | None = None) -> None:
         """From what another process measured. With an attempt, that was the run as a checkpoint held it."""
         self._closed = latest([*segments, *self._closed])
         if attempt:
-            self.charts.invocations_before = {
+            self.resumed_invocations = {
                 task: figures["invocations"] for task, figures in merge(segments)["tasks"].items()
             }
             self.destination.submit(Batch(segments=list(segments), resumed=attempt))
 
-    def name_tasks(self, names: Iterable[str]) -> None:
-        self._names.update(names)
-
-    def log_drawn(self, drawn: Drawn) -> None:
+    def log_charts(self, data: ChartData, task_names: Iterable[str] = ()) -> None:
+        self._names.update(task_names)
         timestamp_ms = round(1000 * time.time())
-        metrics = [metric for reading in drawn.readings if (metric := self._reading(reading))]
-        for task, (series, step, value) in drawn.points:
+        metrics = [metric for reading in data.readings if (metric := self._reading(reading))]
+        for task, (series, step, value) in data.points:
             metrics.append(
                 Metric(self.destination.keys.figure(shown_name(task, self._names), series), value, step, timestamp_ms)
             )
-        if metrics or drawn.traces:
+        if metrics or data.traces:
             self.destination.submit(
-                Batch(metrics, artifacts={f"{FOLDER}/{TRACE}/{name}": drawn.traces[name] for name in drawn.traces})
+                Batch(metrics, artifacts={f"{FOLDER}/{TRACE}/{name}": render for name, render in data.traces.items()})
             )
 
     def log_points(self, task: str, points: Iterable[Point]) -> None:
-        self.log_drawn(Drawn([(task, point) for point in points]))
+        self.log_charts(ChartData([(task, point) for point in points]))
 
     def log_tags(self, tags: Mapping[str, str]) -> None:
         self.destination.submit(Batch(tags=dict(tags)))
@@ -97,20 +91,29 @@ class Run:
         self._unfinished = updated(self._unfinished, unfinished)
         self.destination.submit(Batch(fallback=self._unfinished, unfinished=self._unfinished if refresh else None))
 
+    def discard_progress(self) -> list[Segment]:
+        """Takes the sums so far back from the journal."""
+        unfinished, self._unfinished = self._unfinished, []
+        if unfinished:
+            self.destination.submit(Batch(fallback=[]))
+        return unfinished
+
     def log_segments(self, segments: Sequence[Segment], strict_tasks: Iterable[str] = ()) -> None:
         self._closed, self._unfinished = latest([*self._closed, *segments]), []
         self._strict.update(strict_tasks)
-        self.concluded = False
+        self.is_active = True
         self.destination.submit(Batch(segments=list(segments), unfinished=[], fallback=[]))
 
-    def expect_end(self) -> None:
+    def prepare_report(self) -> None:
         if self.destination.mlflow:
             drawing.get_ready()
 
-    def conclude(self, failed: bool, table: object = None) -> None:
-        """Show the figures and the doubts, and end the run if the package started it."""
-        record, self.concluded = self.record, True
-        self.destination.submit(Batch(status="FAILED" if failed else "FINISHED", status_ms=round(1000 * time.time())))
+    def end(self, failed: bool, table: object = None) -> None:
+        """Shows the figures and the doubts, once."""
+        if not self.is_active:
+            return
+        record, self.is_active = self.record, False
+        self.set_status(failed)
         if not self._quiet:
             prefix = "On the simulated GPU: " if record["source"] == "simulated" else ""
             for name, message in record["flags"].items():
@@ -118,8 +121,9 @@ class Run:
                     warn_once(f"{prefix}{message} Flagged {name}.", key=(self, name))
             console.show(table or record)
 
-    def wait_for_tracker(self, deadline_s: float) -> None:
-        self.destination.flush(deadline_s)
+    def set_status(self, failed: bool) -> None:
+        """Trackers take it only for a run that the package started."""
+        self.destination.submit(Batch(status="FAILED" if failed else "FINISHED", status_ms=round(1000 * time.time())))
 
     def enforce_strict(self) -> None:
         """Raise for the tasks that asked for it and have closed since the last time."""
@@ -140,28 +144,3 @@ class Run:
             return Metric(f"system/energy_{board}/{name}", value, step, timestamp_ms)
         gpu = self._gpus.setdefault(board, len(self._gpus))
         return Metric(reading_key(gpu, name), value, step, timestamp_ms) if gpu < MAX_CHARTED_BOARDS else None
-
-
-class Standby(Run):
-    """Holds the figures of a function that may yet open a run of its own. Only if it is killed do they get one here."""
-
-    def __init__(self, destination: Destination) -> None:
-        super().__init__(destination)
-        self._held = Drawn()
-
-    def log_drawn(self, drawn: Drawn) -> None:
-        self._held.absorb(drawn)
-
-    def log_progress(self, unfinished: Sequence[Segment], refresh: bool = False) -> None:
-        if self._unfinished:
-            super().log_progress(unfinished)
-        else:  # as it opens: most calls are over before the next
-            self._unfinished = list(unfinished)
-
-    def hand_to(self, run: Run) -> None:
-        run.charts = self.charts if run.charts.is_blank else run.charts
-        run.name_tasks(self._names)
-        run.log_drawn(self._held)
-        if self._unfinished:
-            run.log_progress(self._unfinished)
-            self.destination.submit(Batch(fallback=[]))

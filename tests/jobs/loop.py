@@ -1,37 +1,63 @@
-"""A plain loop on several ranks. Its argument is what to do."""
+"""Plain loops, each run by several ranks."""
 
-import gc
-import sys
 import time
 
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 import rig
 from energy_tracking import flush, track_energy
-from energy_tracking.distributed import team
+from energy_tracking.distributed import rank as barriers
 from energy_tracking.provenance.hashing import hash_state
-from jobs import note
-
-plan = sys.argv[1]
-dist.init_process_group("gloo")
-rank, boards = dist.get_rank(), rig.boards()
-board = boards[rank % len(boards)]
-trackers = None if plan == "logged" else []
-weights = torch.full((3,), float(rank))
+from jobs import note, use_virtual_clock
 
 
-@track_energy(name="step", samples=4, state=weights, devices=board.uuid, settle_s=0.15, idle_s=1.5, trackers=trackers)
-def step(seconds):
-    start_s = time.perf_counter()
-    board.run(300, seconds)
-    note("worked", (board.index, start_s, time.perf_counter()))
+def steps(count, **options):
+    """Rank 1's take twice as long as rank 0's. Returns the tracked function."""
+    rank, boards = dist.get_rank(), rig.boards()
+    board, weights = boards[rank % len(boards)], torch.full((3,), float(rank))
+
+    @track_energy(name="step", samples=4, state=weights, devices=board.uuid, **options)
+    def step():
+        note("worked", (board.index, *board.run(300, 0.12 * (1 + rank))))
+
+    for _ in range(count):
+        step()
+        dist.all_reduce(torch.ones(1))
+    return step
 
 
-def sharded_hashes():
-    """Rank 0 hashes alone, which would hang if that gathered anything."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+def torchrun_node(node, port):
+    """torchrun's own agent, which forks its worker."""
+    rendezvous = {"rdzv_backend": "static", "rdzv_endpoint": f"127.0.0.1:{port}", "rdzv_configs": {"rank": node}}
+    config = LaunchConfig(2, 2, 1, run_id="job", start_method="fork", max_restarts=0, **rendezvous)
+    elastic_launch(config, logs_at_exit)()
+
+
+def logs_at_exit():
+    use_virtual_clock()
+    dist.init_process_group("gloo")
+    steps(30)
+    dist.destroy_process_group()
+
+
+def shares_a_board():
+    """On the real clock, which alone is the same for both."""
+    dist.init_process_group("gloo")
+    hash_shards()
+    steps(4, trackers=[], settle_s=0.15, idle_s=0.5)
+    if dist.get_rank():
+        time.sleep(1)  # rank 0 would have finished its idle by then
+        note("last_rank_done", time.perf_counter())
+    note("record" if dist.get_rank() == 0 else "own", flush())
+    note("flushed", time.perf_counter())
+
+
+def hash_shards():
+    """Each rank hashes alone, which would hang if that gathered anything."""
 
     def layers():
         torch.manual_seed(0)
@@ -40,25 +66,18 @@ def sharded_hashes():
     older = torch.nn.Sequential(FullyShardedDataParallel(layers(), device_id=torch.device("cpu")))
     newer = fully_shard(layers(), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
     for turn in range(dist.get_world_size()):
-        if turn == rank:
+        if turn == dist.get_rank():
             note("hashes", [hash_state(older), hash_state(newer)])
         dist.barrier()
 
 
-if plan == "sharded":
-    sharded_hashes()
-gc.freeze()  # so that no collection stalls a step
-for _ in range(30):
-    step(0.12 * (1 + rank))  # longer than a tick, or rank 0's wait would give it a margin wider than the tests allow
-    dist.all_reduce(torch.ones(1))
-if plan == "flush_alone":
-    team.MEETING_S = 1
-    if rank == 0:
+def flushes_alone():
+    dist.init_process_group("gloo")
+    step = steps(3, trackers=[], idle_w=67)
+    if dist.get_rank() == 0:
+        usual_s, barriers.BARRIER_S = barriers.BARRIER_S, 0.2
         note("record", flush())
+        barriers.BARRIER_S = usual_s
     dist.barrier()
-    step(0.5)
-    team.MEETING_S = 20
-if plan != "logged":
-    record = flush()
-    note("record" if rank == 0 else "own", record)
-dist.destroy_process_group()
+    step()
+    note("record" if dist.get_rank() == 0 else "own", flush())

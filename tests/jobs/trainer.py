@@ -1,20 +1,19 @@
-"""A Trainer on two CPU ranks, each of which loads its own board. Arguments: the strategy, and what to do."""
+"""A Trainer on two CPU ranks, each of which loads its own board."""
 
 import contextlib
-import gc
+import multiprocessing
 import os
 import signal
-import sys
-import time
 
 import lightning.pytorch as pl
 import mlflow
+import psutil
 import torch
 from torch.utils.data import DataLoader
 
 import rig
-from energy_tracking import EnergyCallback
-from jobs import note
+from energy_tracking import EnergyCallback, session
+from jobs import note, use_virtual_clock
 
 WATTS = (200, 300)
 
@@ -22,7 +21,12 @@ WATTS = (200, 300)
 class OwnBoard(pl.Callback):
     def setup(self, trainer, pl_module, stage):
         os.environ["CUDA_VISIBLE_DEVICES"] = str(trainer.global_rank)
-        gc.freeze()  # so that no collection stalls a step
+        if session.existing() is None:
+            use_virtual_clock()
+
+    def on_train_end(self, trainer, pl_module):
+        listening = [each.laddr for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN]
+        note("listening", [host for host, port in listening if port != int(os.environ["MASTER_PORT"])])
 
 
 class Model(pl.LightningModule):
@@ -35,7 +39,7 @@ class Model(pl.LightningModule):
         rig.boards()[self.global_rank].run(WATTS[self.global_rank], seconds)
 
     def mark(self, *_):
-        note(f"worked-{self.trainer.state.fn.value}", (self.global_rank, now_s := time.perf_counter(), now_s))
+        note(f"worked-{self.trainer.state.fn.value}", (self.global_rank, now_s := rig.now(), now_s))
 
     on_train_start = on_train_batch_end = on_predict_start = on_predict_batch_end = mark
 
@@ -54,7 +58,10 @@ class Model(pl.LightningModule):
 
 
 def main(strategy, plan):
-    callback = EnergyCallback(devices=0, settle_s=0.15, idle_s=1.5, log_every_n_steps=10)
+    if strategy == "ddp_spawn":  # which pickles all the same, but imports once for its four processes
+        multiprocessing.set_forkserver_preload([__name__])
+        strategy = pl.strategies.DDPStrategy(start_method="forkserver")
+    callback = EnergyCallback(devices=0, log_every_n_steps=10)
     saving = pl.callbacks.ModelCheckpoint(".", "{step}", every_n_train_steps=20, save_top_k=-1)
     trainer = pl.Trainer(
         accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, callbacks=[OwnBoard(), callback, saving],
@@ -68,7 +75,3 @@ def main(strategy, plan):
             trainer.predict(model, DataLoader(torch.ones(5, 2)), return_predictions=False)
     if trainer.is_global_zero:
         note("record", callback.record)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -14,11 +14,11 @@ from energy_tracking.engine.task import Task
 from energy_tracking.frontends.command.child import Child, shell_code
 from energy_tracking.frontends.command.summary import summary
 from energy_tracking.options import Options, count_samples
-from energy_tracking.provenance.environment import global_rank
 from energy_tracking.record.figures import task_figures
 from energy_tracking.record.host import headline
 from energy_tracking.record.merge import Record
 from energy_tracking.record.names import stored_name
+from energy_tracking.routing.router import Caller
 from energy_tracking.routing.run import Run
 
 TRACKER_START_S = 30.0
@@ -38,9 +38,9 @@ def measure_command(
     current = session.current()
     targets = current.boards.select(options.devices)
     check_sensors(targets, options.strict)
-    run = _run(current, options)
+    run = current.router.route(options, Caller())
     # With a command that has run, there is always an exit code to pass on, so nothing later is strict.
-    task = Task(stored_name(name), replace(options, strict=False, scope=options.scope or SCOPE), run, targets)
+    task = Task(stored_name(name), replace(options, strict=False, scope=options.scope or SCOPE), targets)
     executions = _Executions(current, child, task, run)
     with child.taking_signals():
         try:
@@ -66,8 +66,8 @@ class _Executions:
 
     def run(self, repeat: int, variables: dict[str, str]) -> None:
         for trial in range(repeat):
-            self._session.prepare(self._task, trial)
-            call = self._session.begin(self._task)
+            self._session.prepare(self._task, self._run, trial)
+            call = self._session.begin(self._task, self._run)
             assert call is not None  # there is no graph capture here, and one task name
             try:
                 self.codes.append(code := self._child.execute(variables))
@@ -90,15 +90,8 @@ class _Executions:
                 self._run.log_points(self._task.name, [Point("idle_adjusted_mj_by_trial", trial, energy_mj)])
 
 
-def _run(current: session.Session, options: Options) -> Run:
-    runs = current.runs
-    if global_rank() > 0:
-        return runs.of_other_rank
-    return runs.wandb.joined(runs.with_id(options.run_id) if options.run_id else runs.start(options), options)
-
-
 def _joining(run: Run) -> dict[str, str]:
     """The variables with which MLflow, in the command, resumes our run and starts none."""
-    if (found := run.mlflow_run(TRACKER_START_S)) is None:
+    if (found := run.destination.mlflow_run(TRACKER_START_S)) is None:
         return {}
     return dict(zip(("MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID"), found, strict=True))

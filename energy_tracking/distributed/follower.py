@@ -7,49 +7,50 @@ from dataclasses import replace
 from typing import Any
 
 from energy_tracking.distributed.link import Link
+from energy_tracking.distributed.rank import CLOSED, DETAILED_RANKS, REPLY_S, Rank
 from energy_tracking.distributed.report import Report
-from energy_tracking.distributed.team import CLOSED, DETAILED_RANKS, PARTING_S, Rank
-from energy_tracking.engine.charts import Drawn, uuid_in_job
+from energy_tracking.record.chart_data import ChartData, uuid_in_job
 from energy_tracking.record.segment import Segment, updated
 
 
-class Member(Rank):
-    def __init__(self, rank: int, size: int) -> None:
-        super().__init__(rank, size)
+class Follower(Rank):
+    def __init__(self, rank: int, size: int, nodes: int | None) -> None:
+        super().__init__(rank, size, nodes)
         self._link: Link | None = None
-        self._alone = False  # rank 0 is gone
+        self._leader_gone = False
         self._phases = {CLOSED}
-        self.report_s = 0.0 if rank < DETAILED_RANKS else self.report_s
+        self.progress_every_s = 0.0 if rank < DETAILED_RANKS else self.progress_every_s
         self._unsent: Report | None = None
         self._sending = False
-        self._start(self._listen)
-        self._start(self._send)
+        self._start_thread(self._listen)
+        self._start_thread(self._send)
 
-    def pool(self, drawn: Drawn, closing: bool) -> Drawn:
+    def reduce_charts(self, data: ChartData, closing: bool) -> ChartData:
         with self._changed:
-            self._report().drawn.absorb(drawn if self.rank < DETAILED_RANKS else replace(drawn, readings=[], traces={}))
-        return Drawn()
+            self._report().charts.extend(data if self.rank < DETAILED_RANKS else replace(data, readings=[], traces={}))
+        return ChartData()
 
-    def share(self, segments: Sequence[Segment], closing: bool = False, label: str | None = None) -> list[Segment]:
+    def gather(self, segments: Sequence[Segment], closing: bool = False, label: str | None = None) -> list[Segment]:
+        segments = self._ranked(segments)
         with self._changed:
             report = self._report()
             report.segments = updated(report.segments, [self._for_rank_0(segment) for segment in segments])
             report.label = label or report.label
-            self.asked = None if label == self.asked else self.asked
-        return list(segments)
+            self.snapshot_request = None if label == self.snapshot_request else self.snapshot_request
+        return segments
 
-    def leave_closed(self, failed: bool, idle_s: float) -> None:
-        super().leave_closed(failed, idle_s)
+    def close(self, failed: bool, idle_s: float) -> None:
+        super().close(failed, idle_s)
         with self._changed:  # the process may end at once
-            self._changed.wait_for(lambda: not (self._link and (self._unsent or self._sending)), PARTING_S)
+            self._changed.wait_for(lambda: not (self._link and (self._unsent or self._sending)), REPLY_S)
 
     @property
     def _others(self) -> set[str]:
         return self._phases
 
     @property
-    def _may_meet(self) -> bool:
-        return not self._alone and (self._link is not None or self._rendezvous.is_possible)
+    def _can_connect(self) -> bool:
+        return not self._leader_gone and (self._link is not None or self._rendezvous.is_possible)
 
     def _announce(self) -> None:
         self._report().phase = self._phase
@@ -67,17 +68,17 @@ class Member(Rank):
         try:
             if connected := self._rendezvous.connect(self.rank):
                 self._link, greeting = connected
-                self._hear(greeting)
+                self._receive(greeting)
                 for message in connected[0].messages():
-                    self._hear(message)
+                    self._receive(message)
         finally:
             with self._changed:
-                self._link, self._alone = None, True
+                self._link, self._leader_gone = None, True
                 self._changed.notify_all()
 
-    def _hear(self, message: dict[str, Any]) -> None:
+    def _receive(self, message: dict[str, Any]) -> None:
         with self._changed:
-            self._phases, self.asked = set(message["phases"]), message["asks"] or self.asked
+            self._phases, self.snapshot_request = set(message["phases"]), message["request"] or self.snapshot_request
             self._changed.notify_all()
 
     def _send(self) -> None:
@@ -85,7 +86,7 @@ class Member(Rank):
             with self._changed:
                 self._sending = False
                 self._changed.notify_all()
-                self._changed.wait_for(lambda: self._unsent and (self._link or self._alone))
+                self._changed.wait_for(lambda: self._unsent and (self._link or self._leader_gone))
                 link, report, self._unsent, self._sending = self._link, self._unsent, None, True
             if link and report:
                 link.send(report.to_json())

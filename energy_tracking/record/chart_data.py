@@ -1,0 +1,49 @@
+"""What a run gains for its charts and its trace at each collection."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from energy_tracking.analysis.series import Point
+from energy_tracking.devices.base import DeviceInfo
+
+CHARTED_READINGS = (
+    "power_w",
+    "temperature_c",
+    "graphics_clock_mhz",
+    "memory_clock_mhz",
+    "utilization_pct",
+    "memory_used_bytes",
+    "own_memory_bytes",
+    "own_sm_pct",
+    "own_memory_controller_pct",
+)
+
+
+class Reading(NamedTuple):
+    board: str  # its UUID, or "cpu" or "dram"
+    name: str
+    value: float
+    step: int
+    timestamp_ms: int
+
+
+@dataclass
+class ChartData:
+    points: list[tuple[str, Point]] = field(default_factory=list)  # each with its task
+    readings: list[Reading] = field(default_factory=list)
+    traces: dict[str, Callable[[], bytes]] = field(default_factory=dict)  # by file name
+    worked: bool = False  # whether any call ended
+
+    def extend(self, newer: ChartData) -> None:
+        self.points += newer.points
+        self.readings += newer.readings
+        self.traces |= newer.traces
+        self.worked |= newer.worked
+
+
+def uuid_in_job(info: DeviceInfo, rank: int) -> str:
+    """Each process makes up a simulated board of its own."""
+    return f"{info.uuid}-{rank}" if rank and info.source == "simulated" else info.uuid

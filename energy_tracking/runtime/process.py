@@ -1,0 +1,162 @@
+"""The life of the process: fork, exit and SIGTERM. Whatever relies on Python's private parts is here."""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures.thread  # noqa: F401 (registers the pools' exit hook now, so that ours runs before it)
+import contextlib
+import faulthandler
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from energy_tracking.errors import absorb
+
+SIGTERM_GRACE_S = 30.0  # after which the process dies, whether or not its figures are logged
+_STOP = b"\0"
+
+log = logging.getLogger(__name__)
+
+
+def before_fork(hook: Callable[[], object]) -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=hook)
+
+
+def after_fork(hook: Callable[[], object]) -> None:
+    """In the child, which has none of the parent's threads, and may hold their locks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=hook)
+
+
+def when_main_ends(hook: Callable[[], object]) -> None:
+    """While MLflow's run is open and thread pools still take work, and also in multiprocessing's children."""
+    with contextlib.suppress(AttributeError, RuntimeError):
+        threading._register_atexit(hook)  # type: ignore[attr-defined]
+
+
+def at_exit(hook: Callable[[], object]) -> None:
+    """Once the job's other threads have ended too."""
+
+    def run() -> None:
+        hook()
+        # CPython forgets an uncaught Ctrl-C, and exits with 1, if source text is run after it, as a late import may do.
+        if isinstance(_uncaught_error(), KeyboardInterrupt):
+            with contextlib.suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")
+
+    atexit.register(run)
+
+
+def is_failing() -> bool:
+    """For an exit hook. The main script's `sys.exit(1)` leaves no trace, but that of multiprocessing's child does."""
+    for frame, _ in traceback.walk_stack(None):
+        if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("multiprocessing.process", "_bootstrap"):
+            return bool(frame.f_locals.get("exitcode"))
+    return _uncaught_error() is not None
+
+
+def is_failure(error: BaseException | None) -> bool:
+    """As against an exception that only steers, such as the end of an iterator or a cancelled coroutine."""
+    if isinstance(error, SystemExit):
+        return bool(error.code)
+    return isinstance(error, Exception | KeyboardInterrupt) and not isinstance(error, StopIteration)
+
+
+def is_pool_worker() -> bool:
+    """Leaving `with Pool()` dismisses its workers with SIGTERM."""
+    return "PoolWorker" in multiprocessing.current_process().name
+
+
+def is_held(lock: Any) -> bool:
+    """By this thread, which a signal handler may have stopped at any point. RLock has no public way to ask."""
+    return bool(lock._is_owned())
+
+
+def _uncaught_error() -> BaseException | None:
+    return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)  # a prompt outlives its errors
+
+
+class _SigtermWatcher:
+    """Flushes, on a thread, when SIGTERM is about to kill the process, and then lets it.
+
+    It listens through `faulthandler`, which writes to a pipe from C. A Python handler would not run while the job is
+    inside a collective, and other libraries would chain to it or make way for it. This way `signal.getsignal` still
+    gives the default, and any handler that the job installs simply takes our place.
+    """
+
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._signalled = False
+
+    def start(self, flush: Callable[[], object], lock: AbstractContextManager[object]) -> None:
+        """`lock` is held from the flush until the process is dead."""
+        if os.name == "posix" and os.getpid() != 1:  # a container's first process ignores SIGTERM
+            self._reader, self._writer = os.pipe()
+            os.set_blocking(self._writer, False)
+            self._thread = threading.Thread(target=self._watch, args=(flush, lock), name="energy-sigterm", daemon=True)
+            self._thread.start()
+            self.listen()
+
+    def listen(self) -> None:
+        """Needed again after a handler of the job's, or Lightning's, has come and gone."""
+        if self._is_needed:
+            faulthandler.unregister(signal.SIGTERM)
+            faulthandler.register(signal.SIGTERM, self._writer, all_threads=False)
+
+    def pause(self) -> None:
+        if self._is_needed:  # or else this would remove the job's handler
+            faulthandler.unregister(signal.SIGTERM)
+
+    def wait_if_signalled(self) -> None:
+        """A job that ends by itself meanwhile must still die of the signal."""
+        if self._thread and self._signalled:
+            self._thread.join()
+
+    def stop(self) -> None:
+        self.pause()
+        thread, self._thread = self._thread, None
+        if thread:
+            if thread.is_alive():  # not in a forked child
+                os.write(self._writer, _STOP)
+                thread.join()
+            os.close(self._reader)
+            os.close(self._writer)
+        self._signalled = False
+
+    @property
+    def _is_needed(self) -> bool:
+        return self._thread is not None and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+    def _watch(self, flush: Callable[[], object], lock: AbstractContextManager[object]) -> None:
+        if os.read(self._reader, 1) == _STOP:
+            return
+        self._signalled = True
+        log.debug("SIGTERM has come, and will end the process once the figures are logged")
+        deadline = threading.Timer(SIGTERM_GRACE_S, _die)
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread as it ends
+            deadline.start()
+        with lock:
+            try:
+                flush()
+            except Exception as error:
+                absorb(error, "logging at SIGTERM")
+            _die()
+        deadline.cancel()  # a native library's handler has kept the process alive
+
+
+def _die() -> None:
+    faulthandler.unregister(signal.SIGTERM)
+    signal.raise_signal(signal.SIGTERM)
+
+
+sigterm = _SigtermWatcher()
+if hasattr(os, "register_at_fork"):  # a child that is terminated at once must not write to its parent's pipe
+    os.register_at_fork(before=sigterm.pause, after_in_parent=sigterm.listen, after_in_child=sigterm.stop)
