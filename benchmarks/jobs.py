@@ -19,18 +19,39 @@ class Truth(NamedTuple):
     steps_alone: float  # with idle, but without the pauses that a meter forces on the GPU
 
 
-class SimulatedJob:
-    """Steps on one of the rig's A100 boards, whose true energy is known."""
+class Scene(NamedTuple):
+    """One of the rig's boards, and what the job does on it."""
 
-    def __init__(self, seed: int) -> None:
+    model: str = "a100"
+    step_w: float = STEP_W
+    loading_s: float | None = 0  # from the job's context to its first window; None if the first step makes it
+    settings: tuple[tuple[str, float], ...] = ()
+
+
+REALISTIC = {
+    "An L40S that warms": Scene("l40s", 190, settings=(("slow_s", 20),)),  # in 24 s, as it would in three minutes
+    "A GeForce that sleeps": Scene("rtx3070ti", 160, loading_s=19),
+    "An H100 with no context yet": Scene("h100-real", 250, loading_s=None),
+    "An H100 at its power limit": Scene("h100-real", 760),
+}
+
+
+class SimulatedJob:
+    """Steps on one of the rig's boards, whose true energy is known."""
+
+    def __init__(self, seed: int, scene: Scene) -> None:
         sys.path.append(str(Path(__file__).parents[1] / "tests/rig"))
         import rig
 
-        self._board, self._bursts = rig.add_board("a100", seed), []
+        self._board, self._bursts = rig.add_board(scene.model, seed, **dict(scene.settings)), []
+        self._step_w = scene.step_w
         rig.stand_in_for_cuda()
+        if scene.loading_s is not None:
+            self._board.open_context()
+            rig.sleep(scene.loading_s)
 
     def step(self) -> None:
-        self._bursts.append(self._board.launch(STEP_W, STEP_S))
+        self._bursts.append(self._board.launch(self._step_w, STEP_S))
 
     def truth(self) -> Truth:
         whole = self._board.joules(self._bursts[0][0], self._bursts[-1][1])

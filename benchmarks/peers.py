@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import importlib.util
 import io
+import itertools
 import math
 import multiprocessing
 import os
@@ -23,12 +24,14 @@ os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "OMP_NUM_THREADS": "1", "ENER
 import torch
 
 from energy_tracking import console
-from jobs import STEP_S, STEP_W, RealJob, SimulatedJob, Truth
+from jobs import REALISTIC, STEP_S, STEP_W, RealJob, Scene, SimulatedJob, Truth
 from meters import METERS, Joules, Ours, Untracked
 
 EPOCH_STEPS = 250
 WINDOWS = {"a step": 1, "an epoch": EPOCH_STEPS}
 PACKAGES = {"Zeus": "zeus", "CodeCarbon": "codecarbon"}
+LEFT_OUT = {("plain stamps", "a step"), ("energy-tracking", "an epoch")}  # of the realistic boards' table
+AT_ONCE = 8  # cases in that table, which has no times
 
 
 class Case(NamedTuple):
@@ -37,6 +40,7 @@ class Case(NamedTuple):
     seconds: float
     real: bool
     seed: int = 0
+    scene: Scene = Scene()
 
 
 class Outcome(NamedTuple):
@@ -59,7 +63,7 @@ def _apart() -> Iterator[None]:
 
 def run(case: Case) -> Outcome:
     with _apart():
-        job = RealJob(case.seed) if case.real else SimulatedJob(case.seed)
+        job = RealJob(case.seed) if case.real else SimulatedJob(case.seed, case.scene)
         meter = METERS[case.meter]() if case.meter else Untracked()
         window = meter.around(lambda: [job.step() for _ in range(case.steps_a_window)])
         steps, started_s, used_s = 0, time.perf_counter(), time.process_time()
@@ -84,7 +88,7 @@ def call_cost(real: bool) -> float:
         return (time.process_time() - used_s) / calls
 
     with _apart():
-        RealJob(0) if real else SimulatedJob(0)
+        RealJob(0) if real else SimulatedJob(0, Scene())
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         floor_s = cpu_s(lambda: (start.record(), end.record(), start.query(), end.query()))
         meter = Ours()
@@ -94,7 +98,7 @@ def call_cost(real: bool) -> float:
 
 
 def compare(seconds: float, seeds: int, real: bool) -> str:
-    meters = [name for name in METERS if importlib.util.find_spec(PACKAGES.get(name, "pynvml"))]
+    meters = _installed()
     kinds = [(None, "a step"), *((meter, window) for window in WINDOWS for meter in meters)]
     cases = [Case(meter, WINDOWS[window], seconds, real, seed) for meter, window in kinds for seed in range(seeds)]
     # A process for each case. Simulated boards mostly sleep, and a real GPU must be had alone.
@@ -109,22 +113,46 @@ def compare(seconds: float, seeds: int, real: bool) -> str:
     return f"{table}\nA tracked empty call takes {cost:.1f} times the CPU time of two bare events.{absent}"
 
 
-def _cells(outcomes: Sequence[Outcome], untracked: Sequence[Outcome], reference: Sequence[Outcome]) -> list[str]:
-    def error(figure: str, against: str) -> str:
-        shares = []
-        for each, other in zip(outcomes, reference, strict=True):
-            truth, steps = (each.truth, each.steps) if each.truth else (other.measured, other.steps)
-            if (found_j := getattr(each.measured, figure)) is not None and (true_j := getattr(truth, against, None)):
-                shares.append(found_j / each.steps / (true_j / steps) - 1)
-        return f"{math.hypot(*shares) / math.sqrt(len(shares)):.2%}" if shares else "-"
+def compare_on_realistic_boards(seconds: float, seeds: int) -> str:
+    kinds = [(meter, window) for window in WINDOWS for meter in _installed() if (meter, window) not in LEFT_OUT]
+    cases = [
+        Case(meter, WINDOWS[window], seconds, False, seed, scene)
+        for meter, window in kinds
+        for scene in REALISTIC.values()
+        for seed in range(seeds)
+    ]
+    with multiprocessing.get_context("spawn").Pool(AT_ONCE, maxtasksperchild=1) as pool:
+        outcomes = iter(pool.map(run, cases, chunksize=1))
+    rows = []
+    for meter, window in kinds:
+        groups = [list(itertools.islice(outcomes, seeds)) for _ in REALISTIC]
+        cells = (", ".join(_error(each, name, name, each) for name in Joules._fields) for each in groups)
+        rows.append((f"{meter}, {window}", *cells))
+    return console.table(("meter, window", *REALISTIC), rows)
 
+
+def _installed() -> list[str]:
+    return [name for name in METERS if importlib.util.find_spec(PACKAGES.get(name, "pynvml"))]
+
+
+def _error(outcomes: Sequence[Outcome], figure: str, against: str, reference: Sequence[Outcome]) -> str:
+    """The root mean square. Where the truth is not known, the reference stands in for it."""
+    shares = []
+    for each, other in zip(outcomes, reference, strict=True):
+        truth, steps = (each.truth, each.steps) if each.truth else (other.measured, other.steps)
+        if (found_j := getattr(each.measured, figure)) is not None and (true_j := getattr(truth, against, None)):
+            shares.append(found_j / each.steps / (true_j / steps) - 1)
+    return f"{math.hypot(*shares) / math.sqrt(len(shares)):.2%}" if shares else "-"
+
+
+def _cells(outcomes: Sequence[Outcome], untracked: Sequence[Outcome], reference: Sequence[Outcome]) -> list[str]:
     def a_step(group: Sequence[Outcome], name: str) -> float:
         return statistics.fmean(getattr(each, name) / each.steps for each in group)
 
     return [
-        error("with_idle", "with_idle"),
-        error("above_idle", "above_idle"),
-        error("with_idle", "steps_alone"),
+        _error(outcomes, "with_idle", "with_idle", reference),
+        _error(outcomes, "above_idle", "above_idle", reference),
+        _error(outcomes, "with_idle", "steps_alone", reference),
         f"{a_step(outcomes, 'wall_s') / a_step(untracked, 'wall_s') - 1:.2%}",
         f"{1e6 * (a_step(outcomes, 'cpu_s') - a_step(untracked, 'cpu_s')):,.0f}",
     ]
@@ -134,7 +162,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=24, help="of steps, in each case")
     parser.add_argument("--seeds", type=int, default=3, help="repeats of each case")
+    parser.add_argument("--only", choices=("realistic", "a100"), help="of the two simulated tables")
     options = parser.parse_args()
+    if options.only != "a100":
+        print("Simulated boards with real habits. Errors against the truth, with idle and above it.")
+        print(compare_on_realistic_boards(options.seconds, options.seeds), end="\n\n", flush=True)
+    if options.only == "realistic":
+        return
     print(f"Simulated A100, steps of {1000 * STEP_S:g} ms at {STEP_W} W above idle. Errors are against the truth.")
     print(compare(options.seconds, options.seeds, real=False), flush=True)
     if torch.cuda.is_available():

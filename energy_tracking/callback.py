@@ -259,7 +259,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         root = trainer.strategy.root_device
         if self._options.devices is None and root.type != "cuda":
             return [Target(no_sensor=f"the Trainer runs on {root.type}, not on an NVIDIA GPU")]
-        return session.current().boards.select(self._options.devices or (root.index or 0,))
+        return session.current().boards.select(self._options.devices, home=(root.index or 0,))
 
     def _checkpoint_key(self, trainer: Any) -> str:
         place = [each for each in trainer.callbacks if isinstance(each, EnergyCallback)].index(self)

@@ -172,7 +172,7 @@ class EnergyCallback(TrainerCallback):
         if self._options.devices is None and args.device.type != "cuda":
             return [Target(no_sensor=f"the Trainer runs on {args.device.type}, not on a GPU that can be measured")]
         used = tuple(range(args.n_gpu)) if args.n_gpu > 1 else (args.device.index or 0,)
-        return session.current().boards.select(self._options.devices or used)
+        return session.current().boards.select(self._options.devices, home=used)
 
 
 def _samples(loader: Any, batch_size: int, batches: int, is_last: bool, args: Any) -> float:

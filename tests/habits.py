@@ -73,7 +73,9 @@ def random_job(seed):
     usual = rig.MODELS[model][1]
     settings = {name: usual[name] * 2 ** chance.uniform(-1, 1) for name in ("leak_w_per_c", "fast_s", "fast_c_per_w")}
     settings |= {name: usual[name] * chance.uniform(0.7, 1.3) for name in ("idle_w", "context_w", "awake_w")}
-    settings |= {"slow_s": chance.uniform(20, 180), "period_s": chance.uniform(0.095, 0.107)}
+    settings |= {"slow_s": chance.uniform(20, 180), "noise": chance.uniform(0.001, 0.01)}
+    period_s = chance.choice([0.02, chance.uniform(0.02, 0.11), 0.1, 0.1])
+    settings |= {"period_s": period_s, "jitter_s": period_s * chance.uniform(0.001, 0.008)}
     board = rig.add_board(model, seed, **settings)
     if model.startswith("rtx") and chance.random() < 0.5:
         board.add_desktop()

@@ -119,11 +119,14 @@ def test_cuda_is_not_started_for_the_job_and_its_later_choice_of_device_is_follo
     assert record["tasks"]["main"][ADJUSTED] == approx(200_000, rel=0.03)
 
 
-def test_a_change_of_device_is_flagged(monkeypatch):
-    first, _, _ = two_boards(monkeypatch)
-    work(first, 0.3, idle_w=67)
+def test_with_no_memory_held_a_change_of_the_current_device_is_followed(monkeypatch):
+    first, second, _ = two_boards(monkeypatch)
+    work(first)
     torch.cuda.set_device(1)
-    assert flush()["quality"] == "device_changed"
+    work(second)
+    record = flush()
+    assert (record["quality"], len(record["boards"])) == ("ok", 2)
+    assert record["tasks"]["step"][ADJUSTED] == approx(200_000, rel=0.03)
 
 
 @pytest.mark.real_time

@@ -14,7 +14,7 @@ from energy_tracking.analysis.idle import ROUNDING_C, USUAL_LEAK, Idle, Leak
 UNPAIRED_DRIFT = 0.03  # about 5 K of warming on an A100, as a share of its idle power
 OTHER_DRIFT = 0.003  # of idle power: how far two idles differ at one temperature
 LEAK_DOUBT = 0.8  # of the usual leak: boards on record have from a fifth of it to twice as much
-NOT_LINEAR = 0.1  # of a correction for temperature
+CURVATURE = 0.005  # of a correction, for each degree that it spans: a leak grows faster than a straight line
 WAKING_S = 0.05  # how well the moment of a board's waking is known
 UNSEEN_SLEEP = 0.5  # of idle power: about what sleep saves, where none was measured
 
@@ -104,7 +104,7 @@ def _at(idles: tuple[Idle, ...], temperature_c: float | None) -> Baseline:
         return _mean(idles, [idle.power_w for idle in idles])
     leak, warmer_c = _leak(idles, known_c), [temperature_c - each_c for each_c in known_c]
     powers_w = [idle.power_w + leak.w_per_c * by_c for idle, by_c in zip(idles, warmer_c, strict=True)]
-    doubt_w_per_c = math.hypot(leak.error_w_per_c, NOT_LINEAR * leak.w_per_c)
+    doubt_w_per_c = math.hypot(leak.error_w_per_c, CURVATURE * fmean(warmer_c) * leak.w_per_c)
     doubt_w = math.hypot(fmean(warmer_c) * doubt_w_per_c, ROUNDING_C * leak.w_per_c)
     return replace(_mean(idles, powers_w, OTHER_DRIFT), doubt_w=doubt_w)
 

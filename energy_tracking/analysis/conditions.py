@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from energy_tracking.analysis.data import Floats, Rows, between
-from energy_tracking.analysis.idle import Idle, is_asleep, measure_idle
+from energy_tracking.analysis.data import Floats, Rows
+from energy_tracking.analysis.idle import SURE, Idle, is_asleep, measure_idle
 from energy_tracking.analysis.samples import ticks_of
 from energy_tracking.analysis.states import Pieces, by_task
 
 STEP_S = 0.05  # at which a block's conditions are laid out
 WAKING_RISE = 0.15  # of a sleeping board's power; waking adds 70% or more on the boards on record
 STEADY = 0.05  # of a pause's power
-MIN_PAUSE_S = 0.5
+BIN_S, MIN_PAUSE_S = 0.25, 0.5
 
 
 @dataclass(frozen=True)
@@ -86,21 +86,22 @@ class ConditionTracker:
                 continue
             state, since_s = bool(asleep[run[0]]), worked_s[run[0]] + settle_s
             if state not in self.pauses or self.pauses[state].window.end.time_s < since_s:
-                pause = self._steady(between(stamps, since_s, math.inf), telemetry[run])
+                pause = self._steady(stamps, telemetry[run], since_s)
                 self.pauses |= {state: pause} if pause else {}
 
-    def _steady(self, stamps: Rows, readings: Rows) -> Idle | None:
+    def _steady(self, stamps: Rows, readings: Rows, since_s: float) -> Idle | None:
         """The idle around the middle one of those readings, for as long as power holds."""
-        ticks = ticks_of(between(stamps, readings["time_s"][0] - 2, readings["time_s"][-1] + 2), self._source)
-        if ticks is None or len(ticks.time_s) < 3:
+        if (ticks := ticks_of(stamps, self._source)) is None:
             return None
-        middle = np.searchsorted(ticks.time_s[1:-1], readings["time_s"][len(readings) // 2])
-        near = slice(max(0, middle - 2), middle + 1)
-        # Three ticks at a time, as one that is misplaced takes from its neighbour.
-        smooth_w = np.convolve(np.pad(ticks.power_w, 1, "edge"), np.ones(3) / 3, "valid")
-        off = np.flatnonzero(np.abs(smooth_w / np.median(ticks.power_w[near]) - 1) > STEADY)
-        first, last = off[off < middle].max(initial=-1) + 1, off[off >= middle].min(initial=len(smooth_w))
-        start_s, end_s = float(ticks.time_s[first]), float(ticks.time_s[last])
+        first_s, middle_s, last_s = readings["time_s"][[0, len(readings) // 2, -1]]
+        edge_s = np.arange(max(first_s - 1, since_s, ticks.time_s[0]), min(last_s + 1, ticks.time_s[-1]), BIN_S)
+        power_w = np.diff(np.interp(edge_s, ticks.time_s, ticks.energy_j)) / BIN_S
+        if not len(inside_w := power_w[(edge_s[1:] > first_s) & (edge_s[:-1] < last_s)]):
+            return None
+        off = np.abs(power_w / np.median(inside_w) - 1) > STEADY + SURE * math.sqrt(2) * ticks.error_s / BIN_S
+        # A bin next to a change may hold a little of it.
+        start_s = float((edge_s[1:][off & (edge_s[1:] < middle_s)] + BIN_S / 2).max(initial=edge_s[0]))
+        end_s = float((edge_s[:-1][off & (edge_s[1:] >= middle_s)] - BIN_S / 2).min(initial=edge_s[-1]))
         return (
             measure_idle(stamps, readings, start_s, end_s, 0, self._source) if end_s - start_s > MIN_PAUSE_S else None
         )

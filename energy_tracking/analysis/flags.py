@@ -26,6 +26,8 @@ SPOILING = {
     "tasks_overlap": "{task!r} and {other!r} ran at the same time, and each is charged for all the energy meanwhile. "
     "Run them one after the other, or track them as one task.",
     "device_changed": "torch's current device changed, and the first was measured.",  # only in stored records
+    "clock_untied": "The GPU's clock could not be set against the host's for {untied_s:.0f} s, as its queue was never "
+    "empty, so energy may be charged to the wrong task. Unset CUDA_DEVICE_MAX_CONNECTIONS, or go by the total.",
     "too_few_readings": "The work took {busy_s:.2g} s and power could be read only every {period_s:.2g} s, so it may "
     "have been missed. Track more of it, or make NVML, amdsmi or sysfs available in place of a program.",
     "profiled": "{tool} was attached, and a profiler changes what it measures. Take energy from a run without one.",

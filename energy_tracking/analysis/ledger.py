@@ -82,7 +82,7 @@ class Ledger:
         self.total_j = 0.0  # from the first span's start to the last one's end, gaps included
         self.idle_w = idle_w  # as known at the opening
         self.reading_w = reading_w
-        self._block_s, self._opened_s, self._settled_s = block_s, opened_s, opened_s
+        self._block_s, self._opened_s, self.settled_s = block_s, opened_s, opened_s
         self._conditions = ConditionTracker(source, settle_s, min(math.ceil(quiet_pct or 0), BUSY_PCT))
         self._telemetry: list[Rows] = [NO_TELEMETRY]
         self._stamps: list[Rows] = [np.empty(0, STAMP)]
@@ -116,22 +116,22 @@ class Ledger:
     def advance(self, known_until_s: float, running: Rows = NO_SPANS) -> list[Charges]:
         """Settle every block that is wholly known. `running` are the spans that have begun and not ended."""
         charges = []
-        while self._settled_s + self._block_s + CONTEXT_S <= known_until_s:
+        while self.settled_s + self._block_s + CONTEXT_S <= known_until_s:
             heard_s = np.concatenate([stamps["time_s"][-2:] for stamps in self._stamps[-2:]])[-2:]
-            if len(heard_s) and known_until_s - MAX_SILENCE_S < heard_s[0] < self._settled_s + self._block_s:
+            if len(heard_s) and known_until_s - MAX_SILENCE_S < heard_s[0] < self.settled_s + self._block_s:
                 break
-            charges += self._settle(self._settled_s + self._block_s, running)
+            charges += self._settle(self.settled_s + self._block_s, running)
         return charges
 
     def close(self, closed_s: float) -> list[Charges]:
         closed_s = max(closed_s, *(spans["end_s"].max(initial=-math.inf) for spans in self._spans))
         charges = []
-        while self._settled_s + self._block_s + CONTEXT_S <= closed_s:
-            charges += self._settle(self._settled_s + self._block_s, NO_SPANS)
+        while self.settled_s + self._block_s + CONTEXT_S <= closed_s:
+            charges += self._settle(self.settled_s + self._block_s, NO_SPANS)
         return charges + self._settle(closed_s, NO_SPANS)
 
     def _settle(self, end_s: float, running: Rows) -> list[Charges]:
-        start_s, self._settled_s = self._settled_s, end_s
+        start_s, self.settled_s = self.settled_s, end_s
         stamps, spans, telemetry = _joined(self._stamps), _joined(self._spans), _joined(self._telemetry)
         self._stamps = [covering(stamps, end_s, math.inf, CONTEXT_S)]
         self._telemetry = [between(telemetry, end_s - CONTEXT_S, math.inf)]
@@ -161,7 +161,7 @@ class Ledger:
         start_s, end_s = max(start_s, float(curve.tick_s[0])), min(end_s, float(curve.tick_s[-1]))
         if start_s >= end_s:
             return []
-        if end_s == self._settled_s and self._readout.source == COUNTER:
+        if end_s == self.settled_s and self._readout.source == COUNTER:
             self._resume = curve.stamp(end_s)
         pieces = pieces.clipped(start_s, end_s)
         self._add_to_total(curve, pieces, start_s, end_s)

@@ -17,6 +17,7 @@ MAX_DISAGREEMENT = 0.08  # healthy boards are within 4%
 READING_COST_W = 3.0  # what reading may add to a healthy counter
 MAX_DRAIN = 0.04  # of the energy
 LIKELY, SURE = 2.0, 4.0  # standard errors
+SHARP = 0.03  # of a period: how well ticks must be placed
 MIN_TICKS = 8
 MIN_SECONDS = 0.5
 STALL_S = 0.3  # between two reads: the job held the interpreter, and the readings saw nothing of that time
@@ -39,6 +40,7 @@ class Effect(NamedTuple):
 
     share: float
     error: float
+    is_sharp: bool  # or else a read may have been put in the wrong tick, which passes for a few watts
 
     @property
     def drains(self) -> bool:
@@ -46,7 +48,7 @@ class Effect(NamedTuple):
 
     @property
     def adds(self) -> bool:
-        return self.share > LIKELY * self.error
+        return self.is_sharp and self.share > LIKELY * self.error
 
 
 def unfit_counter(raw: Rows, quiet_from_s: float = -math.inf) -> Flags:
@@ -61,18 +63,26 @@ def unfit_counter(raw: Rows, quiet_from_s: float = -math.inf) -> Flags:
     stretches, still_s = unbroken(stamps, COUNTER)
     if still_s and len(stretches[-1]) < MIN_TICKS:
         return flag("counter_frozen", still_s=still_s, then=REPLACED)
-    if (ticks := fit_ticks(stretches[-1])) and (effect := reading_effect(stretches[-1], ticks)) and effect.drains:
-        return flag("counter_drained", lost=-effect.share)
+    if lost := _drained(stretches[-1], fit_ticks(stretches[-1])):
+        return flag("counter_drained", lost=lost)
     return disagreement(both_powers(between(stretches[-1], quiet_from_s, math.inf)), REPLACED)
 
 
 def faults_in_use(stamps: Rows, ticks: Ticks | None, pieces: Pieces) -> Flags:
     """Of a counter from which figures are being made."""
-    if ticks and (effect := reading_effect(stamps, ticks)) and effect.drains:
+    if _drained(stamps, ticks):
         return disagreement(both_powers(stamps), KEPT, certain=True)  # however well a varying load hides it
     if ticks and _in_step(pieces, ticks.period_s):
         stamps = between(stamps, pieces.end_s.max(), math.inf)
     return disagreement(both_powers(stamps), KEPT)
+
+
+def _drained(stamps: Rows, ticks: Ticks | None) -> float:
+    """The share that reading takes from the counter, or 0. Where ticks are blurred, the power reading must agree."""
+    if ticks is None or (effect := reading_effect(stamps, ticks)) is None or not effect.drains:
+        return 0.0
+    powers = None if effect.is_sharp else both_powers(stamps)
+    return 0.0 if powers and powers.counter_w > (1 - MAX_DRAIN) * powers.reading_w else -effect.share
 
 
 def _in_step(pieces: Pieces, period_s: float) -> bool:
@@ -125,4 +135,5 @@ def reading_effect(stamps: Rows, ticks: Ticks) -> Effect | None:
     scatter = duration_s @ (spread_w - read_j * spread_hz) ** 2 / (len(power_w) - 3)
     mean_hz = reads.sum() / duration_s.sum()
     unread_w = max(mean_w - read_j * mean_hz, mean_w / 2)
-    return Effect(float(read_j * mean_hz / unread_w), float(math.sqrt(scatter / leverage) * mean_hz / unread_w))
+    share, error = (float(each_j * mean_hz / unread_w) for each_j in (read_j, math.sqrt(scatter / leverage)))
+    return Effect(share, error, is_sharp=ticks.error_s < SHARP * ticks.period_s)

@@ -95,8 +95,8 @@ class Ranges:
         if self._tool == "nsys":
             while self._open:  # nsys would give these an end far in the future
                 self._nvtx.end_range(self._open.popitem()[1])
-            if (started := cuda.started()) and not cuda.is_capturing():
-                started.synchronize()  # or the kernels that are still queued are lost
+            if not cuda.is_capturing():
+                cuda.synchronize()  # or the kernels that are still queued are lost
         self._nvtx.end_range(self._capture)
         self._capture = None
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -24,10 +24,11 @@ NOTHING: Tally = (0, 0, math.nan, math.nan)
 
 
 class OpenSpan:
-    __slots__ = ("start", "task")
+    __slots__ = ("call", "start", "task")
 
-    def __init__(self, task: int, start: Mark | None) -> None:
+    def __init__(self, task: int, start: Mark | None, call: list[tuple[Timeline, OpenSpan]]) -> None:
         self.task = task
+        self.call = call  # its spans on all timelines, this one among them
         self.start = start  # None while the timeline is paused
 
 
@@ -50,6 +51,7 @@ class Timeline:
         self._now = now
         self.timer = HostTimer(now)
         self._mark = self._mark_once_adopted  # the timer's own method takes its place, which saves a call
+        self.has_marked = False
         self.open: dict[OpenSpan, None] = {}  # oldest first
         self.overlap: tuple[int, int] | None = None  # two tasks that ran together with neither inside the other
         self._find_timer: Callable[[], HostTimer | None] | None = find_timer
@@ -65,8 +67,9 @@ class Timeline:
         """When the latest span ended, or now if the device may not have got there."""
         return self._now() if self._latest.device_s is None else self._latest.device_s
 
-    def begin(self, task: int) -> OpenSpan:
-        span = OpenSpan(task, self._mark())
+    def begin(self, task: int, call: list[tuple[Timeline, OpenSpan]]) -> OpenSpan:
+        span = OpenSpan(task, self._mark(), call)
+        call.append((self, span))
         self.open[span] = None
         if self._load:
             self._load(+1)
@@ -92,6 +95,7 @@ class Timeline:
 
     def cancel(self, span: OpenSpan) -> None:
         del self.open[span]
+        del span.call  # or the two would be a cycle, left to the collector
         if self._load and span.start:
             self._load(-1)
 
@@ -140,12 +144,37 @@ class Timeline:
         known_until_s = min(self._now(), self.timer.unresolved_since_s)
         return Drained(spans, np.array(running, SPAN), known_until_s)
 
+    def copy_from(self, other: Timeline, tasks: Collection[int], since_s: float) -> None:
+        """For a device that has joined late: those tasks' spans since then, which the other has yet to hand over."""
+
+        def cut(start: Mark) -> Mark:
+            return Mark(start.host_s, since_s) if start.device_s is not None and start.device_s < since_s else start
+
+        other._flatten()
+        other._pack()
+        spans = np.concatenate(other._packed)
+        spans = spans[np.isin(spans["task"], list(tasks)) & (spans["end_s"] > since_s)]
+        spans["start_s"] = spans["start_s"].clip(since_s)
+        self._packed.append(spans)
+        self._ended += [(task, cut(start), end, tally) for task, start, end, tally in other._ended if task in tasks]
+        for span in other.open:
+            if span.task in tasks:
+                span.call.append((self, twin := OpenSpan(span.task, span.start and cut(span.start), span.call)))
+                self.open[twin] = None
+        self._latest, self.has_marked = other._latest, True
+
+    def retire(self) -> None:
+        """Leave the calls that are running."""
+        for span in self.open:
+            span.call.remove((self, span))
+
     def adopt_timer(self) -> None:
         if self._find_timer and (timer := self._find_timer()):
             self.timer, self._mark, self._find_timer = timer, timer.mark, None
 
     def _mark_once_adopted(self) -> Mark:
         self.adopt_timer()
+        self.has_marked = True
         return self.timer.mark()
 
     def _pack(self) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable
-from threading import get_ident
 from typing import Any
 
 from energy_tracking.capture.graphs import sparing_captures
@@ -32,7 +31,6 @@ class HostTimer:
     """For work that is done when the call returns."""
 
     name = "host"
-    strayed_to: int | None = None  # another CUDA device that the job has made its current one
     untied_s: float | None = None  # how long its clock went without an anchor, if that was too long
 
     def __init__(self, now: Callable[[], float]) -> None:
@@ -76,7 +74,6 @@ class CudaTimer(HostTimer):
     def __init__(self, now: Callable[[], float], cuda: Any, ordinal: int) -> None:
         super().__init__(now)
         self._cuda, self._ordinal = cuda, ordinal
-        self._thread = get_ident()  # every other thread starts on device 0, whatever this one set
         self._pool: list[Any] = []
         self._pending: deque[Mark] = deque()
         # An event on the work stream completes after the backlog. One on an empty stream completes at once.
@@ -99,8 +96,6 @@ class CudaTimer(HostTimer):
         return mark
 
     def resolve(self) -> None:
-        if get_ident() == self._thread and (current := self._cuda.current_device()) != self._ordinal:
-            self.strayed_to = current
         pending = self._pending
         if pending and self._now() > self._anchor_due_s:
             self._renew_anchor()

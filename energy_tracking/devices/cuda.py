@@ -6,6 +6,7 @@ Nothing here imports torch or starts CUDA: a process in which CUDA has started c
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from energy_tracking.devices.base import DeviceInfo
@@ -29,6 +30,26 @@ def is_capturing() -> bool:
 
 def current_ordinal() -> int | None:
     return int(cuda.current_device()) if (cuda := started()) else None
+
+
+def held_ordinals() -> tuple[int, ...]:
+    """The devices on which torch holds memory. Only its allocator is asked, so any thread may do so."""
+    cuda = started()
+    return tuple(ordinal for ordinal in range(cuda.device_count()) if cuda.memory_reserved(ordinal)) if cuda else ()
+
+
+def has_context(ordinal: int) -> bool | None:
+    """Whether this process has one on that device. None if torch cannot say, which it does only in private."""
+    ask = getattr(sys.modules["torch"]._C, "_cuda_hasPrimaryContext", None)
+    return None if ask is None else bool(ask(ordinal))
+
+
+def synchronize(named: Iterable[int] = ()) -> None:
+    """Waits for the devices that the job uses. Waiting for another would make a context on it."""
+    if cuda := started():
+        for ordinal in held_ordinals() or {cuda.current_device(), *named}:
+            if has_context(ordinal) is not False:
+                cuda.synchronize(ordinal)
 
 
 def pci_address(ordinal: int) -> str | None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from energy_tracking.devices import cuda, masks
 from energy_tracking.devices.base import Device, DeviceError
@@ -17,29 +18,47 @@ class Target:
 
     device: Device | None = None
     ordinal: int | None = None  # in torch, where that is known
-    by_default: bool = False  # the user named no device, so it should be torch's current one
+    by_default: bool = False  # the user named no device, so it counts only if the job uses it
+    is_spare: bool = False  # nothing speaks for it yet, but the job may still go there
     no_sensor: str | None = None  # why its energy cannot be had
 
+    def __str__(self) -> str:
+        return f"{self.device.info.name} ({self.device.info.uuid})" if self.device else f"no device ({self.no_sensor})"
 
-def select(devices: tuple[int | str, ...] | None, boards: Boards) -> list[Target]:
+
+def select(devices: tuple[int | str, ...] | None, boards: Boards, home: Sequence[int] = ()) -> list[Target]:
+    """With no `devices`: where torch holds memory, or else a Trainer's `home`, or torch's current device, or all."""
     if not any(boards):
         raise DeviceError("the driver lists no working GPU")
-    if devices is None and (ordinal := cuda.current_ordinal()) is not None:
-        board = _by_ordinal(ordinal, boards)
-        return [Target(board.stand_in or board, ordinal, by_default=True)]
+    if devices is None and (home or cuda.started()):
+        return at(cuda.held_ordinals() or home or (cuda.started().current_device(),), boards)
     if devices is None or devices == ("all",):
         chosen = _visible(boards, any_vendor=devices is not None)
     else:
         chosen = [_by_ordinal(name, boards) if isinstance(name, int) else masks.named(name, boards) for name in devices]
     if not chosen:
         raise DeviceError(f"{masks.settings()} shows no GPU")
-    return [Target(board, cuda.ordinal_of(board.info), by_default=devices is None) for board in _distinct(chosen)]
+    by_default, is_spare = devices is None, devices == ("all",)
+    return [Target(board, cuda.ordinal_of(board.info), by_default, is_spare) for board in _distinct(chosen)]
+
+
+def at(ordinals: Sequence[int], boards: Boards) -> list[Target]:
+    """The boards behind those ordinals, as the job's own choice."""
+    found = {ordinal: _by_ordinal(ordinal, boards) for ordinal in ordinals}
+    timed_by = {board.stand_in or board: ordinal for ordinal, board in reversed(found.items())}
+    return [Target(board, timed_by.get(board), by_default=True) for board in _distinct(list(found.values()))]
+
+
+def spares(boards: Boards) -> list[Target]:
+    """Every working board that torch sees."""
+    seen = ordinals(boards) if cuda.started() else {}
+    return [replace(target, is_spare=True) for target in at(sorted(seen.values()), boards)]
 
 
 def ordinals(boards: Boards) -> dict[Gpu, int]:
     """The CUDA ordinal that each board has in this process, where it has one and that can be known."""
     if cuda.started():
-        return {board: at for board in boards if board and (at := cuda.ordinal_of(board.info)) is not None}
+        return {board: found for board in boards if board and (found := cuda.ordinal_of(board.info)) is not None}
     known: dict[Gpu, int] = {}
     for visible in (masks.cuda_visible, masks.hip_visible):
         with contextlib.suppress(DeviceError):

@@ -31,9 +31,9 @@ class Probe:
         with gate.lock:
             if gate.turn != self._turn:
                 return None
-            spans = []
-            for timeline in self._timelines:  # a comprehension costs a frame before Python 3.12
-                spans.append((timeline, timeline.begin(self.task)))
+            spans: list[tuple[Timeline, OpenSpan]] = []
+            for timeline in self._timelines:
+                timeline.begin(self.task, spans)
             return Call(gate, spans)
 
 

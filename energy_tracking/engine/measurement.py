@@ -19,6 +19,7 @@ from energy_tracking.engine.calls import Gate, Probe
 from energy_tracking.engine.charts import Collected, Lane
 from energy_tracking.engine.idling import Idles
 from energy_tracking.engine.meter import Meter
+from energy_tracking.engine.meters import Meters
 from energy_tracking.engine.ranged import new_probe
 from energy_tracking.engine.task import Task
 from energy_tracking.engine.telemetry import Gauge
@@ -38,14 +39,15 @@ FIRST_MARK_S = 0.002
 class Measurement:
     """Only its probes are thread-safe. For the rest, the caller holds the session's lock."""
 
-    def __init__(self, plan: IdlePlan, clock: Clock) -> None:
-        self.plan, self._clock = plan, clock
+    def __init__(self, plan: IdlePlan, boards: Boards, clock: Clock) -> None:
+        self.plan, self._boards, self._clock = plan, boards, clock
         self.flags: Flags = {}
         self.strict_tasks: set[str] = set()
         self._gate = Gate(self._describe)
         self.lock = self._gate.lock
         self._environment: dict[str, Any] | None = None
-        self._meters: dict[object, Meter] = {}
+        self._meters = Meters(boards, clock)
+        self._following: set[int] = set()  # the tasks that name no device
         self._gauges: defaultdict[Meter, Gauge] = defaultdict(Gauge)
         self._tasks: dict[str, Task] = {}  # by alias; a task's number is its place here
         self._aliases: dict[Hashable, str] = {}
@@ -62,7 +64,7 @@ class Measurement:
 
     @property
     def meters(self) -> list[Meter]:
-        return [meter for meter in list(self._meters.values()) if meter.is_open and not meter.dismissed]
+        return self._meters.open
 
     @property
     def sensors(self) -> list[Sampler]:
@@ -96,15 +98,16 @@ class Measurement:
         if options.scope:
             self._scopes[alias] = options.scope
 
-    def meter(self, target: Target, boards: Boards) -> Meter:
-        key = target.device or target.ordinal
-        if key not in self._meters or self._meters[key].dismissed:
-            self._meters[key] = Meter(target, boards.sampler(target.device) if target.device else None, self._clock)
-        return self._meters[key]
+    def meters_for(self, task: Task, targets: Sequence[Target]) -> list[Meter]:
+        """Those on which an added task is timed. The new ones are not open yet."""
+        self._follow()
+        if any(target.by_default for target in targets):
+            self._following.add(self._number(task))
+        return self._meters.of(targets)
 
     def probe(self, task: Task, meters: Sequence[Meter]) -> Probe:
-        timelines, number = [meter.timeline for meter in meters], list(self._tasks).index(self._alias(task))
-        return new_probe(self._gate, timelines, number, shown_name(task.name, self._tasks))
+        timelines = [meter.timeline for meter in meters]
+        return new_probe(self._gate, timelines, self._number(task), shown_name(task.name, self._tasks))
 
     def open(self, meters: Sequence[Meter], idles: Idles) -> None:
         now_s = self._clock.now()
@@ -130,6 +133,7 @@ class Measurement:
 
     def finish_work(self, failed: bool) -> None:
         """Learn the time of every span. A failed job's GPU may never finish, so it is only polled."""
+        self._follow()
         for meter in [] if failed else self.meters:
             with _cuda_errors_absorbed():
                 meter.timeline.timer.synchronize()
@@ -143,34 +147,32 @@ class Measurement:
 
     def collect(self, closed_s: float | None = None) -> Collected:
         """Analyses what has come in. Makes no CUDA call, so any thread may do it."""
+        if closed_s is None:
+            self._follow()
         with self._gate.lock:
-            if dismissed := [key for key, meter in self._meters.items() if meter.dismissed]:
-                self._meters = {key: meter for key, meter in self._meters.items() if key not in dismissed}
-                self._gate.turn += 1
             drained = {meter: meter.timeline.drain() for meter in self.meters}
             running = {meter for meter in drained if any(span.start for span in meter.timeline.open)}
         # All devices settle the same blocks together, so that their charges can be added.
         known_until_s, harvests = min((each.known_until_s for each in drained.values()), default=0.0), {}
         for meter, each in drained.items():
-            harvest = harvests[meter.target.device] = meter.collect(
-                each._replace(known_until_s=known_until_s), closed_s
-            )
+            harvest = harvests[meter] = meter.collect(each._replace(known_until_s=known_until_s), closed_s)
             ended_s = float(each.spans["end_s"].max()) if len(each.spans) else None
             self._gauges[meter].add(
                 harvest.stamps, harvest.telemetry, self._clock.now() if meter in running else ended_s
             )
         lanes = [Lane(alias, task.name, task.every_n_steps) for alias, task in self._tasks.items()]
-        return Collected(harvests, lanes, worked=any(len(each.spans) for each in drained.values()))
+        counted = {meter.target.device: harvests[meter] for meter in self._meters.counted}
+        return Collected(counted, lanes, worked=any(len(each.spans) for each in drained.values()))
 
     def progress(self) -> list[Segment]:
         """The sums that have settled so far."""
-        return self._unfinished(self._segments(self._clock.now(), {}, self.meters))
+        meters = self._meters.counted
+        return self._unfinished(self._segments(self._clock.now(), {}, meters), meters)
 
     def snapshot(self) -> list[Segment]:
         """Like `progress`, with every call that has been collected. It costs a fit."""
-        now_s = self._clock.now()
-        segments = self._segments(now_s, {}, [each.settled_copy(now_s) for each in self.meters])
-        return self._unfinished(map(caught_up, segments))
+        now_s, meters = self._clock.now(), self._meters.counted
+        return self._unfinished(map(caught_up, self._segments(now_s, {}, meters, settled=True)), meters)
 
     def close(self, idles: Idles) -> tuple[Collected, list[Segment]]:
         """Calls that are still running go on into a new pair, which those idles open."""
@@ -178,7 +180,7 @@ class Measurement:
             for meter in self.meters:
                 meter.timeline.abandon()
             collected = self.collect(now_s := self._clock.now())
-            segments = self._segments(now_s, idles, self.meters)
+            segments = self._segments(now_s, idles, self._meters.counted)
             running = [meter for meter in self.meters if meter.timeline.open]
             names = {list(self._tasks)[span.task] for meter in running for span in meter.timeline.open}
             for meter in self.meters:
@@ -189,6 +191,14 @@ class Measurement:
         if running:
             self.open(running, idles)
         return collected, segments
+
+    def _follow(self) -> None:
+        self._boards.look()
+        with self._gate.lock:
+            self._gate.turn += self._meters.follow(self._following, self.plan)
+
+    def _number(self, task: Task) -> int:
+        return list(self._tasks).index(self._alias(task))
 
     def _alias(self, task: Task) -> str:
         """Each set of devices has a lane of its own, as a call is counted on all the devices of its lane."""
@@ -207,14 +217,13 @@ class Measurement:
                         break
                     self._clock.sleep(gap_s)
 
-    def _unfinished(self, segments: Iterable[Segment]) -> list[Segment]:
+    def _unfinished(self, segments: Iterable[Segment], meters: Sequence[Meter]) -> list[Segment]:
         return [
             replace(segment, finished=False, total_j=max(segment.total_j, self._gauges[meter].total_j))
-            for segment, meter in zip(segments, self.meters, strict=True)
+            for segment, meter in zip(segments, meters, strict=True)
         ]
 
-    def _segments(self, now_s: float, idles: Idles, meters: Sequence[Meter]) -> list[Segment]:
-        """`meters` are this one's, or copies of them."""
+    def _segments(self, now_s: float, idles: Idles, meters: Sequence[Meter], settled: bool = False) -> list[Segment]:
         tasks = self._tasks.values()
         checks = {task.name: task.checks for task in tasks if task.checks != Checks()}
         for alias, hashed in self._checks.items():
@@ -238,16 +247,16 @@ class Measurement:
             "aliases": {alias: task.name for alias, task in self._tasks.items() if alias != task.name},
         }
         return [
-            meter.segment(
+            (meter.settled_copy(now_s) if settled else meter).segment(
                 idles,
                 self.plan,
                 list(self._tasks),
                 flags,
-                readings=gauge.means,
-                busy_until_s=gauge.busy_until_s,
+                readings=self._gauges[meter].means,
+                busy_until_s=self._gauges[meter].busy_until_s,
                 **shared,
             )
-            for meter, gauge in zip(meters, map(self._gauges.__getitem__, self.meters), strict=True)
+            for meter in meters
         ]
 
     def _describe(self) -> None:

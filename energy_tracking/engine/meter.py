@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -17,13 +17,14 @@ from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import Idle
 from energy_tracking.analysis.ledger import Charges, Ledger
 from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES
-from energy_tracking.capture.sampler import Feed, Sampler
+from energy_tracking.capture.sampler import Feed
 from energy_tracking.capture.timeline import Drained, Timeline
 from energy_tracking.capture.timers import CudaTimer, HostTimer
 from energy_tracking.devices import cuda
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.devices.selection import Target
 from energy_tracking.devices.simulated import SimulatedDevice
+from energy_tracking.engine.boards import Boards
 from energy_tracking.engine.idling import Idles, sharpened
 from energy_tracking.errors import warn_once
 from energy_tracking.options import IdlePlan
@@ -57,15 +58,15 @@ class _Pair:
     watch: quality.Watch
     flags: Flags
     peaks: Peaks = field(default_factory=dict)
+    joined_late: bool = False
 
 
 class Meter:
-    def __init__(self, target: Target, sampler: Sampler | None, clock: Clock) -> None:
-        self._clock = clock
+    def __init__(self, target: Target, boards: Boards, clock: Clock) -> None:
+        self._boards, self._clock = boards, clock
         self.target = target
-        self.sampler = sampler
-        self.sensor = None if target.no_sensor else sampler  # the sampler, if its sensor can be read
-        self.dismissed = False  # it was watched in case torch would choose this board, and torch chose another
+        self.sampler = boards.sampler(target.device) if target.device else None
+        self.sensor = None if target.no_sensor else self.sampler  # the sampler, if its sensor can be read
         self._ordinal = target.ordinal
         self._pair: _Pair | None = None
         if isinstance(target.device, SimulatedDevice):
@@ -76,6 +77,11 @@ class Meter:
     @property
     def is_open(self) -> bool:
         return self._pair is not None
+
+    @property
+    def held_memory(self) -> bool:
+        """Whether the driver has listed memory of this job's on the board, during this pair."""
+        return bool(self._pair and self._pair.peaks.get("own_memory_bytes"))
 
     @property
     def _is_gpu(self) -> bool:
@@ -104,6 +110,14 @@ class Meter:
         self._pair = _Pair(now_s, source, idle, feed, ledger, trace, quality.Watch(now_s, source), flags)
         if self.sampler:
             self.sampler.ask_for_telemetry()  # so that the shortest run has a point
+
+    def join(self, other: Meter, tasks: Collection[int], since_s: float, plan: IdlePlan) -> None:
+        """Opens with no wait, in step with the other's blocks, and takes part in those tasks' calls since then."""
+        assert other._pair is not None
+        self.open(other._pair.ledger.settled_s, {}, plan)
+        assert self._pair is not None
+        self._pair.joined_late = True
+        self.timeline.copy_from(other.timeline, tasks, since_s)
 
     def collect(self, drained: Drained, closed_s: float | None = None) -> Harvest:
         pair = self._pair
@@ -138,6 +152,8 @@ class Meter:
         flags |= quality.too_few_readings(pair.source, pair.ledger.period_s, busy_s)
         if self.sensor and plan.measures:
             flags |= quality.idle_faults(pair.idle_before, idle, pair.ledger.pauses, pair.watch.contexts)
+        if pair.joined_late and idle:
+            flags.pop("idle_unpaired", None)  # nobody cut a wait short, and the margin allows for it
         return Segment(
             id=pair.trace.segment_id,
             device=self._device_info(pair.source),
@@ -192,21 +208,27 @@ class Meter:
             flags |= flag("mig")
         if target.device and target.device.info.caveat:
             flags |= flag(target.device.info.caveat)
-        if target.by_default and timeline.timer.strayed_to is not None:
-            flags |= flag("device_changed", measured=self._ordinal, current=timeline.timer.strayed_to)
+        if timeline.timer.untied_s:
+            flags |= flag("clock_untied", untied_s=timeline.timer.untied_s)
         if timeline.overlap:
             flags |= flag("tasks_overlap", task=names[timeline.overlap[0]], other=names[timeline.overlap[1]])
         return flags
 
     def _find_timer(self) -> HostTimer | None:
-        """None until the job starts CUDA: nothing is queued before then, so the host's clock is exact."""
+        """None until the job has a context on the board: nothing is queued till then, so the host's clock is exact."""
         if (torch_cuda := cuda.started()) is None:
             return None
         if self._ordinal is None and self.target.device:
             self._ordinal = cuda.ordinal_of(self.target.device.info)
-            self.dismissed = self.target.by_default and self._ordinal not in (None, cuda.current_ordinal())
-        return (
-            HostTimer(self._clock.now)
-            if self._ordinal is None or self.dismissed
-            else CudaTimer(self._clock.now, torch_cuda, self._ordinal)
-        )
+        if self._ordinal is None:
+            return HostTimer(self._clock.now)
+        if (is_used := self._boards.has_context(self._ordinal)) is None:
+            is_used = self._is_likely_used()
+        return CudaTimer(self._clock.now, torch_cuda, self._ordinal) if is_used else None
+
+    def _is_likely_used(self) -> bool:
+        """Where nothing tells. A job that has yet to choose among its boards has its first call in which to do so."""
+        target = self.target
+        if not (self._boards.has_choice and (target.by_default or target.is_spare)):
+            return True
+        return self.timeline.has_marked and (not target.is_spare or self._ordinal == cuda.current_ordinal())

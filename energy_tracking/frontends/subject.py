@@ -69,9 +69,7 @@ class Subject:
             result = run()
         if self._synchronize:
             self._synchronize(result)
-        if torch_cuda := cuda.started():
-            for ordinal in {torch_cuda.current_device(), *(target.ordinal for target in self.targets)} - {None}:
-                torch_cuda.synchronize(ordinal)
+        cuda.synchronize(target.ordinal for target in self.targets if target.ordinal is not None)
         return self._clock.now() - started_s
 
     def calibrate(self) -> float:

@@ -46,11 +46,11 @@ class Processor:
     def prepare(self, task: Task, run: Run, targets: Sequence[Target], trial: int | None) -> tuple[Probe, Measurement]:
         self.resolve_run()
         pipeline = next((each for each in self.pipelines if each.run is run), None) or Pipeline(
-            Measurement(task.options.idle, self._clock), run, self._charts[run], self._clock
+            Measurement(task.options.idle, self._boards, self._clock), run, self._charts[run], self._clock
         )
         measurement = pipeline.measurement
         measurement.add(task, trial)
-        meters = [measurement.meter(target, self._boards) for target in targets]
+        meters = measurement.meters_for(task, targets)
         if unopened := [meter for meter in meters if not meter.is_open]:
             environment.describe()  # slow the first time
             self._switch_to(run)

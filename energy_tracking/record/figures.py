@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
+from energy_tracking.analysis.attribution import EDGE_S
 from energy_tracking.analysis.baseline import Baseline, subtracted_error_j
 from energy_tracking.analysis.ledger import Totals
 from energy_tracking.analysis.problem import Z_95
@@ -94,7 +95,13 @@ def _parts(segments: Sequence[Segment], task: str) -> list[_Part]:
     for segment in segments:
         if task in segment.tasks:
             pairs[segment.pair_id].append(segment)
-    return [_Part(held, [segment.tasks[task] for segment in held]) for held in pairs.values()]
+    parts = []
+    for held in pairs.values():
+        # A board that joined late has missed some calls, and may have seen too little of the last to measure it.
+        held.sort(key=lambda each: (-each.tasks[task].invocations, -each.tasks[task].busy_s))
+        held[1:] = [each for each in held[1:] if each.tasks[task].measured_s or each.tasks[task].busy_s >= EDGE_S]
+        parts.append(_Part(held, [segment.tasks[task] for segment in held]))
+    return parts
 
 
 def _per_invocation(amounts: Sequence[float], parts: Sequence[_Part]) -> float | None:

@@ -118,8 +118,9 @@ def board_total_j(segments: Sequence[Segment]) -> float:
 
 
 def _counts(own: Sequence[Segment], task: str) -> Totals:
-    """One rank's. Its devices all saw the same invocations."""
-    pairs = list({each.pair_id: each.tasks[task] for each in own}.values())
+    """One rank's. Its devices all saw the same invocations, but for one that joined late."""
+    by_count = sorted(own, key=lambda each: each.tasks[task].invocations)
+    pairs = list({each.pair_id: each.tasks[task] for each in by_count}.values())
     return Totals(sum(each.invocations for each in pairs), _samples(pairs), sum(each.wall_s for each in pairs))
 
 

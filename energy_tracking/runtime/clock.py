@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 class Clock:
     now: Callable[[], float] = staticmethod(time.perf_counter)
+    cpu_s: Callable[[], float] = staticmethod(time.thread_time)  # of the calling thread
 
     def sleep(self, seconds: float) -> None:
         time.sleep(max(0.0, seconds))

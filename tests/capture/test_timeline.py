@@ -26,7 +26,7 @@ def test_spans_are_when_the_gpu_ran_the_work_and_nobody_waits_for_it(board, cuda
     timeline, bursts = timeline_on_cuda(), []
     board.launch(100, 0.15)
     for _ in range(10):
-        span = timeline.begin(0)
+        span = timeline.begin(0, [])
         bursts.append(board.launch(100, 0.02))
         timeline.end(span, ONE)
     assert cuda.waits == 0
@@ -38,7 +38,7 @@ def test_spans_are_when_the_gpu_ran_the_work_and_nobody_waits_for_it(board, cuda
 def test_a_drifting_gpu_clock_is_corrected_across_a_long_span(board, cuda, monkeypatch):
     monkeypatch.setattr(cuda_stand_in, "CLOCK_RATE", 1.01)
     timeline = timeline_on_cuda()
-    span = timeline.begin(0)
+    span = timeline.begin(0, [])
     _, end_s = board.launch(100, 1.5)
     timeline.end(span, ONE)
     assert finished_spans(timeline)["end_s"] == approx([end_s], abs=0.002)  # uncorrected, 15 ms late
@@ -50,7 +50,7 @@ def test_the_clocks_stay_tied_when_the_side_stream_queues_behind_the_work(board,
     monkeypatch.setattr(rig, "QUEUE_DEPTH_S", 0.02)
     timeline, bursts = timeline_on_cuda(), []
     for _ in range(1000):
-        span = timeline.begin(0)
+        span = timeline.begin(0, [])
         bursts.append(board.launch(100, 0.05))
         timeline.end(span, ONE)
     ends_s = finished_spans(timeline)["end_s"]
@@ -72,7 +72,7 @@ def test_a_backlog_too_long_to_wait_for_unties_the_clocks(board, cuda, monkeypat
 def test_draining_makes_no_cuda_call_and_holds_back_what_is_unresolved(board, cuda):
     timeline = timeline_on_cuda()
     board.launch(100, 0.5)
-    timeline.end(timeline.begin(0), ONE)
+    timeline.end(timeline.begin(0, []), ONE)
     ended_s = rig.now()
     with cuda.capture():
         drained = timeline.drain()
@@ -82,7 +82,7 @@ def test_draining_makes_no_cuda_call_and_holds_back_what_is_unresolved(board, cu
 
 def test_a_pause_is_cut_out_of_an_open_span():
     timeline = Timeline(rig.now, lambda: None)
-    span = timeline.begin(7)
+    span = timeline.begin(7, [])
     timeline.pause()
     paused_s = rig.now()
     timeline.resume()

@@ -24,6 +24,9 @@ class VirtualClock(Clock):
         self.time.value += READ_S
         return self.time.value
 
+    def cpu_s(self):
+        return 0.0
+
     def sleep(self, seconds):
         until_s = self.time.value + max(0.0, seconds)
         if threading.current_thread() not in self._threads:

@@ -36,7 +36,9 @@ def measure_command(
 ) -> Outcome:
     """An execution that fails is the last. Raises MeasurementError under `strict`, before the command has run."""
     current = session.current()
-    targets = current.boards.select(options.devices)
+    targets = current.boards.select(options.devices or ("all",))
+    if options.devices is None:  # of those, the ones on which the command is seen to hold memory
+        targets = [replace(target, by_default=target.device is not None) for target in targets]
     check_sensors(targets, options.strict)
     run = current.router.route(options, Caller())
     # With a command that has run, there is always an exit code to pass on, so nothing later is strict.
