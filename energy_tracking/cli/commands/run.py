@@ -19,7 +19,9 @@ from energy_tracking.options import IDLE_S, SETTLE_S, TRACKERS, Options, check_t
 @click.command("run", context_settings={"allow_interspersed_args": False})
 @click.option("--repeat", type=click.IntRange(min=1), default=1, help="Executions, each between two idles.")
 @click.option("--name", default="command", show_default=True, help="Of the task.")
-@click.option("--devices", help='As in Python, with commas between: "0,1", "all,cpu".  [default: those that it uses, or else all]')
+@click.option(
+    "--devices", help='As in Python, with commas between: "0,1", "all,cpu".  [default: those that it uses, or else all]'
+)
 @click.option("--settle-s", type=float, default=SETTLE_S, show_default=True, help="Before each idle.")
 @click.option("--idle-s", type=float, default=IDLE_S, show_default=True, help="Of each idle. 0 skips it.")
 @click.option("--idle-w", type=float, help="A known idle power for each board, in place of measuring one.")
