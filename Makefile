@@ -2,23 +2,32 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 PEERS := .venv/peers
+OLDEST := .venv/oldest
+END_TO_END := tests/export tests/frontends/test_callback.py tests/devices/test_nvml.py tests/test_resume.py \
+	tests/test_examples.py
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-oldest lint docs benchmark
 
 demo: $(INSTALLED)
 	$(BIN)/energy-tracking demo
 
-# The tests mostly wait on sensors, so more workers than cores pays.
+# Some tests wait on other processes, so more workers than cores pays.
 test: $(INSTALLED)
-	$(BIN)/pytest -n 3
+	$(BIN)/pytest -n 3 --dist loadgroup
+
+test-oldest: $(OLDEST)
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n 2 --dist loadgroup $(END_TO_END)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(INSTALLED)
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
 
 benchmark: $(PEERS)
 	PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/peers.py
@@ -27,6 +36,10 @@ benchmark: $(PEERS)
 $(PEERS): $(INSTALLED)
 	rm -rf $@
 	$(BIN)/pip install --quiet --constraint constraints.txt --target $@ codecarbon zeus
+
+$(OLDEST): $(INSTALLED) constraints-oldest.txt
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ --requirement constraints-oldest.txt
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,29 +1,40 @@
 import os
 
-os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "OMP_NUM_THREADS": "1"}
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every child process would compile the package again
 
 import contextlib
+import functools
 import gc
 import shutil
 import signal
-import socket
-import subprocess
-import sys
+import sqlite3
 import threading
-import time
-import urllib.request
 
 import mlflow
 import pytest
+from filelock import FileLock
 from hypothesis import settings
+from mlflow.store.db import utils as mlflow_database
 
 import rig
 from energy_tracking import errors, session
+from jobs.servers import mlflow_server
 from support import Store
 from virtual_clock import VirtualClock
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
+# To open a store, MLflow would load all its migration scripts anew.
+mlflow_database._get_latest_schema_revision = functools.cache(mlflow_database._get_latest_schema_revision)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server or a kernel go to one worker, so that it is started once."""
+    for item in items:
+        for name in {"shared_server", "ordinary", "demo"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(name))
 
 
 @pytest.fixture
@@ -83,11 +94,13 @@ def cuda(board, monkeypatch):
 
 @pytest.fixture(scope="session")
 def empty_database(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("store")
-    home = os.getcwd()
-    os.chdir(folder)  # where its artifacts will go
-    mlflow.MlflowClient(f"sqlite:///{folder}/empty.db").search_experiments()
-    os.chdir(home)
+    """Built by the first worker that needs it."""
+    folder = tmp_path_factory.getbasetemp()
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    with FileLock(folder / "empty.lock"), pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)  # where its artifacts will go
+        if not (folder / "empty.db").exists():
+            mlflow.MlflowClient(f"sqlite:///{folder}/empty.db").search_experiments()
     return folder / "empty.db"
 
 
@@ -95,32 +108,30 @@ def empty_database(tmp_path_factory):
 def store(tmp_path, empty_database):
     """A real SQLite store, at the place where MLflow looks by default."""
     shutil.copy(empty_database, tmp_path / "mlflow.db")
-    return Store(f"sqlite:///{tmp_path}/mlflow.db")
+    uri = f"sqlite:///{tmp_path}/mlflow.db"
+    if mlflow.get_tracking_uri().startswith("file:"):  # as in old versions
+        os.environ["MLFLOW_TRACKING_URI"] = uri
+    return Store(uri)
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory, empty_database):
+    folder = tmp_path_factory.mktemp("server")
+    database = shutil.copy(empty_database, folder)
+    with contextlib.ExitStack() as running:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(folder)  # where its log will go
+            uri = running.enter_context(mlflow_server(f"sqlite:///{database}", folder / "artifacts"))
+        yield uri, database
 
 
 @pytest.fixture
-def server(store, tmp_path):
-    """A real `mlflow server` on loopback."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    environment = os.environ | {
-        "PATH": os.path.dirname(sys.executable),  # with no docker on it, which the server would contact
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-        "MLFLOW_MODEL_CATALOG_URI": "",
-    }
-    command = [sys.executable, "-m", "mlflow", "server", "--backend-store-uri", store.uri, "--workers", "1"]
-    command += ["--host", "127.0.0.1", "--port", str(port)]
-    with open(log := tmp_path / "server.log", "w") as output:
-        process = subprocess.Popen(command, env=environment, stdout=output, stderr=output, start_new_session=True)
-    try:
-        for _ in range(400):
-            with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=1):
-                break
-            assert process.poll() is None, log.read_text()
-            time.sleep(0.2)
-        yield Store(f"http://127.0.0.1:{port}")
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+def server(shared_server, empty_database):
+    """A real `mlflow server` on loopback, emptied for this test."""
+    uri, database = shared_server
+    with (
+        contextlib.closing(sqlite3.connect(empty_database)) as empty,
+        contextlib.closing(sqlite3.connect(database)) as used,
+    ):
+        empty.backup(used)
+    return Store(uri)

@@ -1,24 +1,71 @@
-from support import ROOT, run_python
+"""The examples and the tutorial, as they are written, on the simulated GPU."""
+
+import re
+import runpy
+import shlex
+
+import pytest
+from click.testing import CliRunner
+from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from mlflow.tracking._tracking_service.registry import TrackingStoreRegistry
+from torch.nn.modules.module import register_module_forward_hook
+
+import rig
+from energy_tracking.cli import main
+from support import ROOT
 
 
-def run_example(name):
-    done = run_python((ROOT / "examples" / name).read_text(), ENERGY_TRACKING_DEVICES="simulated")
-    assert done.returncode == 0, done.stderr
-    assert "Simulated energy" in done.stdout
-    return done.stdout
+@pytest.fixture(autouse=True)
+def simulated(fresh_process, monkeypatch):
+    """On the virtual clock, a layer takes time only if it says so."""
+    monkeypatch.setenv("ENERGY_TRACKING_DEVICES", "simulated")
+    # MLflow would take sqlite:///mlflow.db for the file that an earlier test opened by that name.
+    TrackingStoreRegistry._get_store_with_resolved_uri.cache_clear()
+    (
+        getattr(SqlAlchemyStore, "_engine_map", None) or getattr(SqlAlchemyStore, "_db_uri_sql_alchemy_engine_map", {})
+    ).clear()
+
+    def take_time(layer, *_):
+        rig.sleep(0.002 + 2e-8 * sum(weights.numel() for weights in layer.parameters(recurse=False)))
+
+    with register_module_forward_hook(take_time):
+        yield
 
 
-def test_lightning_callback(store):
+@pytest.fixture
+def run_example(capsys):
+    def run(name):
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+        printed = capsys.readouterr().out
+        assert "Simulated energy" in printed
+        return printed
+
+    return run
+
+
+def test_lightning_callback(store, run_example):
     run_example("lightning_callback.py")
     metrics = store.only_run().data.metrics
     assert (metrics["energy_train/invocations"], metrics["energy_predict/state_unchanged"]) == (384, 1)
 
 
-def test_plain_loop(store):
+def test_plain_loop(store, run_example):
     run_example("plain_loop.py")
     metrics = store.only_run().data.metrics
     assert (metrics["energy_step/samples"], metrics["energy_evaluate/invocations"]) == (40960, 10)
 
 
-def test_measure_task():
+def test_measure_task(run_example):
     assert "Predictions repeated: True" in run_example("measure_task.py")
+
+
+def test_the_tutorial(store):
+    page = (ROOT / "docs/tutorial.md").read_text()
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
+    assert [run.info.run_name for run in store.runs()] == ["wide", "narrow", "inference"]
+    assert {run.data.tags["energy.quality"] for run in store.runs()} == {"ok"}
+    commands = re.findall(r"^energy-tracking ((?:compare|report) .*)", page, re.MULTILINE)
+    compared, reported = (CliRunner().invoke(main, shlex.split(each), catch_exceptions=False) for each in commands)
+    assert (compared.exit_code, reported.exit_code, "narrow is lower than wide" in compared.stdout) == (0, 0, True), (
+        compared.output
+    )

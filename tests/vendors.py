@@ -5,11 +5,12 @@ import os
 import struct
 import sys
 import textwrap
-import threading
-import time
 from pathlib import Path
 
 import pytest
+
+import rig
+from energy_tracking import session
 
 RECORDED = Path(__file__).parents[2] / "shared" / "data" / "tool-output"
 MIB = 2**20
@@ -94,30 +95,25 @@ class Load:
 
     def __init__(self, idle_w, show):
         self._idle_w, self._show = idle_w, show
-        self._began_s, self._work = time.perf_counter(), []
-        self._stopped = threading.Event()
+        self._began_s, self._work = rig.now(), []
         self._update()
 
     def run(self, watts, seconds):
-        start_s = time.perf_counter()
+        start_s = rig.now()
         self._work.append((watts, start_s, start_s + seconds))
-        time.sleep(seconds)
+        rig.sleep(seconds)
 
     @contextlib.contextmanager
     def shown(self):
-        (thread := threading.Thread(target=self._drive)).start()
+        stop = session.clock.repeat(self._update, "load")
         try:
             yield self
         finally:
-            self._stopped.set()
-            thread.join()
-
-    def _drive(self):
-        while not self._stopped.wait(0.003):
-            self._update()
+            stop()
 
     def _update(self):
-        now_s, work = time.perf_counter(), list(self._work)
+        now_s, work = rig.now(), list(self._work)
         work_j = sum(watts * max(0, min(now_s, end_s) - start_s) for watts, start_s, end_s in work)
         work_w = sum(watts for watts, start_s, end_s in work if start_s <= now_s < end_s)
         self._show(self._idle_w + work_w, self._idle_w * (now_s - self._began_s) + work_j)
+        return now_s + 0.007

@@ -17,6 +17,8 @@ def public_uri(uri: str) -> str:
             from sqlalchemy import URL, make_url
 
             url = make_url(uri)
+            if "@" in (url.database or ""):
+                raise ValueError("a password with '@' and '/' was taken for a host and a database")
             uri = str(URL.create(url.drivername, None, None, url.host, url.port, url.database, url.query))
         parts = urlsplit(uri)
         parts.port  # noqa: B018 (raises if a password with "/" was taken for a port)

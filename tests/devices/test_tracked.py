@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 
 import pytest
 from pytest import approx
@@ -12,8 +11,6 @@ from energy_tracking import flush, measure, track_energy
 from energy_tracking.devices import nvml
 from support import ADJUSTED, OFFLINE, QUICK, ROOT
 from vendors import MIB, Load, gpu_metrics
-
-pytestmark = pytest.mark.real_time
 
 
 def job(work, calls=4, **options):
@@ -51,7 +48,7 @@ def test_a_job_on_a_sysfs_tree_reads_within_3_percent(machine, sensor, source, f
 
 def test_an_apus_figures_say_that_they_include_the_cpu(machine):
     machine.card(0, 0x64, model="15BF", watts=9)
-    assert "includes_cpu" in job(lambda: time.sleep(0.3), calls=1, idle_w=3)["flags"]
+    assert "includes_cpu" in job(lambda: rig.sleep(0.3), calls=1, idle_w=3)["flags"]
 
 
 @pytest.fixture
@@ -137,6 +134,7 @@ while True:
 """
 
 
+@pytest.mark.real_time
 @pytest.mark.parametrize(("model", "capability"), [("a100", "8.0"), ("h100", "9.0")])
 def test_a_job_through_nvidia_smi_has_a_margin_that_admits_how_coarse_it_is(machine, monkeypatch, model, capability):
     board = rig.add_board(model, awake_w=0, awake_s=0)
@@ -151,6 +149,7 @@ def test_a_job_through_nvidia_smi_has_a_margin_that_admits_how_coarse_it_is(mach
     assert len(machine.calls()) == 3  # one to find the boards, one for their readings and one for their processes
 
 
+@pytest.mark.real_time
 def test_a_job_through_amd_smi_has_one_too(machine):
     machine.program(
         "amd-smi", "print(open(os.environ['ENERGY_TRACKING_SYSFS'] + '/metric').read() if 'metric' in asked else '[]')"

@@ -1,8 +1,12 @@
 import json
+import multiprocessing
 import os
+import shutil
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
 
 import mlflow
 import numpy as np
@@ -11,12 +15,15 @@ import torch
 from pytest import approx
 
 import rig
-from energy_tracking import flush, track_energy
+from energy_tracking import flush, session, track_energy
 from energy_tracking.analysis.ledger import Ledger
-from energy_tracking.engine import measurement
+from energy_tracking.export import channel, journal, mlflow_store
 from energy_tracking.export.base import Batch, Metric
 from energy_tracking.export.mlflow import MlflowExporter
-from support import ADJUSTED, NO_WAIT, QUICK, ROOT, energy_warnings, true_mj
+from jobs import wait_until
+from support import ADJUSTED, NO_WAIT, QUICK, ROOT, Store, energy_warnings, true_mj
+
+REFUSES_FOLDERS = hasattr(mlflow.environment_variables, "MLFLOW_ALLOW_FILE_STORE")
 
 
 def tracked(name="step", **options):
@@ -149,13 +156,12 @@ def test_later_flushes_add_to_the_same_run(store):
 
 
 def test_figures_are_refreshed_while_the_run_lasts(store, monkeypatch):
-    monkeypatch.setattr(measurement, "REFRESH_S", 0)
-    monkeypatch.setattr(Ledger.__init__, "__defaults__", (None, 0.5))
-    step, deadline_s = tracked(), time.perf_counter() + 60
+    step = tracked()
     with mlflow.start_run():
-        while "energy/task_mj" not in store.only_run().data.metrics and time.perf_counter() < deadline_s:
-            step()
-    assert store.only_run().data.metrics["energy_step/invocations"] < flush()["tasks"]["step"]["invocations"]
+        for _ in range(60):
+            step(), rig.sleep(1)
+        so_far = wait_until(lambda: store.only_run().data.metrics.get("energy_step/invocations"))
+    assert so_far < flush()["tasks"]["step"]["invocations"]
 
 
 def test_only_the_exporters_thread_talks_to_the_store(store, monkeypatch):
@@ -185,20 +191,97 @@ def test_sending_a_batch_twice_stores_it_once(store):
     assert store.history("key") == [(7, 1.5)]
 
 
-def test_an_old_mlruns_folder_does_not_displace_sqlite(store):
+def old_mlruns_folder():
     os.makedirs("mlruns/0")
-    with open("mlruns/0/meta.yaml", "w") as meta:
-        meta.write("experiment_id: '0'\n")
+    about = (
+        f"artifact_location: {Path('mlruns/0').absolute()}\nexperiment_id: '0'\nlifecycle_stage: active\nname: Default"
+    )
+    Path("mlruns/0/meta.yaml").write_text(about)
+
+
+@pytest.mark.skipif(not REFUSES_FOLDERS, reason="this MLflow takes a folder as its store")
+def test_an_old_mlruns_folder_that_mlflow_refuses_does_not_displace_sqlite(store):
+    old_mlruns_folder()
     tracked()()
     flush()
     assert invocations(store) == [1]
 
 
+def test_an_mlruns_folder_that_mlflow_takes_gets_the_figures_in_the_experiment_that_was_set(monkeypatch):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    old_mlruns_folder()
+    experiment = mlflow.set_experiment("mine")
+    tracked()()
+    flush()
+    assert Store(Path("mlruns").absolute().as_uri()).only_run().info.experiment_id == experiment.experiment_id
+    assert not Path("mlflow.db").exists()
+
+
+def test_a_relative_store_stays_the_same_when_the_job_changes_its_folder(tmp_path, empty_database, monkeypatch):
+    name = shutil.copy(empty_database, f"{tmp_path.name}.db")  # MLflow remembers a URI until the process ends
+    mlflow.set_tracking_uri(f"sqlite:///{name}?timeout=30")
+    with mlflow.start_run():
+        os.mkdir("outputs"), monkeypatch.chdir("outputs")
+        tracked()()
+        flush()
+    assert (invocations(Store(f"sqlite:///{tmp_path}/{name}")), os.listdir()) == ([1], [])
+
+
+def test_a_run_starts_in_the_experiment_that_a_plugin_gives(store, monkeypatch):
+    experiment_id = store.client.create_experiment("notebook")
+    provider = SimpleNamespace(in_context=lambda: True, get_experiment_id=lambda: experiment_id)
+    monkeypatch.setattr("mlflow.tracking.default_experiment.registry._default_experiment_provider_registry", [provider])
+    tracked()()
+    flush()
+    assert store.only_run().info.experiment_id == experiment_id
+
+
+def test_jobs_that_start_together_make_one_store_and_one_experiment(tmp_path, empty_database):
+    uri, together = f"sqlite:///{tmp_path}/new/mlflow.db", multiprocessing.Barrier(3)
+    os.environ["MLFLOW_EXPERIMENT_NAME"] = "sweep"
+
+    def job():
+        together.wait()
+        MlflowExporter(None, uri).export(Batch(tags={"job": "any"}))
+
+    jobs = [multiprocessing.get_context("fork").Process(target=job) for _ in range(3)]
+    [each.start() for each in jobs], [each.join() for each in jobs]
+    assert [each.exitcode for each in jobs] == [0, 0, 0]
+    assert ([run.info.experiment_id for run in Store(uri).runs()], os.listdir("new")) == (["1"] * 3, ["mlflow.db"])
+
+
+def test_an_experiment_that_another_job_makes_first_is_joined(store, monkeypatch):
+    create = store.client.create_experiment
+    monkeypatch.setattr(store.client, "create_experiment", lambda name: create(name) and create(name))
+    assert mlflow_store.experiment_named(store.client, "sweep") == "1"
+
+
+def test_figures_replace_those_of_a_host_whose_clock_is_ahead(store, monkeypatch):
+    run_id, now = store.client.create_run("0").info.run_id, time.time
+    for ahead_s in (600, 0):
+        monkeypatch.setattr(time, "time", lambda ahead_s=ahead_s: now() + ahead_s)
+        tracked(run_id=run_id)()
+        flush()
+        session._stop()
+    assert invocations(store) == [2]
+
+
+def test_a_store_that_takes_no_artifacts_gets_the_figures_and_the_status_however_much_waits(store, monkeypatch):
+    monkeypatch.setattr(journal, "MAX_READ_BYTES", 1000), monkeypatch.setattr(channel, "MAX_READ_BYTES", 1000)
+    Path("file").touch()
+    os.environ["MLFLOW_EXPERIMENT_ID"] = store.client.create_experiment("e", f"{Path.cwd()}/file/unwritable")
+    for _ in range(3):
+        tracked()()
+        flush()
+    assert (invocations(store), store.only_run().info.status, len(journal.folders())) == ([3], "FINISHED", 1)
+
+
 @pytest.mark.parametrize(
-    ("uri", "run_id", "said"), [("file:./mlruns", None, "sqlite:///mlflow.db"), (None, "f" * 32, "not found")]
+    ("uri", "run_id", "said"),
+    [("file:./mlruns", None, "sqlite:///mlflow.db")] * REFUSES_FOLDERS + [(None, "f" * 32, "not found")],
 )
 def test_a_tracker_that_refuses_gives_one_warning_and_the_record_is_still_returned(store, recwarn, uri, run_id, said):
-    mlflow.set_tracking_uri(uri)
+    mlflow.set_tracking_uri(uri or store.uri)
     tracked(run_id=run_id)()
     assert flush()["tasks"]["step"]["invocations"] == 1
     (warning,) = [warning for warning in energy_warnings(recwarn) if "MLflow" in warning]

@@ -158,6 +158,13 @@ def test_with_both_open_trackers_chooses(store, trackers, in_mlflow, in_wandb):
     assert ("energy/total_j" in stored_runs()[0].summary) == in_wandb
 
 
+def test_a_disabled_run_leaves_the_figures_to_mlflow(store, capsys):
+    with wandb.init(mode="disabled"):
+        steps(2)
+        flush()
+    assert (store.only_run().data.metrics["energy_train/invocations"], "W&B" in capsys.readouterr().err) == (2, False)
+
+
 def test_asked_for_by_name_it_starts_a_run_that_has_every_point():
     result = measure(lambda: rig.sleep(0.05), trials=3, target_seconds=0.3, trackers=["wandb"], **NO_WAIT)
     assert (wandb.run, Path("mlflow.db").exists()) == (None, False)

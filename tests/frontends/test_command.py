@@ -12,9 +12,8 @@ import pytest
 from pytest import approx
 
 import rig
-from support import ADJUSTED, ROOT
-
-pytestmark = pytest.mark.real_time
+from energy_tracking.cli import main
+from support import ADJUSTED
 
 RUN = [sys.executable, "-c", "from energy_tracking.cli import main; main()", "run"]
 NO_WAIT = ["--devices", "simulated", "--idle-w", "60"]
@@ -23,62 +22,73 @@ QUICK = ["--settle-s", "0.15", "--idle-s", "0.8"]
 
 
 def python(source):
-    start = f"import os, signal, sys, time; sys.path.append({str(ROOT / 'tests' / 'rig')!r})\n"
-    return ["--", sys.executable, "-c", start + textwrap.dedent(source)]
+    return ["--", sys.executable, "-c", "import os, signal, sys, time\n" + textwrap.dedent(source)]
 
 
 def run(*arguments, **settings):
     return subprocess.run([*RUN, *arguments], capture_output=True, text=True, timeout=120, **settings)
 
 
-def test_a_command_on_two_boards_is_one_task_without_the_tail_after_it(store):
-    rig.add_board(awake_w=60, awake_s=1), rig.add_board(awake_w=0, awake_s=0)
-    work = """
-        import rig
-        one, other = rig.boards()
-        one.add_process(os.getpid(), 2**30, sm_percent=80)
-        other.add_process(os.getppid() + 2**22, 3 * 2**30)
+@pytest.fixture
+def run_here(capfd, monkeypatch):
+    """In this process, and so on the virtual clock. `work` gets the command's pid, and plays its use of the boards."""
+
+    def run_here(*arguments, work=None):
+        def wait(process, timeout=None):
+            if work and process.args == ["true"]:
+                work(process.pid)
+            return really_wait(process, timeout)
+
+        monkeypatch.setattr(subprocess.Popen, "wait", wait)
+        with pytest.raises(SystemExit) as ended:
+            main(["run", *arguments])
+        return subprocess.CompletedProcess(arguments, ended.value.code, *capfd.readouterr())
+
+    really_wait = subprocess.Popen.wait
+    return run_here
+
+
+def test_a_command_on_two_boards_is_one_task_without_the_tail_after_it(store, run_here):
+    one, other = rig.add_board(awake_w=60, awake_s=1), rig.add_board(awake_w=0, awake_s=0)
+
+    def work(pid):
+        one.add_process(pid, 2**30, sm_percent=80)
+        other.add_process(pid + 2**22, 3 * 2**30)
         other.launch(50, 2.5)
         one.run(100, 2.5)
-        os._exit(0)
-    """
-    done = run("--settle-s", "1.2", "--idle-s", "1", "--run-name", "big", "--experiment", "trials", *python(work))
+
+    done = run_here(
+        "--settle-s", "1.2", "--idle-s", "1", "--run-name", "big", "--experiment", "trials", "true", work=work
+    )
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
     logged = store.only_run()
     assert logged.data.metrics["energy/task_mj"] == approx(2.5 * (100 + 60 + 50) * 1000, rel=0.04)  # the tail is 11%
     assert logged.data.metrics["energy_command/invocations"] == 1
     assert (logged.info.status, logged.info.run_name) == ("FINISHED", "big")
     assert store.client.get_experiment(logged.info.experiment_id).name == "trials"
-    assert (logged.data.tags["energy.command"], logged.data.tags["energy.exit_code"]) == (
-        Path(sys.executable).name,
-        "0",
-    )
+    assert (logged.data.tags["energy.command"], logged.data.tags["energy.exit_code"]) == ("true", "0")
     assert "Devices: 2 GPUs" in done.stderr
     assert re.search(r"whole GPU +\| +3,072 MiB \| +100%\nprocess tree +\| +1,024 MiB \| +80%", done.stderr)
 
 
-def test_a_command_that_uses_mlflow_joins_the_run(store):
+def test_a_command_that_uses_mlflow_joins_the_run(store, run_here):
     work = """
         import mlflow
         with mlflow.start_run():
             mlflow.log_metric("loss", 0.25)
     """
-    done = run(*NO_WAIT, "--experiment", "trials", *python(work))
+    done = run_here(*NO_WAIT, "--experiment", "trials", *python(work))
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
     logged = store.only_run()
     assert (logged.data.metrics["loss"], logged.data.metrics["energy_command/invocations"]) == (0.25, 1)
     assert logged.info.status == "FINISHED"
 
 
-def test_repeats_give_a_spread_and_a_container_says_unknown(board):
+def test_repeats_give_a_spread_and_a_container_says_unknown(board, run_here):
     board.add_process(1, 2**30)
-    work = """
-        import rig
-        with open("count", "a") as count:
-            rig.boards()[0].run(100 + 20 * count.tell(), 1)
-            count.write(".")
-    """
-    done = run(*QUICK, "--trackers", "none", "--repeat", "3", "--samples", "10", "--record", "out.json", *python(work))
+    watts = iter([100, 120, 140])
+    arguments = [*QUICK, "--trackers", "none", "--repeat", "3", "--samples", "10", "--record", "out.json", "true"]
+    done = run_here(*arguments, work=lambda _: board.run(next(watts), 1))
     figures = json.loads(Path("out.json").read_text())["tasks"]["command"]
     assert (figures["invocations"], figures[ADJUSTED]) == (3, approx(120_000, rel=0.03))
     assert figures["idle_adjusted_mj_per_sample"] == approx(12_000, rel=0.03)
@@ -150,7 +160,7 @@ def test_ctrl_c_at_a_terminal_reaches_the_command_once():
 
 @pytest.mark.parametrize(("wait", "code", "ran"), [("before", 143, False), ("after", 0, True)])
 def test_a_signal_during_a_wait_ends_it(wait, code, ran):
-    command = [*RUN, "--devices", "simulated", "--trackers", "none", "--settle-s", "0", "--idle-s", "3", "touch", "ran"]
+    command = [*RUN, "--devices", "simulated", "--trackers", "none", "--settle-s", "0", "--idle-s", "2", "touch", "ran"]
     with subprocess.Popen(command, stderr=-1, text=True) as process:
         next(line for line in process.stderr if f"{wait} the work" in line)
         process.terminate()
@@ -169,9 +179,9 @@ def test_a_signal_during_a_wait_ends_it(wait, code, ran):
         (["--record", "nowhere/out.json", "touch", "ran"], 2, "there is no folder"),
     ],
 )
-def test_what_cannot_work_is_refused_before_any_wait(arguments, code, message):
+def test_what_cannot_work_is_refused_before_any_wait(run_here, arguments, code, message):
     Path("script").touch()
-    done = run(*arguments)
+    done = run_here(*arguments)
     assert (done.returncode, message in done.stderr, "waiting" in done.stderr) == (code, True, False)
     assert not Path("ran").exists()
     assert not Path("mlflow.db").exists()

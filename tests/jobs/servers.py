@@ -1,52 +1,92 @@
-"""Servers on loopback that a test can stop, hang and start again."""
+"""Servers on loopback that a test can make fail."""
 
 import contextlib
 import glob
+import http.client
+import http.server
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import tempfile
+import threading
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
 
 from jobs import Job, free_port, wait_until
 
+PAGE = b"<html>\n<head><title>Sorry</title></head>\n" + b"<p>Try again later.</p>\n" * 200
 
-class MlflowServer:
-    def __init__(self, backend_uri, artifacts):
-        self.uri = f"http://127.0.0.1:{(port := free_port())}"
-        self._arguments = ["-m", "mlflow", "server", "--backend-store-uri", backend_uri, "--workers", 1]
-        self._arguments += ["--artifacts-destination", artifacts, "--host", "127.0.0.1", "--port", port]
-        self._job = None
 
-    def start(self):
-        if self._job is None:
-            path = os.path.dirname(sys.executable)  # with no docker on it, which the server would contact
-            quiet = {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_MODEL_CATALOG_URI": ""}
-            self._job = Job(*self._arguments, PATH=path, **quiet)
-        self._job.signal_all(signal.SIGCONT)
-        wait_until(self._answers)
+@contextlib.contextmanager
+def mlflow_server(backend_uri, artifacts):
+    """Gives its URI."""
+    arguments = ["-m", "mlflow", "server", "--backend-store-uri", backend_uri, "--artifacts-destination", artifacts]
+    arguments += ["--workers", 1, "--host", "127.0.0.1", "--port", port := free_port()]
+    path = os.path.dirname(sys.executable)  # with no docker on it, which the server would contact
+    job = Job(*arguments, PATH=path, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_MODEL_CATALOG_URI="")
 
-    def hang(self):
-        self._job.signal_all(signal.SIGSTOP)
-
-    def stop(self):
-        if self._job:
-            self._job.kill()
-        self._job = None
-
-    def _answers(self):
-        assert self._job.process.poll() is None, self._job.output
-        with contextlib.suppress(OSError), urllib.request.urlopen(f"{self.uri}/health", timeout=1):
+    def answers():
+        assert job.process.poll() is None, job.output
+        with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=1):
             return True
+
+    try:
+        wait_until(answers)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        job.kill()
+
+
+class Gateway(http.server.ThreadingHTTPServer):
+    """Stands before a server, which would take seconds to restart. Until its first `mode`, it refuses connections."""
+
+    def __init__(self, upstream=""):
+        super().__init__(("127.0.0.1", 0), _Relay, bind_and_activate=False)
+        self.server_bind()
+        self.uri, self.upstream = f"http://127.0.0.1:{self.server_port}", upstream.removeprefix("http://")
+        self.state, self.changed = None, threading.Condition()
+
+    def mode(self, state):
+        """One of "up", "hung" and "dropping", or the status of an error page."""
+        if self.state is None:
+            self.server_activate()
+            threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        with self.changed:
+            self.state = state
+            self.changed.notify_all()
+
+    def __exit__(self, *_):
+        self.mode("dropping")
+        self.shutdown()
+        self.server_close()
+
+
+class _Relay(http.server.BaseHTTPRequestHandler):
+    def relay(self):
+        gateway, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        with gateway.changed:
+            gateway.changed.wait_for(lambda: gateway.state != "hung")
+        if (status := gateway.state) == "dropping":
+            return
+        content = PAGE
+        if status == "up":
+            with contextlib.closing(http.client.HTTPConnection(gateway.upstream)) as upstream:
+                upstream.request(self.command, self.path, body, self.headers)
+                status, content = (answer := upstream.getresponse()).status, answer.read()
+        self.send_response_only(status)
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_GET = do_POST = do_PUT = relay
 
 
 @contextlib.contextmanager
 def postgresql():
-    """Gives the URI of an empty database."""
+    """Gives an empty database, with its `uri`, that can `stop` and `start`."""
     initdb = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
     if initdb is None:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("PostgreSQL needs .ci/install-postgresql")
@@ -61,8 +101,14 @@ def postgresql():
 
         run("initdb", "--auth=trust", "--username=tester", "--encoding=UTF8", "--no-locale", "--no-sync")
         options = f"-h 127.0.0.1 -p {(port := free_port())} -k {folder} -F"
-        run("pg_ctl", "start", "--wait", "--log", f"{folder}/log", "--options", options)
+        database = SimpleNamespace(
+            uri=f"postgresql+psycopg2://tester@127.0.0.1:{port}/postgres",
+            start=lambda: run("pg_ctl", "start", "--wait", "--log", f"{folder}/log", "--options", options),
+            stop=lambda: run("pg_ctl", "stop", "--mode=fast"),
+        )
+        database.start()
         try:
-            yield f"postgresql+psycopg2://tester@127.0.0.1:{port}/postgres"
+            yield database
         finally:
-            run("pg_ctl", "stop", "--mode=immediate")
+            with contextlib.suppress(subprocess.CalledProcessError):  # it was stopped
+                database.stop()

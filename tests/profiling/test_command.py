@@ -1,15 +1,13 @@
 import csv
 import json
-import time
 from pathlib import Path
 
 import mlflow
 import pytest
 
+import rig
 from energy_tracking import flush, track_energy
 from support import ADJUSTED, NO_WAIT
-
-pytestmark = pytest.mark.real_time
 
 TABLE = 'Total Time (ns),Instances,Name\n1000,1,"=cmd|<script>"\n3000,2,gemm\n'
 
@@ -23,7 +21,7 @@ def table():
 def tracked_record(**options):
     for _ in range(5):
         with track_energy(name="step", **NO_WAIT, **options):
-            time.sleep(0.1)
+            rig.sleep(0.1)
     return flush()
 
 

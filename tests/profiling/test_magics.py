@@ -133,6 +133,8 @@ def test_two_cells_are_profiled_one_after_the_other(under_nsys):
 def test_the_example_notebook(under_nsys, monkeypatch):
     monkeypatch.setenv("ENERGY_TRACKING_DEVICES", "simulated")
     notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", as_version=4)
+    for cell in notebook.cells:  # which spares 30 s of waiting for idles
+        cell.source = re.sub(r"^%%?energy\w*", r"\g<0> --idle-w 60", cell.source).replace("range(200)", "range(20)")
     NotebookClient(notebook, kernel_name=under_nsys, startup_timeout=200, timeout=200).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     tables = [output.data["text/html"] for output in outputs if output.output_type == "display_data"]
