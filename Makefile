@@ -8,7 +8,7 @@ END_TO_END := tests/export tests/frontends/test_callback.py tests/devices/test_n
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test test-oldest lint docs benchmark
+.PHONY: demo test test-oldest lint docs benchmark hardware
 
 demo: $(INSTALLED)
 	$(BIN)/energy-tracking demo
@@ -31,6 +31,10 @@ docs: $(INSTALLED)
 
 benchmark: $(PEERS)
 	PYTHONPATH=$(PEERS) $(BIN)/python benchmarks/peers.py
+
+# It installs nothing: a borrowed GPU comes with its own torch, and may have no network.
+hardware:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m hardware $(if $(BOARD),--simulated $(BOARD))
 
 # Apart from the rest, as they bring AMD's bindings, which the tests must not find.
 $(PEERS): $(INSTALLED)
