@@ -120,7 +120,7 @@ def test_a_desktop_that_is_listed_as_computing_spoils_nothing(add_board):
     board = add_board("a100")
     for pid, graphics in itertools.product((4_000_001, 4_000_002), (False, True)):
         board.add_process(pid, None, graphics=graphics)
-    check(steps(board, seconds=3))
+    check(steps(board, seconds=3), quality="maybe_shared")
 
 
 @pytest.mark.parametrize("model", ["rtx3070ti", "l40s"])
@@ -146,7 +146,7 @@ def test_a_step_that_holds_the_interpreter_loses_nothing(clock, held_s):
             clock.frozen = True
             end_s = board.run(200, held_s)[1]
             clock.frozen = False
-            rig.sleep(0.001)
+            rig.sleep(0.01)
     record = flush()
     assert (record["quality"], record["total_j"]) == ("ok", approx(board.joules(start_s, end_s).total, rel=0.02))
 
@@ -185,3 +185,17 @@ def test_margins_hold_on_random_boards_and_jobs():
     assert not any(each.record["spoiled"] for each in outcomes)
     assert np.mean([abs(each.error) <= each.margin for each in outcomes]) >= 0.9
     assert np.median([each.margin for each in outcomes]) < 0.015
+
+
+def test_a_slow_hash_comes_after_the_closing_idle(add_board):
+    board, hashed_s = add_board("l40s"), []
+
+    def state():
+        hashed_s.append(rig.now())
+        rig.sleep(120)
+        return [1.0]
+
+    track_energy(name="step", state=state, trackers=[])(board.run)(200, 5)
+    (segment,) = session.current().flush()[0].segments
+    assert hashed_s[0] < segment.idle_before.window.start.time_s < segment.idle_after.window.end.time_s < hashed_s[1]
+    assert segment.checks["step"].state_after == segment.checks["step"].state_before

@@ -129,8 +129,8 @@ class Sampler:
 
     def _sample(self) -> float:
         """Returns when the next read is due."""
+        self._heard_s = self.clock.now()  # till now, the driver was not being asked
         self._stamp()
-        self._heard_s = self.clock.now()
         hurried = (self.device.info.power_window_s or 0) < USUAL_PERIOD_S and self.source == POWER_SAMPLES
         gap_s = next(self._brief_gaps_s if hurried else self._usual_gaps_s)
         if (hurried or gap_s > TELEMETRY_NEEDS_S) and not self._slow and self.clock.now() >= self._telemetry_due_s:

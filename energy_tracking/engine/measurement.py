@@ -139,11 +139,11 @@ class Measurement:
                 meter.timeline.timer.synchronize()
         self._resolve(self._clock.now() + BACKLOG_S, gap_s=0.01)
 
-    def hash_states(self) -> bool:
-        """Whether there was any to hash."""
+    def hash_states(self) -> None:
         for name, checks in self._checks.items():
             self._checks[name] = replace(checks, state_after=_hash(self._stateful[name]))
-        return bool(self._checks)
+        for task in self._tasks.values():
+            task.checks = task.recheck() if task.recheck else task.checks
 
     def collect(self, closed_s: float | None = None) -> Collected:
         """Analyses what has come in. Makes no CUDA call, so any thread may do it."""

@@ -231,4 +231,4 @@ class Meter:
         target = self.target
         if not (self._boards.has_choice and (target.by_default or target.is_spare)):
             return True
-        return self.timeline.has_marked and (not target.is_spare or self._ordinal == cuda.current_ordinal())
+        return self.timeline.has_marked and (not target.by_default or self._ordinal == cuda.current_ordinal())

@@ -57,8 +57,6 @@ class Pairing:
         quiet_from_s = self._clock.now()
         if lags_s := [sensor.lag_s for measurement in measurements for sensor in measurement.sensors]:
             self._clock.sleep_until(self._busy_until_s + EDGE_S + max(lags_s))  # the ticks just after the last span
-        if not failed and any([each.hash_states() for each in measurements]):  # noqa: C419 (every one must hash)
-            return self._clock.now()
         return quiet_from_s
 
     def closing_idles(self, measurements: Sequence[Measurement], quiet_from_s: float) -> dict[Measurement, Idles]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 from energy_tracking.devices.selection import Target
@@ -20,6 +20,7 @@ class Task:
     options: Options
     targets: Sequence[Target] | None = None  # a decorated call has none, and its options decide
     checks: Checks = field(default_factory=Checks)  # what the front end has hashed itself
+    recheck: Callable[[], Checks] | None = None  # gives those anew, after the closing idle
     every_n_steps: int = 1
     precision: str | None = None
     ranks: int | None = None  # that run it together; by default, what the launcher says

@@ -31,6 +31,7 @@ from energy_tracking.options import (
 from energy_tracking.record.figures import task_figures
 from energy_tracking.record.names import stored_name
 from energy_tracking.record.result import Result, Trial, build_result
+from energy_tracking.record.segment import Checks
 from energy_tracking.record.text import number
 from energy_tracking.routing.router import one_off
 from energy_tracking.routing.run import Run
@@ -75,7 +76,7 @@ def measure(
     subject.repeat(1)  # the warm-up, which also starts CUDA if the task uses it
     subject.targets = targets = current.boards.select(options.devices)
     check_sensors(targets, strict)
-    before = subject.outputs()
+    before = after = subject.outputs()
     calibration_s = subject.calibrate()
     repeats = max(1, math.ceil(target_seconds / calibration_s))
     console.say(f"energy-tracking: {name!r} takes {number(1000 * calibration_s)} ms, so a trial is {repeats:,} repeats")
@@ -84,6 +85,13 @@ def measure(
     idle = replace(options.idle, by_protocol=True)
     once = replace(options, idle=idle, state=None, strict=False, samples=count_samples(options, (), {}))
     tracked = Task(stored_name(name), once, targets, before.checks(None))
+
+    def recheck() -> Checks:
+        nonlocal after
+        after = subject.outputs()
+        current.clock.sleep(EDGE_S)  # the GPU work of fetching them must stay out of a further trial's first ticks
+        return before.checks(after)
+
     done: list[Trial] = []
     stopped_by = None
     try:
@@ -93,9 +101,7 @@ def measure(
             telemetry_before = _telemetry(current, targets)
             _run_trial(current, tracked, run, subject, repeats, target_seconds)
             telemetry_after = _telemetry(current, targets)
-            if len(done) + 1 >= goal.trials:  # this one may be the last
-                current.clock.sleep(EDGE_S)  # the GPU work of fetching outputs must stay out of the trial's last ticks
-                tracked.checks = before.checks(after := subject.outputs())
+            tracked.recheck = recheck if len(done) + 1 >= goal.trials else None  # if this one may be the last
             segments = [segment for segment in current.close(run) if tracked.name in segment.tasks]
             done.append(Trial(segments, telemetry_before, telemetry_after))
             _show_trial(run, tracked.name, done, goal)

@@ -179,10 +179,15 @@ class Processor:
     def _closing_idles(
         self, pipelines: Sequence[Pipeline], quiet_from_s: float, patient: bool
     ) -> dict[Measurement, Idles]:
+        """States are hashed after them, as a board cools meanwhile."""
         for coordinator in (each.coordinator for each in pipelines if each.coordinator.size > 1):
             coordinator.wait_to_close(patient)
             quiet_from_s = self._clock.now()  # another rank may have been at work on this board
         if all(sensor.device.info.kind == "gpu" for each in self.pipelines for sensor in each.measurement.sensors):
             for pipeline in pipelines:  # work for the CPU, so not where that is measured
                 pipeline.run.prepare_report()
-        return self._pairing.closing_idles([each.measurement for each in pipelines], quiet_from_s)
+        try:
+            return self._pairing.closing_idles([each.measurement for each in pipelines], quiet_from_s)
+        finally:
+            for pipeline in pipelines:
+                pipeline.measurement.hash_states()

@@ -31,7 +31,7 @@ def board_of(segment: Segment) -> Hashable:
 
 
 def as_one_job(segments: Sequence[Segment], task: str, level: bool = True) -> list[Segment]:
-    """The task's segments as one process would have measured the whole job: the first of a pair has its counts.
+    """The task's segments as one process would have measured the whole job, each with the job's counts.
 
     With `level`, a rank whose sums stop short of the others' is scaled up to as many steps as theirs.
     """
@@ -44,14 +44,10 @@ def as_one_job(segments: Sequence[Segment], task: str, level: bool = True) -> li
         steps = max(_counts(own, task).invocations for own in ranks)
         ranks = [_levelled(own, task, steps) for own in ranks] if level else ranks
         counts = [_counts(own, task) for own in ranks]
-        first, *others = _each_board_once([each for own in ranks for each in own], task)
-        whole = replace(
-            first.tasks[task],
-            invocations=steps,
-            samples=_samples(counts),
-            wall_s=max(each.wall_s for each in counts),
-        )
-        joined += [replace(each, pair_id=joint) for each in (replace(first, tasks={task: whole}), *others)]
+        samples, wall_s = _samples(counts), max(each.wall_s for each in counts)
+        for segment in _each_board_once([each for own in ranks for each in own], task):
+            whole = replace(segment.tasks[task], invocations=steps, samples=samples, wall_s=wall_s)
+            joined.append(replace(segment, pair_id=joint, tasks={task: whole}))
     return joined
 
 

@@ -37,7 +37,7 @@ def test_nsys_gets_one_capture_range_and_ncu_one_for_each_step(tool, captured, c
 
 def test_queued_kernels_finish_before_the_capture_ends(cuda, monkeypatch):
     marks, open_at_the_wait = Ranges(nvtx := Nvtx(), "nsys", Request("", "train", "0")), []
-    monkeypatch.setattr("torch.cuda.synchronize", lambda: open_at_the_wait.append(list(nvtx.open)))
+    monkeypatch.setattr("torch.cuda.synchronize", lambda _: open_at_the_wait.append(list(nvtx.open)))
     marks.end(marks.begin("train"))
     assert open_at_the_wait == [[CAPTURE]]
 

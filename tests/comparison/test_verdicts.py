@@ -6,6 +6,7 @@ import pytest
 from pytest import approx
 from scipy.stats import binom
 
+import rig
 from energy_tracking import measure
 from energy_tracking.analysis.flags import flag
 from energy_tracking.comparison import compare
@@ -134,7 +135,7 @@ def test_work_machine_and_software_are_judged_apart():
 
 
 def test_results_of_measure_can_be_compared():
-    first = measure(lambda: sum(range(1000)), trials=1, target_seconds=0.5, **NO_WAIT)
+    first = measure(lambda: rig.sleep(0.01), trials=1, target_seconds=0.5, **NO_WAIT)
     second = json.loads(json.dumps(first))
     second["summary"]["idle_adjusted_mj_per_task"]["mean"] *= 3
     second["trials"][0]["invocations"] //= 3

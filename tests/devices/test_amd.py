@@ -169,7 +169,10 @@ def rocm_torch(monkeypatch, *devices):
     monkeypatch.setattr(torch.version, "hip", "6.4")
     properties = [types.SimpleNamespace(**each) for each in devices]
     started = types.SimpleNamespace(
-        device_count=lambda: len(devices), current_device=lambda: 0, get_device_properties=properties.__getitem__
+        device_count=lambda: len(devices),
+        current_device=lambda: 0,
+        memory_reserved=lambda _: 0,
+        get_device_properties=properties.__getitem__,
     )
     monkeypatch.setattr(cuda, "started", lambda: started)
 

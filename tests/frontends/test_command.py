@@ -50,10 +50,12 @@ def run_here(capfd, monkeypatch):
 
 def test_a_command_on_two_boards_is_one_task_without_the_tail_after_it(store, run_here):
     one, other = rig.add_board(awake_w=60, awake_s=1), rig.add_board(awake_w=0, awake_s=0)
+    rig.add_board()  # which it leaves alone
 
     def work(pid):
         one.add_process(pid, 2**30, sm_percent=80)
-        other.add_process(pid + 2**22, 3 * 2**30)
+        other.add_process(pid, 2**29)
+        other.add_process(pid + 2**22, 5 * 2**29)
         other.launch(50, 2.5)
         one.run(100, 2.5)
 

@@ -38,7 +38,7 @@ def measure_command(
     current = session.current()
     targets = current.boards.select(options.devices or ("all",))
     if options.devices is None:  # of those, the ones on which the command is seen to hold memory
-        targets = [replace(target, by_default=target.device is not None) for target in targets]
+        targets = [replace(target, by_default=target.device is not None, is_spare=False) for target in targets]
     check_sensors(targets, options.strict)
     run = current.router.route(options, Caller())
     # With a command that has run, there is always an exit code to pass on, so nothing later is strict.
