@@ -137,18 +137,22 @@ def test_measure_keeps_its_formula_and_its_margin_holds_what_that_misses(add_boa
     assert abs(summary["mean"] - 4000) < summary["margin"] < 160
 
 
-@pytest.mark.parametrize("held_s", [1, 25])
-def test_a_step_that_holds_the_interpreter_loses_nothing(clock, held_s):
+@pytest.mark.parametrize(("held_s", "steps"), [(0.2, 40), (1, 15), (25, 4)])
+def test_a_step_that_holds_the_interpreter_loses_nothing(clock, held_s, steps):
     board = rig.add_board()
-    with track_energy(name="infer", trackers=[]):
-        start_s = rig.now()
-        for _ in range(4):
-            clock.frozen = True
-            end_s = board.run(200, held_s)[1]
-            clock.frozen = False
-            rig.sleep(0.01)
+
+    @track_energy(name="infer", trackers=[])
+    def infer():
+        clock.frozen = True
+        burst = board.run(200, held_s)
+        clock.frozen = False
+        rig.sleep(0.01)
+        return burst
+
+    bursts = [infer() for _ in range(steps)]
     record = flush()
-    assert (record["quality"], record["total_j"]) == ("ok", approx(board.joules(start_s, end_s).total, rel=0.02))
+    assert record["quality"] == "ok"
+    assert record["total_j"] == approx(board.joules(bursts[0][0], bursts[-1][1]).total, rel=0.01)
 
 
 def test_a_counter_that_failed_is_tried_again(add_board):

@@ -26,10 +26,6 @@ class Curve:
     def stamp(self, time_s: float) -> Stamp:
         return Stamp(time_s, 1000 * float(self.energy_j(np.array([time_s]))[0]))
 
-    def less(self, power_w: float, since_s: float) -> Curve:
-        """Without a constant power that began at that moment."""
-        return replace(self, tick_j=self.tick_j - power_w * (self.tick_s - since_s))
-
     def continuing(self, start: Stamp) -> Curve:
         """The curve from where an earlier one stopped, so that no joule falls between the two."""
         later = (self.tick_s > start.time_s) & (self.tick_j >= start.energy_mj / 1000)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY, Floats, Rows, 
 from energy_tracking.analysis.fitter import CONTEXT_S, Fitter
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import BUSY_PCT, Idle
-from energy_tracking.analysis.readout import COUNTER, Readout
+from energy_tracking.analysis.readout import COUNTER, STALL_S, Readout
 from energy_tracking.analysis.sensor import BRIDGED
 from energy_tracking.analysis.states import Pieces, by_task
 
@@ -82,7 +82,8 @@ class Ledger:
         self.total_j = 0.0  # from the first span's start to the last one's end, gaps included
         self.idle_w = idle_w  # as known at the opening
         self.reading_w = reading_w
-        self._block_s, self._opened_s, self.settled_s = block_s, opened_s, opened_s
+        self._block_s, self.settled_s = block_s, opened_s
+        self._read_s = 0.0  # of the time that has been fitted, how much the reads went on
         self._conditions = ConditionTracker(source, settle_s, min(math.ceil(quiet_pct or 0), BUSY_PCT))
         self._telemetry: list[Rows] = [NO_TELEMETRY]
         self._stamps: list[Rows] = [np.empty(0, STAMP)]
@@ -156,7 +157,7 @@ class Ledger:
         resume, self._resume = self._resume, None
         if fit is None:
             return []
-        curve = fit.curve.less(self.reading_w, self._opened_s)
+        curve = self._without_reads(fit.curve, stamps, start_s, end_s)
         curve = curve.continuing(resume) if resume and curve.tick_s[0] <= start_s else curve
         start_s, end_s = max(start_s, float(curve.tick_s[0])), min(end_s, float(curve.tick_s[-1]))
         if start_s >= end_s:
@@ -167,6 +168,13 @@ class Ledger:
         self._add_to_total(curve, pieces, start_s, end_s)
         invocations = pieces.spans["invocations"] * (ended & (pieces.spans["end_s"] <= end_s))
         return self._charge(fit, curve, pieces, invocations)
+
+    def _without_reads(self, curve: Curve, stamps: Rows, start_s: float, end_s: float) -> Curve:
+        unstalled_s = np.r_[0, np.cumsum(np.diff(stamps["time_s"]).clip(max=STALL_S))]
+        read_s = np.interp(np.r_[start_s, end_s, curve.tick_s], stamps["time_s"], unstalled_s)
+        read_s += self._read_s - read_s[0]
+        self._read_s = float(read_s[1])
+        return replace(curve, tick_j=curve.tick_j - self.reading_w * read_s[2:])
 
     def _doubt_resets(self, pieces: Pieces, end_s: float) -> None:
         resets = self._readout.resets

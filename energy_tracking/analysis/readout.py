@@ -11,6 +11,7 @@ from energy_tracking.analysis.data import STAMP, Rows
 COUNTER, POWER_SAMPLES = "counter", "power_samples"
 RECENT_STAMPS = 32  # about two seconds, whose power bridges a reset
 USUAL_PERIOD_S = 0.1
+STALL_S = 0.125  # between two reads, which is more than any that is planned: the job held the interpreter
 FROZEN_S = 2.0
 BRIEFLY_FROZEN_TICKS = 3
 MAX_POWER_GAP_S = 2.0  # unlike a counter, a power reading remembers nothing of the time between reads

@@ -9,7 +9,7 @@ import numpy as np
 
 from energy_tracking.analysis.data import Rows, between
 from energy_tracking.analysis.flags import Flags, flag
-from energy_tracking.analysis.readout import COUNTER, USUAL_PERIOD_S, Readout, unbroken
+from energy_tracking.analysis.readout import COUNTER, STALL_S, USUAL_PERIOD_S, Readout, unbroken
 from energy_tracking.analysis.states import Pieces, by_task
 from energy_tracking.analysis.ticks import Ticks, fit_ticks
 
@@ -20,7 +20,6 @@ LIKELY, SURE = 2.0, 4.0  # standard errors
 SHARP = 0.03  # of a period: how well ticks must be placed
 MIN_TICKS = 8
 MIN_SECONDS = 0.5
-STALL_S = 0.3  # between two reads: the job held the interpreter, and the readings saw nothing of that time
 CALLS_A_TICK = np.arange(1, 5)  # any more, and a reading that covers a quarter of a tick sees a whole call
 IN_STEP, MIN_CALLS = 0.5, 4  # 1 if every call starts at one phase of the ticks, and near 0 if they start anywhere
 BRIDGED = "The gap is bridged at the power just before it, and the margin is wider."
@@ -79,10 +78,18 @@ def faults_in_use(stamps: Rows, ticks: Ticks | None, pieces: Pieces) -> Flags:
 
 def _drained(stamps: Rows, ticks: Ticks | None) -> float:
     """The share that reading takes from the counter, or 0. Where ticks are blurred, the power reading must agree."""
-    if ticks is None or (effect := reading_effect(stamps, ticks)) is None or not effect.drains:
+    if ticks is None:
+        return 0.0
+    stamps = _unstalled(stamps)  # a job that stalls the reads while it works would pass for a drain
+    effect = reading_effect(stamps, ticks.between(*stamps["time_s"][[0, -1]]))
+    if effect is None or not effect.drains:
         return 0.0
     powers = None if effect.is_sharp else both_powers(stamps)
     return 0.0 if powers and powers.counter_w > (1 - MAX_DRAIN) * powers.reading_w else -effect.share
+
+
+def _unstalled(stamps: Rows) -> Rows:
+    return max(np.split(stamps, 1 + np.flatnonzero(np.diff(stamps["time_s"]) > STALL_S)), key=len)
 
 
 def _in_step(pieces: Pieces, period_s: float) -> bool:
@@ -104,7 +111,7 @@ def disagreement(powers: Powers | None, then: str, certain: bool = False) -> Fla
 
 def both_powers(stamps: Rows) -> Powers | None:
     """The mean power by each readout, between the counter's first tick and its last."""
-    stamps = max(np.split(stamps, 1 + np.flatnonzero(np.diff(stamps["time_s"]) > STALL_S)), key=len)
+    stamps = _unstalled(stamps)
     moved = np.flatnonzero(np.diff(stamps["energy_mj"]) > 0) + 1
     if len(moved) < 2 or (duration_s := float(np.ptp(stamps["time_s"][moved]))) < MIN_SECONDS:
         return None

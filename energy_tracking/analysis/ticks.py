@@ -22,6 +22,7 @@ JITTER_S = 0.0007  # how far a tick strays from a strict period
 STRAY_CHANCE = 0.002  # that a pair of reads contradicts the true period and phase
 MAX_STRAY_SHARE = 0.03  # past this, the counter is not periodic
 CERTAINTY = 0.99  # needed to tie a counter value to one tick
+MAX_UNPLACED_S = 0.8  # at the ends of the reads
 CANDIDATES, USUAL_CANDIDATES = 40, 4
 ENOUGH_PAIRS = 400  # of reads, to fit a rhythm by; more only cost time
 GRID = np.linspace(-1, 1, 17)
@@ -63,7 +64,13 @@ class Changes(NamedTuple):
 def fit_ticks(stamps: Rows) -> Ticks | None:
     """Place the ticks behind up to about 30 s of stamps. None if the counter moved less than twice."""
     reads = _Reads(stamps, stamps["energy_mj"] / 1000)
-    return Ticks(*(_periodic(reads) or _bracketed(reads))) if reads.moved.sum() > 1 else None
+    if len(fresh_s := reads.time_s[reads.fresh]) < 2:
+        return None
+    changes = _periodic(reads)
+    # Reads are rare while the job holds the interpreter, and a rhythm may then tie none of them to a tick.
+    if not changes or np.ptp(changes.time_s) < np.ptp(fresh_s) - MAX_UNPLACED_S:
+        changes = _bracketed(reads)
+    return Ticks(*changes)
 
 
 def periodic_changes(stamps: Rows, values: Floats) -> Changes | None:
@@ -83,6 +90,8 @@ class _Reads:
         self.blur_s: Floats = np.hypot(stamps["query_latency_s"] / math.sqrt(12), JITTER_S)
         self.gap_s = np.diff(self.time_s)
         self.moved = np.diff(values) != 0
+        # The reads that saw a new value. Before a long stall, even the first is better than none.
+        self.fresh: Mask = np.r_[(self.gap_s[self.moved][:1] > MAX_UNPLACED_S).any(), self.moved][: len(values)]
 
 
 class _Pairs:
@@ -201,7 +210,7 @@ def _on_rhythm(reads: _Reads, period_s: float, phase_s: float, error_s: float) -
 def _bracketed(reads: _Reads) -> Changes:
     """With no period to lean on, a tick is somewhere shortly before the read that saw it."""
     period_s = float(np.median(_plausible_periods_s(_Pairs(reads))))
-    bracket_s = np.minimum(reads.gap_s, period_s)[reads.moved]
-    time_s = reads.origin_s + reads.time_s[1:][reads.moved] - bracket_s / 2
+    bracket_s = np.minimum(np.r_[period_s, reads.gap_s], period_s)[reads.fresh]
+    time_s = reads.origin_s + reads.time_s[reads.fresh] - bracket_s / 2
     error_s = math.sqrt(np.mean(bracket_s**2) / 12)
-    return Changes(time_s, reads.values[1:][reads.moved], period_s, error_s)
+    return Changes(time_s, reads.values[reads.fresh], period_s, error_s)

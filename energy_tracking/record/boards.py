@@ -50,7 +50,7 @@ def _board(own: Sequence[Segment], task: str | None) -> dict[str, Any]:
 def _mean(own: Sequence[Segment], reading: str) -> float | None:
     read = [(each.readings[reading], each.closed_s - each.opened_s) for each in own if reading in each.readings]
     duration_s = sum(seconds for _, seconds in read)
-    return sum(value * seconds for value, seconds in read) / duration_s if duration_s > 0 else None
+    return round(sum(value * seconds for value, seconds in read) / duration_s, 6) if duration_s > 0 else None
 
 
 def _above(boards: Sequence[dict[str, Any]], figure: str, share: float = 0, by: float = 0, sign: int = 1) -> set[str]:

@@ -62,7 +62,7 @@ def task_figures(segments: Sequence[Segment], task: str) -> dict[str, float | No
     parts = _parts(headline(segments), task)
     invocations = sum(part.invocations for part in parts)
     counted = [part.totals[0].samples for part in parts]
-    samples = None if None in counted else math.fsum(filter(None, counted))
+    samples = None if None in counted or not invocations else math.fsum(filter(None, counted))
     measured = [part for part in parts if part.measured]
     adjusted = [part for part in measured if part.baselines]
     on_cuda = [part for part in parts if any(segment.clock == "cuda" for segment in part.segments)]

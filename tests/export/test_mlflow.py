@@ -293,3 +293,10 @@ def test_a_password_in_the_uri_is_never_shown():
         str(MlflowExporter("1", "postgresql://me:hunter2@localhost/runs"))
         == "MLflow run 1 at postgresql://localhost/runs"
     )
+
+
+def test_a_count_that_is_not_known_yet_is_not_logged_as_zero(board, store):
+    with mlflow.start_run(), track_energy(name="job", idle_w=67.3):
+        board.run(200, 40)
+    flush()
+    assert not [key for key in store.only_run().data.metrics if key.endswith("/samples")]
