@@ -11,6 +11,7 @@ from energy_tracking.errors import EnergyWarning, MeasurementError, RepeatError
 if TYPE_CHECKING:
     from energy_tracking.callback import EnergyCallback
     from energy_tracking.comparison import compare
+    from energy_tracking.experiments.table import load_runs
     from energy_tracking.frontends.decorator import flush, track_energy
     from energy_tracking.frontends.protocol import measure
     from energy_tracking.inventory import gpus
@@ -25,6 +26,7 @@ __all__ = [
     "compare",
     "flush",
     "gpus",
+    "load_runs",
     "measure",
     "profile",
     "track_energy",
@@ -37,6 +39,7 @@ _MODULES = {
     "flush": "frontends.decorator",
     "track_energy": "frontends.decorator",
     "gpus": "inventory",
+    "load_runs": "experiments.table",
     "measure": "frontends.protocol",
     "profile": "profiling.block",
 }

@@ -137,7 +137,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     @override
     @guarded
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._live.enter_phase("forward")
+        self._live.start_batch()
 
     @override
     @guarded
@@ -159,6 +159,11 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     @override
     @guarded
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._live.end_loop()
+
+    @override
+    @guarded
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._live.end_loop()
 
     @override

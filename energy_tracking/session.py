@@ -76,10 +76,13 @@ class Session:
         self.router.stage = run
         self._processor.probes.clear()
 
-    def snapshot(self, run: Run, label: str) -> None:
+    @property
+    def is_interrupted(self) -> bool:
         """When Slurm requeues a job, Lightning saves from a signal handler, which may have stopped this thread here."""
-        locks = [self._lock, *(pipeline.measurement.lock for pipeline in self._processor.pipelines)]
-        if not any(map(process.is_held, locks)) and self._lock.acquire(timeout=SNAPSHOT_WAIT_S):
+        return any(map(process.is_held, [self._lock, *(each.measurement.lock for each in self._processor.pipelines)]))
+
+    def snapshot(self, run: Run, label: str) -> None:
+        if self._lock.acquire(timeout=SNAPSHOT_WAIT_S):
             try:
                 self._processor.snapshot(run, label)
             finally:
@@ -172,6 +175,12 @@ def current() -> Session:
 
 def existing() -> Session | None:
     return _current
+
+
+def restart_on(other: Clock) -> None:
+    global clock
+    _stop()
+    clock = other
 
 
 def _flush_at_exit() -> None:

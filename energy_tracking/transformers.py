@@ -17,6 +17,7 @@ from energy_tracking.frontends.pickling import from_keywords, to_keywords
 from energy_tracking.frontends.stage import Stage, guarded
 from energy_tracking.options import Keywords, Options, check_count, is_disabled, lists_options
 from energy_tracking.record.merge import Record
+from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.segment import Checks
 from energy_tracking.routing.router import Caller
 from energy_tracking.routing.run import Run
@@ -77,24 +78,27 @@ class EnergyCallback(TrainerCallback):
     @guarded
     def on_step_end(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
         assert self._stage is not None
-        if args.include_num_input_tokens_seen in (False, "no"):
+        if not _counts_tokens(args):
             size = _samples(train_dataloader, args.train_batch_size, self._substeps + 1, state.epoch.is_integer(), args)
         else:
             size = (state.num_input_tokens_seen - self._tokens_seen) / args.world_size  # which is of all ranks
         self._tokens_seen, self._substeps = state.num_input_tokens_seen, 0
         self._stage.end_batch(state, state.global_step, math.ceil(state.epoch) - 1, size)
-        if control.should_evaluate:
-            self._start_loop(evaluating=True)
+        if control.should_evaluate or control.should_save:
+            self._start_loop(control.should_evaluate, control.should_save)
 
     @override
     @guarded
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._start_loop(evaluating=control.should_evaluate)
+        self._start_loop(control.should_evaluate, control.should_save)
 
     @override
     @guarded
     def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._start_loop(evaluating=False)  # so that the next step is not charged for the checkpoint
+        assert self._stage is not None
+        if self._stage.in_loop == CHECKPOINT:  # or else nothing announced it, and it is in no task
+            self._stage.end_whole_loop()
+        self._start_loop(evaluating=False)
 
     @override
     def on_prediction_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
@@ -105,7 +109,7 @@ class EnergyCallback(TrainerCallback):
 
     @override
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        self._end_evaluation()
+        self._end_evaluation(control.should_save)
 
     @override
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any, **_: Any) -> None:
@@ -124,18 +128,20 @@ class EnergyCallback(TrainerCallback):
         else:  # nothing announced this evaluation, so its first batch has gone by
             self._start_loop(evaluating=True)
 
-    def _end_evaluation(self) -> None:
+    def _end_evaluation(self, saving: bool = False) -> None:
         self._evaluated = 0
         if self._stage and self._stage.main.name == "predict":
             self._finish(failed=False)
         else:
-            self._start_loop(evaluating=False)
+            self._start_loop(evaluating=False, saving=saving)
 
     @guarded
-    def _start_loop(self, evaluating: bool) -> None:
+    def _start_loop(self, evaluating: bool, saving: bool = False) -> None:
         assert self._stage is not None
         main, self._evaluating = self._stage.main.name, evaluating
-        self._stage.start_loop("validation" if evaluating and main == "train" else main)
+        self._stage.start_loop(
+            main if main != "train" else "validation" if evaluating else CHECKPOINT if saving else main
+        )
 
     def _begin(self, name: str, args: Any, state: Any, model: Any) -> None:
         if is_disabled():
@@ -155,7 +161,8 @@ class EnergyCallback(TrainerCallback):
                 precision="bf16-mixed" if args.bf16 else "16-mixed" if args.fp16 else None,
                 ranks=args.world_size,
             )
-            self._stage, self._evaluating = Stage(task, self._last_run), False
+            self._stage = Stage(task, self._last_run, counts_tokens=name == "train" and _counts_tokens(args))
+            self._evaluating = False
         except Exception as error:
             absorb(error, "setting up", strict=self._options.strict)
 
@@ -173,6 +180,10 @@ class EnergyCallback(TrainerCallback):
             return [Target(no_sensor=f"the Trainer runs on {args.device.type}, not on a GPU that can be measured")]
         used = tuple(range(args.n_gpu)) if args.n_gpu > 1 else (args.device.index or 0,)
         return session.current().boards.select(self._options.devices, home=used)
+
+
+def _counts_tokens(args: Any) -> bool:
+    return args.include_num_input_tokens_seen not in (False, "no")
 
 
 def _samples(loader: Any, batch_size: int, batches: int, is_last: bool, args: Any) -> float:

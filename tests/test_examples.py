@@ -65,7 +65,9 @@ def test_the_tutorial(store):
     assert [run.info.run_name for run in store.runs()] == ["wide", "narrow", "inference"]
     assert {run.data.tags["energy.quality"] for run in store.runs()} == {"ok"}
     commands = re.findall(r"^energy-tracking ((?:compare|report) .*)", page, re.MULTILINE)
-    compared, reported = (CliRunner().invoke(main, shlex.split(each, comments=True), catch_exceptions=False) for each in commands)
+    compared, reported = (
+        CliRunner().invoke(main, shlex.split(each, comments=True), catch_exceptions=False) for each in commands
+    )
     assert (compared.exit_code, reported.exit_code, "narrow is lower than wide" in compared.stdout) == (0, 0, True), (
         compared.output + reported.output
     )

@@ -51,6 +51,7 @@ class Idle:
     contexts: int | None = None
     leak: Leak | None = None  # as the board showed it while it settled
     reading_w: float = 0.0  # what our own reads added to its power
+    wait: Window | None = None  # all the time for which it held up the job, if it did
 
     @property
     def power_w(self) -> float:
@@ -59,6 +60,13 @@ class Idle:
     @property
     def is_steady(self) -> bool:
         return self.unsteady_w <= UNSETTLED * self.power_w
+
+
+def drawn(stamps: Rows, start_s: float, end_s: float, source: str) -> Window | None:
+    """The energy between two moments, to within a tick."""
+    if len(stamps := Readout(source).mend(between(stamps, start_s, end_s))) < 2:
+        return None
+    return Window(*(Stamp(float(stamps["time_s"][at]), float(stamps["energy_mj"][at])) for at in (0, -1)))
 
 
 def is_asleep(telemetry: Rows) -> Mask:

@@ -22,6 +22,7 @@ from energy_tracking.analysis.idle import BUSY_PCT, Idle
 from energy_tracking.analysis.readout import COUNTER, STALL_S, Readout
 from energy_tracking.analysis.sensor import BRIDGED
 from energy_tracking.analysis.states import Pieces, by_task
+from energy_tracking.analysis.usage import UsageSums
 
 BLOCK_S = 10.0
 MAX_SILENCE_S = 120.0  # for which a block waits for the sensor. A counter loses nothing by not being read
@@ -80,6 +81,7 @@ class Ledger:
         """With `settle_s`, it follows the board's conditions too. `reading_w` is taken out of every figure."""
         self.tasks: defaultdict[int, Totals] = defaultdict(Totals)
         self.total_j = 0.0  # from the first span's start to the last one's end, gaps included
+        self.usage = UsageSums()
         self.idle_w = idle_w  # as known at the opening
         self.reading_w = reading_w
         self._block_s, self.settled_s = block_s, opened_s
@@ -166,6 +168,7 @@ class Ledger:
             self._resume = curve.stamp(end_s)
         pieces = pieces.clipped(start_s, end_s)
         self._add_to_total(curve, pieces, start_s, end_s)
+        self.usage.add(curve, pieces, start_s, end_s)
         invocations = pieces.spans["invocations"] * (ended & (pieces.spans["end_s"] <= end_s))
         return self._charge(fit, curve, pieces, invocations)
 

@@ -69,6 +69,13 @@ class Series:
     def add(self, charges: Charges) -> list[Point]:
         return self._step_points(charges) + self._epoch_points(charges)
 
+    def close(self) -> list[Point]:
+        """The steps since the last point make one more, however few they are, so that a series runs to the end."""
+        if not (self._charted_ticks and self._by_step.invocations and self._step > self._pooled_from):
+            return self.end_epoch()
+        self._pooled_from = self._step
+        return [self._by_step.empty(self._step - 1), *self.end_epoch()]
+
     def end_epoch(self) -> list[Point]:
         self._pooled_epochs = 0
         return [self._by_epoch.empty(self._epoch)] if self._by_epoch.invocations else []

@@ -14,7 +14,7 @@ HELD_OUT = 360
 
 
 def digits() -> tuple[TensorDataset, TensorDataset]:
-    """Images and labels to train on, and to predict."""
+    """Images and labels to train on, and to validate on."""
     pixels, digit = load_digits(return_X_y=True)
     images, labels = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digit)
     return TensorDataset(images[HELD_OUT:], labels[HELD_OUT:]), TensorDataset(images[:HELD_OUT], labels[:HELD_OUT])
@@ -39,8 +39,9 @@ class Perceptron(lightning.LightningModule):
         return loss
 
     @override
-    def predict_step(self, batch: Any, batch_idx: int) -> Any:
-        return self.layers(batch[0]).argmax(dim=1)
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        images, labels = batch
+        self.log("accuracy", (self.layers(images).argmax(dim=1) == labels).float().mean())
 
     @override
     def configure_optimizers(self) -> torch.optim.Optimizer:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from scipy.special import stdtrit
 
-from energy_tracking.comparison.side import Estimate
+from energy_tracking.comparison.side import Estimate, Side
 from energy_tracking.record.merge import SENSOR_GAIN_ERROR_PCT
 
 LOWER, HIGHER, CANNOT_TELL, NOT_COMPARABLE = "lower", "higher", "cannot_tell", "not_comparable"
@@ -17,6 +17,8 @@ SINGLE_RUNS, ONE_SIDE_REPEATED, REPEATS = "single_runs", "repeats_of_one_side", 
 # A run's margin says how well that run was measured, and not how far the next one would differ. Repeats show that.
 # Without them this stands in for it.
 RUN_TO_RUN_PCT = 1.0
+LEAK_W_PER_C = 0.6  # what a board draws for each degree that it is warmer, on the leakiest one recorded
+MAX_WARMER_C = 50.0
 HEADROOM = 1.43  # a true difference of this many margins is found four times in five
 MAX_REPEATS = 100
 
@@ -29,9 +31,21 @@ class Difference:
     covers: str | None = None
     run_longer: float | None = None  # the factor that `reason` advises, where it advises one
     reason: str | None = None
+    warmth_pct: float | None = None  # the part of the margin that allows for one side's boards being warmer
 
 
-def difference(baseline: Estimate, other: Estimate, unshared: float) -> Difference:
+def warmth_w(baseline: Side, other: Side) -> float:
+    """How much more one side's boards may have drawn for being warmer. Between models, it is the models' own doing."""
+    if len(models := baseline.models | other.models) > 1:
+        return 0.0
+    w_per_c = LEAK_W_PER_C * len(models.pop())
+    if baseline.idle_w is not None and other.idle_w is not None:
+        return min(abs(other.idle_w - baseline.idle_w), w_per_c * MAX_WARMER_C)
+    ours_c, theirs_c = (side.board_mean("temperature_c") for side in (baseline, other))
+    return 0.0 if ours_c is None or theirs_c is None else w_per_c * abs(theirs_c - ours_c)
+
+
+def difference(baseline: Estimate, other: Estimate, unshared: float, warmer_w: float = 0) -> Difference:
     """`unshared` is the share of their runs that different sensors measured, whose gain errors do not cancel."""
     if not (percent_mj := abs(baseline.mean_mj) / 100):
         return Difference(NOT_COMPARABLE, reason="The baseline's figure is 0, so there is no share of it to give.")
@@ -44,9 +58,15 @@ def difference(baseline: Estimate, other: Estimate, unshared: float) -> Differen
 
     own_pct = math.hypot(_margin_mj(baseline, other), _margin_mj(other, baseline)) / percent_mj
     fixed_pct = math.hypot(gain_pct, 0 if covers == REPEATS else RUN_TO_RUN_PCT)
-    margin_pct = math.hypot(own_pct, fixed_pct)
+    warmth_pct = warmer_w * max(baseline.time_ms, other.time_ms) / percent_mj
+    margin_pct = math.hypot(own_pct, fixed_pct) + warmth_pct  # a known bias, so it adds in full
+    found = functools.partial(Difference, CANNOT_TELL, difference_pct, margin_pct, covers, warmth_pct=warmth_pct)
     if abs(difference_pct) > margin_pct:
-        return Difference(HIGHER if difference_pct > 0 else LOWER, difference_pct, margin_pct, covers)
+        return replace(found(), verdict=HIGHER if difference_pct > 0 else LOWER)
+    if warmth_pct > margin_pct / 2 or abs(difference_pct) > margin_pct - warmth_pct:
+        return found(
+            reason="One ran on a warmer board, which draws more. Start both equally warm, or compare above idle."
+        )
 
     # The margin to aim for would show this difference, unless the part that no length of run shrinks forbids it.
     aim_pct = max(abs(difference_pct) / HEADROOM, math.sqrt(2) * fixed_pct)
@@ -66,7 +86,7 @@ def difference(baseline: Estimate, other: Estimate, unshared: float) -> Differen
             reason = f"Run longer, to about {needed} repeats of each, for a margin of {aim_pct:.2g}%."
         else:
             reason = f"Running longer would take over {MAX_REPEATS} repeats of each to show a difference this small."
-    return Difference(CANNOT_TELL, difference_pct, margin_pct, covers, run_longer, reason)
+    return found(run_longer=run_longer, reason=reason)
 
 
 def _margin_mj(side: Estimate, opposite: Estimate) -> float:

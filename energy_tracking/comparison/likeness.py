@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+from energy_tracking.comparison.headline import Work
 from energy_tracking.comparison.side import Side
 from energy_tracking.export.stored import StoredRun
 from energy_tracking.record.names import STAGES
@@ -22,12 +23,15 @@ class Likeness:
     """Of other sides to one baseline, whose facts it gathers once."""
 
     def __init__(self, baseline: Side) -> None:
+        self._baseline = baseline
         self._of_baseline = functools.cache(functools.partial(_facts, baseline))
 
     def work(self, other: Side, task: str) -> dict[str, Any]:
-        agreeing, differing = self._split(other, _work, task)
+        one_unit = len(Work.of(self._baseline, task).units | Work.of(other, task).units) <= 1
+        agreeing, differing = self._split(other, _work, task, one_unit)
         if differing:
-            text = f"The work was not the same: {_listed(differing)}."
+            how = "was done differently" if "samples" in agreeing else "was not the same"
+            text = f"The work {how}: {_listed(differing)}."
             text += f" The runs agree in {_listed(agreeing)}." if agreeing else ""
         elif set(agreeing) & OPAQUE:
             text = f"The work was the same: the runs agree in {_listed(agreeing)}."
@@ -45,7 +49,7 @@ class Likeness:
     def software(self, other: Side) -> dict[str, Any]:
         return _verdict("The software", self._split(other, _software)[1])
 
-    def _split(self, other: Side, read: Callable[..., Mapping[str, object]], *args: str) -> tuple[list[str], list[str]]:
+    def _split(self, other: Side, read: Callable[..., Mapping[str, object]], *args: Any) -> tuple[list[str], list[str]]:
         """The names of the facts that agree, and a phrase for each that differs. One that a side lacks is neither."""
         ours, theirs = self._of_baseline(read, *args), _facts(other, read, *args)
         common = [name for name in ours if name in theirs]
@@ -59,7 +63,18 @@ class Likeness:
         )
 
 
-def _facts(side: Side, read: Callable[..., Mapping[str, object]], *args: str) -> Facts:
+def power_limits(baseline: Side, other: Side) -> list[str]:
+    """A sentence, if their limits differ and held either of them back."""
+    sides = [(side.name, *map(side.board_mean, ("power_limit_w", "power_capped_pct"))) for side in (other, baseline)]
+    if len({limit_w for _, limit_w, _ in sides if limit_w}) < 2 or not any(capped for _, _, capped in sides):
+        return []
+    each = [
+        f"{name} {limit_w:.0f} W" + (f" (at it {pct:.0f}% of the time)" if pct else "") for name, limit_w, pct in sides
+    ]
+    return [f"Their power limits differ, which is part of the difference: {', '.join(each)}."]
+
+
+def _facts(side: Side, read: Callable[..., Mapping[str, object]], *args: Any) -> Facts:
     values: dict[str, set[str]] = {}
     for run in side.runs:
         for name, value in read(run, *args).items():
@@ -68,12 +83,13 @@ def _facts(side: Side, read: Callable[..., Mapping[str, object]], *args: str) ->
     return {name: frozenset(each) for name, each in values.items()}
 
 
-def _work(run: StoredRun, task: str) -> dict[str, object]:
+def _work(run: StoredRun, task: str, one_unit: bool) -> dict[str, object]:
     if (figures := run.record["tasks"].get(task)) is None:
         return {}
-    invocations, samples = figures["invocations"], figures["samples"]
+    invocations, samples = figures["invocations"], figures["samples"] if one_unit else None
     counts = {
         "steps" if task in STAGES else "calls": f"{invocations:,}",
+        "unit": None if one_unit else figures.get("unit"),
         "samples": None if samples is None else f"{samples:,.10g}",
         "mean batch size": f"{round(samples / invocations, 2):,.10g}" if samples and invocations else None,
     }
@@ -87,17 +103,18 @@ def _params(run: StoredRun) -> dict[str, object]:
 
 def _machine(run: StoredRun) -> dict[str, object]:
     boards = run.record["hardware"]
-
-    def each(field: str) -> str | None:
-        return ", ".join(sorted({str(board[field]) for board in boards if board.get(field) is not None})) or None
-
+    each = functools.partial(_each, boards)
     return {
         "model": each("name"),
         "number of boards": len(boards),
         "boards": each("uuid"),
         "driver": each("driver"),
-        "power limit in W": each("power_limit_w"),
+        "power limit in W": _each(run.record.get("boards", ()), "power_limit_w") or each("power_limit_w"),
     }
+
+
+def _each(boards: Iterable[Mapping[str, Any]], field: str) -> str | None:
+    return ", ".join(sorted({str(board[field]) for board in boards if board.get(field) is not None})) or None
 
 
 def _software(run: StoredRun) -> dict[str, object]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from typing_extensions import TypedDict
 
+from energy_tracking.comparison.side import mean
 from energy_tracking.record.layout import Figure, checked_record
 from energy_tracking.record.merge import Record
 from energy_tracking.record.reading import parsed
@@ -14,8 +15,6 @@ TASK = "task"
 _ABSENT = (
     "idle_adjusted_mj_per_sample",
     "cuda_ms_per_task",
-    "wall_ms_per_task",
-    "paired_idle_w",
     "samples",
     "energy_j",
 )
@@ -32,10 +31,12 @@ class _MeanWithMargin(_Mean):
 class _Summary(TypedDict):
     idle_adjusted_mj_per_task: _MeanWithMargin
     unadjusted_mj_per_task: _Mean
+    wall_ms_per_task: _Mean
 
 
 class _Trial(TypedDict):
     invocations: int
+    paired_idle_w: Figure | None
 
 
 class _Result(TypedDict):
@@ -55,6 +56,8 @@ def as_record(document: Any, origin: object) -> Record:
         "idle_adjusted_mj_per_task": summary["idle_adjusted_mj_per_task"]["mean"],
         "margin_mj_per_task": summary["idle_adjusted_mj_per_task"]["margin"],
         "unadjusted_mj_per_task": summary["unadjusted_mj_per_task"]["mean"],
+        "wall_ms_per_task": summary["wall_ms_per_task"]["mean"],
+        "paired_idle_w": mean(trial["paired_idle_w"] for trial in result["trials"]),
         "invocations": sum(trial["invocations"] for trial in result["trials"]),
     }
     record = document | {

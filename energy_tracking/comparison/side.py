@@ -5,37 +5,35 @@ from __future__ import annotations
 import math
 import statistics
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from energy_tracking.analysis.flags import spoiling
 from energy_tracking.export.stored import StoredRun
+from energy_tracking.record import totals
+
+RUN, SAMPLE, TASK = "run", "sample", "task"
 
 
 class Figure(NamedTuple):
-    key: str
+    per: str
     adjusted: bool
-    per_sample: bool
 
     @property
-    def label(self) -> str:
-        return f"per {'sample' if self.per_sample else 'task'}, {'above' if self.adjusted else 'with'} idle"
+    def key(self) -> str:
+        return f"{'idle_adjusted' if self.adjusted else 'unadjusted'}_mj_per_{self.per}"
 
 
-FIGURES = (
-    Figure("idle_adjusted_mj_per_task", adjusted=True, per_sample=False),
-    Figure("idle_adjusted_mj_per_sample", adjusted=True, per_sample=True),
-    Figure("unadjusted_mj_per_task", adjusted=False, per_sample=False),
-    Figure("unadjusted_mj_per_sample", adjusted=False, per_sample=True),
-)
+FIGURES = tuple(Figure(per, adjusted) for adjusted in (True, False) for per in (TASK, SAMPLE))
 
 
 class Estimate(NamedTuple):
     mean_mj: float
-    margin_mj: float | None  # of the measurement alone
+    margin_mj: float | None  # as one run shows it
     spread_mj: float | None  # the standard deviation between repeats
     runs: int
+    time_ms: float = 0.0  # for which the figure holds idle power
 
 
 class Side:
@@ -74,31 +72,97 @@ class Side:
         )
         return {sensor: count / len(self.records) for sensor, count in counts.items()}
 
+    @cached_property
+    def work_task(self) -> str:
+        """The main task or, if that counts no samples, the largest one inside it that does."""
+        tasks, main = self.records[0]["tasks"], self.tasks[0]
+        inner = [name for name in self.tasks if tasks.get(name, {}).get("parent") == main]
+        return next((name for name in (main, *inner) if tasks.get(name, {}).get("samples")), main)
+
+    @cached_property
+    def models(self) -> set[tuple[str, ...]]:
+        return {tuple(sorted(str(board["name"]) for board in record["hardware"])) for record in self.records}
+
+    @cached_property
+    def idle_w(self) -> float | None:
+        """Of all its boards together, where it was measured."""
+        mains = [each["tasks"].get(each["task"], {}) for each in self.records if each["idle_source"] == "measured"]
+        return mean(main.get("idle_w") or main.get("paired_idle_w") for main in mains)
+
+    def board_mean(self, reading: str) -> float | None:
+        return mean(board.get(reading) for record in self.records for board in record.get("boards", ()))
+
+    def parts_j(self, adjusted: bool) -> dict[str | None, float]:
+        """What its total is made of, by task. None stands for what lies between the tasks."""
+        parts = [_parts_j(record, adjusted) for record in self.records]
+        tasks = dict.fromkeys(task for each in parts for task in each)
+        return {task: statistics.fmean(each.get(task, 0) for each in parts) for task in tasks}
+
     def estimate(self, task: str, figure: Figure) -> Estimate | None:
         """None if none of its runs has that figure."""
         if (task, figure) not in self._estimates:
-            found = (_reading(record["tasks"][task], figure) for record in self.records if task in record["tasks"])
+            found = (
+                _of_run(record, figure.adjusted) if figure.per == RUN else _of_task(record["tasks"][task], figure)
+                for record in self.records
+                if task in record["tasks"]
+            )
             self._estimates[task, figure] = _pooled(list(filter(None, found)))
         return self._estimates[task, figure]
 
 
-def _reading(figures: Mapping[str, Any], figure: Figure) -> tuple[float, float | None] | None:
-    """A value and its margin. The idle-adjusted margin holds every error of the unadjusted figure too."""
-    value_mj = figures["idle_adjusted_mj_per_task" if figure.adjusted else "unadjusted_mj_per_task"]
-    if value_mj is None or (figure.per_sample and not figures["samples"]):
+def mean(values: Iterable[float | None]) -> float | None:
+    """Of those that are known."""
+    known = [value for value in values if value is not None]
+    return statistics.fmean(known) if known else None
+
+
+def _of_task(figures: Mapping[str, Any], figure: Figure) -> Estimate | None:
+    value_mj = figures[Figure(TASK, figure.adjusted).key]
+    if value_mj is None or (figure.per == SAMPLE and not figures["samples"]):
         return None
-    scale = figures["invocations"] / figures["samples"] if figure.per_sample else 1
+    scale = figures["invocations"] / figures["samples"] if figure.per == SAMPLE else 1
+    # Where a record has no margin with idle, the one above idle serves: it holds every error of measurement.
     margin_mj = figures["margin_mj_per_task"]
-    return value_mj * scale, None if margin_mj is None else margin_mj * scale
+    if not figure.adjusted and figures.get("margin_j") is not None and figures["invocations"]:
+        margin_mj = 1000 * figures["margin_j"] / figures["invocations"]
+    time_ms = 0 if figure.adjusted else figures["cuda_ms_per_task"] or figures["wall_ms_per_task"] or 0
+    return Estimate(value_mj * scale, None if margin_mj is None else margin_mj * scale, None, 1, time_ms * scale)
 
 
-def _pooled(readings: Sequence[tuple[float, float | None]]) -> Estimate | None:
+def _of_run(record: Mapping[str, Any], adjusted: bool) -> Estimate | None:
+    if record["total_j"] is None:
+        return None
+    tasks = [figures for figures in totals.outermost(record).values() if figures["energy_j"] is not None]
+    margins_mj = [each["margin_mj_per_task"] and each["margin_mj_per_task"] * each["invocations"] for each in tasks]
+    margin_mj = None if None in margins_mj else math.hypot(*margins_mj)
+    if adjusted:
+        parts_j = _parts_j(record, adjusted)
+        return Estimate(1000 * sum(parts_j.values()), margin_mj, None, 1) if parts_j else None
+    if record.get("total_margin_j") is not None:
+        margin_mj = 1000 * record["total_margin_j"]
+    return Estimate(1000 * record["total_j"], margin_mj, None, 1, 1000 * (totals.duration_s(record) or 0))
+
+
+def _parts_j(record: Mapping[str, Any], adjusted: bool) -> dict[str | None, float]:
+    tasks = totals.outermost(record)
+    if adjusted:
+        each_mj = {name: figures["idle_adjusted_mj_per_task"] for name, figures in tasks.items()}
+        return {name: mj * tasks[name]["invocations"] / 1000 for name, mj in each_mj.items() if mj is not None}
+    own_j = {share.task: share.own_j for share in totals.shares(record) if share.own_j is not None}
+    if own_j or record["total_j"] is None:
+        return own_j
+    own_j = {name: figures["energy_j"] for name, figures in tasks.items() if figures["energy_j"] is not None}
+    return own_j | {None: max(0.0, record["total_j"] - sum(own_j.values()))}
+
+
+def _pooled(readings: Sequence[Estimate]) -> Estimate | None:
     if not readings:
         return None
-    values, margins = zip(*readings, strict=True)
+    values, margins, _, _, times_ms = zip(*readings, strict=True)
     return Estimate(
         statistics.fmean(values),
         None if None in margins else math.hypot(*margins) / len(margins),
         statistics.stdev(values) if len(values) > 1 else None,
         len(values),
+        statistics.fmean(times_ms),
     )

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from energy_tracking.comparison.results import as_record
 from energy_tracking.comparison.side import Side
 from energy_tracking.errors import InputError
-from energy_tracking.export.stored import MAX_LISTED, Store, StoredRun, record_file
+from energy_tracking.export.stored import MAX_LISTED, Store, StoredRun, is_tracked, record_file
 from energy_tracking.record.reading import read_json
 
 if TYPE_CHECKING:
@@ -62,8 +62,8 @@ def _opened(source: _One, fallback: str, store: Callable[[], Store]) -> StoredRu
 def _of_experiment(
     store: Store, experiment: str, group_by: Sequence[str], chosen: Sequence[Source]
 ) -> tuple[list[tuple[str, list[StoredRun]]], list[str]]:
-    runs, notes = store.runs_of(experiment), []
-    if unknown := [param for param in group_by if runs and not any(param in run.data.params for run in runs)]:
+    runs, notes = list(filter(is_tracked, store.runs_of(experiment))), []
+    if unknown := [param for param in group_by if not any(param in run.data.params for run in runs)]:
         known = ", ".join(sorted({param for run in runs for param in run.data.params})) or "none"
         raise InputError(f"No run of {experiment!r} has the param {unknown[0]!r}. Their params are: {known}.")
     groups: defaultdict[tuple[str, ...], list[Run]] = defaultdict(list)

@@ -8,7 +8,7 @@ from typing import Any
 from energy_tracking.comparison import text
 from energy_tracking.comparison.page import comparison_page
 from energy_tracking.export.keys import FOLDER
-from energy_tracking.export.presentation import DESCRIPTION, MAX_DESCRIPTION
+from energy_tracking.export.presentation import DESCRIPTION, MAX_DESCRIPTION, as_description
 from energy_tracking.export.stored import Store
 from energy_tracking.export.view import artifact_link
 
@@ -29,9 +29,9 @@ def log_comparison(comparison: Mapping[str, Any], store: Store) -> str:
         run_id = str(client.create_run(experiment_id, run_name=name).info.run_id)
         client.log_dict(run_id, dict(comparison), DOCUMENT)
         client.log_text(run_id, comparison_page(comparison), PAGE)
-        description = (
-            f"[Comparison]({artifact_link(experiment_id, run_id, PAGE)})\n\n{text.verdict(comparison).markdown()}"
-        )
+        # MLflow gives a table's cells no padding, so the ranking is left to the page.
+        verdict = as_description(text.verdict(comparison)._replace(rows=()).markdown())
+        description = f"[Comparison]({artifact_link(experiment_id, run_id, PAGE)})\n\n{verdict}"
         client.set_tag(run_id, DESCRIPTION, description[:MAX_DESCRIPTION])
         client.set_terminated(run_id)
     return run_id

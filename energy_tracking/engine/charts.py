@@ -55,5 +55,5 @@ class Charts:
             series = self._series.setdefault(task, Series(every_n_steps, resumed_invocations.get(task, 0)))
             data.points += [(task, point) for point in series.add(charges)]
         if closing:
-            data.points += [(task, point) for task, series in self._series.items() for point in series.end_epoch()]
+            data.points += [(task, point) for task, series in self._series.items() for point in series.close()]
         return data

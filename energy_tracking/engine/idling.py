@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from energy_tracking import console
 from energy_tracking.analysis.data import between
-from energy_tracking.analysis.idle import CONTEXT_S, SURE, Idle, measure_idle
+from energy_tracking.analysis.idle import CONTEXT_S, SURE, Idle, drawn, measure_idle
 from energy_tracking.capture.sampler import TELEMETRY_EVERY_S, Sampler
 from energy_tracking.options import IdlePlan
 from energy_tracking.runtime.clock import Clock
@@ -57,7 +58,9 @@ class Idler:
         idles: Idles = {}
         for sampler, feed in feeds.items():
             sampler.judge_counter(quiet_from_s)
-            idles[sampler] = measure_idle(*feed.drain(), start_s, end_s, plan.settle_s, sampler.source)
+            stamps, telemetry = feed.drain()
+            idle = measure_idle(stamps, telemetry, start_s, end_s, plan.settle_s, sampler.source)
+            idles[sampler] = idle and replace(idle, wait=drawn(stamps, quiet_from_s, end_s, sampler.source))
         return self._remember(idles, plan)
 
     def _remember(self, idles: Idles, plan: IdlePlan) -> Idles:
@@ -76,7 +79,7 @@ def sharpened(idle: Idle, sampler: Sampler) -> Idle:
     if (again := measure_idle(stamps, telemetry, start_s, end_s, idle.settle_s, idle.source)) is None:
         return idle
     refuted = abs(again.window.average_power_w - power_w) > SURE * again.error_w
-    return again if refuted or again.error_w < idle.error_w else idle
+    return replace(again, wait=idle.wait) if refuted or again.error_w < idle.error_w else idle
 
 
 def _quiet_idle(sampler: Sampler, plan: IdlePlan, busy_until_s: float) -> Idle | None:

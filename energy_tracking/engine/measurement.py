@@ -54,6 +54,7 @@ class Measurement:
         self._checks: dict[str, Checks] = {}
         self._stateful: dict[str, Task] = {}  # the last of each alias to give a state
         self._scopes: dict[str, str] = {}
+        self._units: dict[str, str] = {}  # by task
         self._tariff: Tariff | None = None
         self._trial: int | None = None
         self._pair_id = uuid.uuid4().hex
@@ -90,13 +91,15 @@ class Measurement:
         self.update(task)
 
     def update(self, task: Task) -> None:
-        """Of a state, a scope and rates, the last that is given holds. Any thread may call this for an added task."""
+        """Of a state, scope, unit or rates, the last given holds. Any thread may call this for an added task."""
         options, alias = task.options, self._alias(task)
         self._tariff = options.tariff or self._tariff
         if options.has_state:
             self._stateful[alias] = task
         if options.scope:
             self._scopes[alias] = options.scope
+        if options.unit:
+            self._units[task.name] = options.unit
 
     def meters_for(self, task: Task, targets: Sequence[Target]) -> list[Meter]:
         """Those on which an added task is timed. The new ones are not open yet."""
@@ -239,6 +242,7 @@ class Measurement:
             "closed_s": now_s,
             "checks": checks,
             "scope": " ".join(dict.fromkeys(self._scopes.values())) or None,
+            "units": dict(self._units),
             "trial": self._trial,
             "tariff": self._tariff,
             "environment": described | {"settings": described["settings"] | precision},

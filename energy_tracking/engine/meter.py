@@ -168,6 +168,7 @@ class Meter:
             tasks={names[task]: replace(totals) for task, totals in pair.ledger.tasks.items()},
             flags=flags,
             peaks=pair.peaks,
+            usage=pair.ledger.usage.by_name(names),
             pauses=pair.ledger.pauses,
             reading_w=pair.ledger.reading_w,
             by_protocol=plan.by_protocol,

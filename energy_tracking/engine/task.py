@@ -38,7 +38,7 @@ class Task:
             options.strict,
             options.has_state,
         )
-        self.has_updates = options.has_state or options.tariff is not None or options.scope is not None
+        self.has_updates = bool(options.has_state or options.tariff or options.scope or options.unit)
 
     @property
     def is_joint(self) -> bool:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from energy_tracking.export.device_keys import device_tags, gpus_of, host_metrics, peak_metrics
+from energy_tracking.record.totals import with_idle_mj_per_sample
 
 FIGURES = (
     "idle_adjusted_mj_per_task",
@@ -44,7 +45,7 @@ class Keys:
         self._spellings: dict[str, str] = {}
 
     def figure(self, task: str, figure: str) -> str:
-        return f"energy_{self._spelling(task)}/{figure}"
+        return f"energy_{self.spelling(task)}/{figure}"
 
     def metrics(self, record: Mapping[str, Any]) -> dict[str, float]:
         """The whole-run figures. What is missing is left out."""
@@ -55,6 +56,8 @@ class Keys:
             "energy/sample_mj": _rounded(main.get("idle_adjusted_mj_per_sample")),
             "energy/margin_pct": _rounded(100 * margin_mj / abs(task_mj)) if task_mj else None,
             "energy/total_j": _rounded(record["total_j"]),
+            "energy/sample_total_mj": _rounded(with_idle_mj_per_sample(main)),
+            "energy/samples": main.get("samples"),
             **{f"energy/{name}": _rounded(_footprint(record).get(name)) for name in ("co2_g", "cost")},
         }
         for task, figures in record["tasks"].items():
@@ -68,6 +71,7 @@ class Keys:
         boards = gpus_of(record)
         values = {
             **{name: record[name] for name in ("task", "source", "quality")},
+            "unit": record["tasks"].get(record["task"], {}).get("unit"),
             **{tag: _joined(boards, field) for tag, field in BOARD_TAGS.items()},
             "gpu_count": len(boards),
             **device_tags(record),
@@ -77,10 +81,10 @@ class Keys:
         }
         for task, figures in record["tasks"].items():
             hashes = {name: figures[name][:HASH_DIGITS] for name in HASHES if figures[name]}
-            values |= {f"{self._spelling(task)}.{name}": digits for name, digits in hashes.items()}
+            values |= {f"{self.spelling(task)}.{name}": digits for name, digits in hashes.items()}
         return {f"energy.{name}": str(value) for name, value in values.items() if value is not None}
 
-    def _spelling(self, task: str) -> str:
+    def spelling(self, task: str) -> str:
         if task not in self._spellings:
             safe = re.sub(r"[^\w.\- ]", "_", task)[:MAX_TASK_CHARACTERS]
             taken = set(self._spellings.values())
@@ -98,14 +102,18 @@ def is_reading(key: str) -> bool:
     return key.startswith("system/") and not key.startswith("system/energy_peak/")
 
 
-def charted_series(metrics: Mapping[str, float]) -> dict[str, str]:
-    """The keys of the series by step that a report draws, by task. The tasks that used most come first."""
+def charted_series(metrics: Mapping[str, float], tasks: Iterable[str]) -> dict[str, str]:
+    """The keys of the series by step that a report draws, by each task's name as typed, the largest first."""
 
     def energy_mj(task: str) -> float:
         return metrics.get(f"energy_{task}/unadjusted_mj_per_task", 0) * metrics.get(f"energy_{task}/invocations", 0)
 
     keys = {found["task"]: key for key in metrics if (found := SERIES.fullmatch(key)) and found["axis"] == "step"}
-    return {task: keys[task] for task in sorted(keys, key=energy_mj, reverse=True)[:MAX_CHARTED_SERIES]}
+    spelled = Keys()
+    names = {spelled.spelling(task): task for task in tasks}
+    return {
+        names.get(task, task): keys[task] for task in sorted(keys, key=energy_mj, reverse=True)[:MAX_CHARTED_SERIES]
+    }
 
 
 def _footprint(record: Mapping[str, Any]) -> Mapping[str, Any]:

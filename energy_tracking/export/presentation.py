@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from energy_tracking import console
+from energy_tracking.analysis.flags import spoiling
 from energy_tracking.errors import warn_once
 from energy_tracking.export.keys import FOLDER, RECORD, REPORT
 from energy_tracking.export.stored import Store
@@ -56,8 +57,8 @@ def _draw_report(store: Store, run_id: str) -> None:
     if f"{FOLDER}/{RECORD}" in [file.path for file in store.client.list_artifacts(run_id, FOLDER)]:
         with tempfile.TemporaryDirectory(prefix="energy-") as download:
             folder = store.download(run_id, FOLDER, download)
-            page = draw_apart(store.client.get_run(run_id).info.run_name or run_id, folder, store.series(run_id))
-            add_report(store, run_id, read_record(folder / RECORD), page.decode())
+            record, name = read_record(folder / RECORD), store.client.get_run(run_id).info.run_name or run_id
+            add_report(store, run_id, record, draw_apart(name, folder, store.series(run_id, record["tasks"])).decode())
 
 
 @contextlib.contextmanager
@@ -66,6 +67,11 @@ def _or_warn(what: str, command: str) -> Iterator[None]:
         yield
     except Exception as error:
         warn_once(without_secrets(f"The figures are logged, but not {what} ({error}). Run `{command}`."), key=what)
+
+
+def as_description(markdown: str) -> str:
+    """MLflow's renderer shows the backslash before some characters, and takes them as entities instead."""
+    return re.sub(r"\\(.)", lambda escaped: f"&#{ord(escaped[1])};" if escaped[1] in "<&$@" else escaped[0], markdown)
 
 
 def _summary(record: Mapping[str, Any]) -> str:
@@ -79,6 +85,7 @@ def _summary(record: Mapping[str, Any]) -> str:
         figure = f"{number(unadjusted_mj)} mJ with idle for each {invocation(record['task'])}"
     else:
         figure = "not measured"
-    total = "" if record["total_j"] is None else f", {number(record['total_j'])} J in all"
-    sentence = f"{figure}{total}. Quality: {record['quality']}."
-    return f"**{title}:** {markdown_text(sentence)}"
+    total = "" if record["total_j"] is None else f"{number(record['total_j'])} J in all, idle included; "
+    spoiled = "SPOILED, so do not rely on these figures. " * bool(spoiling(record["flags"]))
+    sentence = f"{spoiled}{total}{figure}. Quality: {record['quality']}."
+    return f"**{title}:** {as_description(markdown_text(sentence))}"

@@ -6,10 +6,12 @@ import contextlib
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
 from energy_tracking.errors import InputError
 from energy_tracking.export import mlflow_runs, mlflow_store
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
     from mlflow.entities import Run
 
 RUN_ID = re.compile(r"[0-9a-f]{32}")
-MAX_LISTED = 5
+MAX_LISTED, MAX_EXPERIMENTS_LISTED = 5, 20
 
 
 class StoredRun:
@@ -53,7 +55,7 @@ class StoredRun:
 
     def series(self) -> Series:
         """The points by step of its largest tasks. A file has none."""
-        return self.store.series(self.run_id) if self.store and self.run_id else {}
+        return self.store.series(self.run_id, self.record["tasks"]) if self.store and self.run_id else {}
 
 
 def open_run(source: str | os.PathLike[str], tracking_uri: str | None = None) -> StoredRun:
@@ -109,7 +111,7 @@ class Store:
             experiments = [each.experiment_id for each in _all_pages(self.client.search_experiments)]
             similar = self._search(experiments, f"attributes.run_name LIKE '{pattern}'")
         runs = [run for run in similar if run.info.run_name == id_or_name]
-        runs = [run for run in runs if _has_energy(run)] or runs
+        runs = [run for run in runs if is_tracked(run)] or runs
         if not runs:
             raise InputError(
                 f"{id_or_name!r} is no record file, and no run's id or name in {self}. Check the spelling."
@@ -120,14 +122,21 @@ class Store:
         return runs[0]
 
     def runs_of(self, experiment: str) -> list[Run]:
-        """Those with energy figures, the oldest first. `experiment` is a name, or else an id."""
+        """The oldest first, of which at least one was tracked. `experiment` is a name, or else an id."""
         with self.asking(f"list the runs of {experiment!r}"):
             known = _all_pages(self.client.search_experiments)
-            found = [each for each in known if each.name == experiment]
-            if not (found := found or [each for each in known if each.experiment_id == experiment]):
-                names = ", ".join(repr(each.name) for each in known[:MAX_LISTED])
-                raise InputError(f"There is no experiment {experiment!r} in {self}. The newest are {names}.")
-            return [run for run in self._search([found[0].experiment_id]) if _has_energy(run)]
+            ids = {each.experiment_id: each.experiment_id for each in known}
+            ids |= {each.name: each.experiment_id for each in known}
+            found = ids.get(experiment) or ids.get(experiment.strip())
+            runs = self._search([found]) if found else []
+        if not any(map(is_tracked, runs)):
+            problem = (
+                f"No run of {experiment!r} has energy figures" if found else f"There is no experiment {experiment!r}"
+            )
+            names = ", ".join(repr(each.name) for each in known[:MAX_EXPERIMENTS_LISTED])
+            more = " and older ones" * (len(known) > MAX_EXPERIMENTS_LISTED)
+            raise InputError(f"{problem} in {self}. Its experiments are {names}{more}.")
+        return runs
 
     def tracked_experiments(self) -> dict[str, str]:
         """The names of those that have a run with energy figures, by id, the newest first."""
@@ -140,15 +149,28 @@ class Store:
 
     def opened(self, run: Run) -> StoredRun:
         run_id, name = run.info.run_id, run.info.run_name or run.info.run_id
-        if not _has_energy(run):
+        if not is_tracked(run):
             raise InputError(f"Run {name!r} has no energy record. Give a run that was tracked, and has ended.")
-        with tempfile.TemporaryDirectory(prefix="energy-") as folder:
-            record = read_record(self.download(run_id, f"{FOLDER}/{RECORD}", folder), f"The record of run {name!r}")
+        with self.artifacts(run, RECORD) as folder:
+            record = read_record(folder / RECORD, f"The record of run {name!r}")
         return StoredRun(name, record, store=self, run_id=run_id, params=run.data.params)
 
-    def series(self, run_id: str) -> Series:
+    @contextlib.contextmanager
+    def artifacts(self, run: Run, *names: str) -> Iterator[Path]:
+        """A folder with those of the run's energy/ artifacts that it has. Local ones are read in place."""
+        if (uri := urlsplit(run.info.artifact_uri)).scheme in ("", "file"):
+            yield Path(url2pathname(uri.path) if uri.scheme else run.info.artifact_uri, FOLDER)
+            return
+        with self.asking(f"list the artifacts of run {run.info.run_id}"):
+            paths = [file.path for file in self.client.list_artifacts(run.info.run_id, FOLDER)]
+        with tempfile.TemporaryDirectory(prefix="energy-") as folder:
+            for name in (name for name in names if f"{FOLDER}/{name}" in paths):
+                self.download(run.info.run_id, f"{FOLDER}/{name}", folder).rename(Path(folder, name))
+            yield Path(folder)
+
+    def series(self, run_id: str, tasks: Iterable[str]) -> Series:
         with self.asking(f"read the metrics of run {run_id}"):
-            keys = charted_series(self.client.get_run(run_id).data.metrics)
+            keys = charted_series(self.client.get_run(run_id).data.metrics, tasks)
             histories = {task: self.client.get_metric_history(run_id, key) for task, key in keys.items()}
         # A step that was redone after a resume has two points, of which the later stands.
         return {
@@ -192,7 +214,7 @@ def no_progress_bar() -> Iterator[None]:
         os.environ.pop(name, None)
 
 
-def _has_energy(run: Run) -> bool:
+def is_tracked(run: Run) -> bool:
     return "energy.source" in run.data.tags
 
 

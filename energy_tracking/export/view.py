@@ -5,6 +5,7 @@ The format is internal to MLflow's UI, so a test opens the view in a browser.
 
 from __future__ import annotations
 
+import hashlib
 import json
 import re
 import time
@@ -15,16 +16,17 @@ if TYPE_CHECKING:
 
 KEY = "gpu-energy"
 TAG = f"mlflow.sharedViewState.{KEY}"
-# In pixels: just enough for each name, so that all but the last fit a window of 1440.
-METRICS = {"energy/task_mj": 142, "energy/margin_pct": 142, "energy/sample_mj": 138, "energy/total_j": 112}
-TAGS = {"energy.source": 116, "energy.quality": 116, "energy.task": 150}
-CHARTED = ("energy/task_mj", "energy/sample_mj", "energy/total_j")
+# In pixels: just enough for each name, so that all fit a window of 1280 beside MLflow's assistant.
+METRICS = {"energy/total_j": 128, "energy/sample_total_mj": 168, "energy/samples": 122}
+TAGS = {"energy.source": 112, "energy.quality": 112}
+_OUTDATED = "017a215a0cb0a85d"  # the hash of release 0.1.0's view, by which a bigger batch always loses
 WORKFLOW = "workflowType=machine_learning"  # without it, the UI opens on a page that has no runs
 
 
 def add_view(client: MlflowClient, experiment_id: str) -> None:
     """One that is there already may have been changed by the user, and stays."""
-    if TAG not in client.get_experiment(experiment_id).tags:
+    saved = client.get_experiment(experiment_id).tags.get(TAG)
+    if saved is None or hashlib.sha256(saved.partition('"state"')[2].encode()).hexdigest().startswith(_OUTDATED):
         view = {"name": "GPU energy", "createdAt": round(1000 * time.time()), "state": json.dumps(_state())}
         client.set_experiment_tag(experiment_id, TAG, json.dumps(view))
 
@@ -42,7 +44,7 @@ def artifact_link(experiment_id: str, run_id: str, path: str) -> str:
 def _state() -> dict[str, object]:
     widths = {f"metrics.`{key}`": METRICS[key] for key in METRICS} | {f"tags.`{key}`": TAGS[key] for key in TAGS}
     return {
-        "orderByKey": "metrics.`energy/task_mj`",
+        "orderByKey": "metrics.`energy/total_j`",
         "orderByAsc": True,
         "selectedColumns": list(widths),
         "columnOrder": list(widths),  # without which the widths are ignored
@@ -50,7 +52,7 @@ def _state() -> dict[str, object]:
         "compareRunSections": [{"uuid": KEY, "name": "GPU energy", "display": True, "isReordered": True}],
         "compareRunCharts": [
             {"uuid": f"{KEY}-{number}", "type": "BAR", "metricKey": key, "metricSectionId": KEY}
-            for number, key in enumerate(CHARTED)
+            for number, key in enumerate(METRICS)
         ],
         "isAccordionReordered": True,
     }

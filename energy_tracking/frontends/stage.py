@@ -18,11 +18,13 @@ from energy_tracking.frontends.batches import batch_size
 from energy_tracking.frontends.breakdown import PHASES, Breakdown
 from energy_tracking.options import count_samples
 from energy_tracking.record.merge import Record
+from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.resumes import Saved
 from energy_tracking.record.segment import Attempt, Checks
 from energy_tracking.routing.run import Run
 
 Hook = TypeVar("Hook", bound=Callable[..., None])
+_WHOLE = (1, math.nan, math.nan, math.nan)  # one invocation that is no batch
 
 
 def guarded(hook: Hook) -> Hook:
@@ -44,8 +46,12 @@ def guarded(hook: Hook) -> Hook:
 
 
 class Stage:
-    def __init__(self, main: Task, run: Run, with_breakdown: bool = False) -> None:
-        self.main, self.run = main, run
+    def __init__(self, main: Task, run: Run, with_breakdown: bool = False, counts_tokens: bool = False) -> None:
+        """`counts_tokens` is for a Trainer that counts them in the main task, and samples in any other."""
+        self.main, self.run, self._unit = main, run, main.options.unit
+        if main.options.samples is None:
+            self._unit = "sample" if self._unit is None or (counts_tokens and self._unit == "token") else self._unit
+            self.main = replace(main, options=replace(main.options, unit="token" if counts_tokens else self._unit))
         self.broken = False
         self.training_id: str | None = None
         self._session = session.current()
@@ -54,6 +60,9 @@ class Stage:
         self._loop: str | None = None
         self._outer_loop: str | None = None
         self._call: Call | None = None
+        self._in_batch = False
+        self._saving = False  # a checkpoint, whose end no hook tells
+        self._after_saving: str | None = None  # the loop that it has interrupted
         self._with_breakdown = with_breakdown
         self._breakdown: Breakdown | None = None
 
@@ -67,7 +76,12 @@ class Stage:
 
     def saved(self, label: str) -> Saved:
         """For a checkpoint, which every rank saves under the same label."""
-        self._session.snapshot(self.run, label)
+        if not self._session.is_interrupted:
+            if self._loop in (None, "train", CHECKPOINT) and not (self._in_batch or self.broken):
+                interrupted = self._after_saving if self._saving else self._loop
+                self.start_loop(CHECKPOINT)
+                self._saving, self._after_saving = True, interrupted
+            self._session.snapshot(self.run, label)
         return self.run.saved(self.training_id)
 
     def start_loop(self, name: str) -> None:
@@ -77,6 +91,13 @@ class Stage:
         self._loop, self._call = name, self._session.begin(self._task(name), self.run)
         if self._with_breakdown and name == "train":
             self._start_breakdown()
+
+    def start_batch(self) -> None:
+        """Of training."""
+        self._in_batch = True
+        if self._saving:
+            self.start_loop("train")
+        self.enter_phase("forward")
 
     def enter_phase(self, phase: str) -> None:
         if self._breakdown:
@@ -92,10 +113,14 @@ class Stage:
             self._call.lap((1, samples, step, epoch))
         if self._breakdown:
             self._breakdown.end_batch()
+        self._in_batch = False
 
     def end_loop(self) -> None:
         """What has run since the last batch is part of no batch."""
+        saving, self._saving = self._saving, False
         if self._call:
+            if saving:
+                self._call.lap(_WHOLE)
             self._call.cancel()
         if self._breakdown:
             self._breakdown.cancel()
@@ -104,11 +129,11 @@ class Stage:
     def end_whole_loop(self) -> None:
         """It is one invocation, as its batches were not seen."""
         if self._call:
-            self._call.lap((1, math.nan, math.nan, math.nan))
+            self._call.lap(_WHOLE)
         self.end_loop()
 
     def start_inner_loop(self, name: str) -> None:
-        self._outer_loop = self._loop
+        self._outer_loop = self._after_saving if self._saving else self._loop
         self.start_loop(name)
 
     def end_inner_loop(self) -> None:
@@ -147,9 +172,8 @@ class Stage:
     def _task(self, name: str) -> Task:
         if name == self.main.name:
             return self.main
-        return replace(
-            self.main, name=name, options=replace(self.main.options, state=None), checks=Checks(), attempt=None
-        )
+        options = replace(self.main.options, state=None, unit=self._unit)
+        return replace(self.main, name=name, options=options, checks=Checks(), attempt=None)
 
     def _start_breakdown(self) -> None:
         tasks = {phase: self._task(f"train.{phase}") for phase in PHASES}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import functools
 import json
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 
+from energy_tracking import console
 from energy_tracking.errors import InputError
 from energy_tracking.profiling.numbers import POINT, marks_shown, readings
 
@@ -18,6 +20,8 @@ DELIMITERS = ",;\t|"
 NAMES = {"name", "kernel name", "range", "operation"}
 LANDMARKS = NAMES | {"time", "total time", "duration", "count", "id", "metric name"}
 TOTALS = ("total", "sum", "grand total")  # rows that people add
+TIMES, COUNTS = ("total time", "duration", "gpu__time_duration.sum"), ("instances", "num calls")
+ROUNDING = Decimal("0.002")
 NS_PER_UNIT = {
     **dict.fromkeys(("ns", "nsec", "nsecond"), 1),
     **dict.fromkeys(("us", "\N{GREEK SMALL LETTER MU}s", "usec", "usecond"), 10**3),
@@ -104,6 +108,7 @@ def csv_tables(text: str, origin: str, mark: str | None = None) -> list[Table]:
         (_, header), *rows = _rows(lines[start:end], start, delimiter, origin)
         tables.append(table := _table(origin, header, rows))
         table.given_mark, table.likely_mark = mark, POINT if delimiter == "," else None
+        _drop_total(table)
     return tables
 
 
@@ -178,3 +183,32 @@ def _is_total(line: Line, label: str) -> bool:
     if name is None:
         return label.casefold() in TOTALS
     return name.casefold() in TOTALS and "avg" in line.cells and not line("avg")
+
+
+def _drop_total(table: Table) -> None:
+    """Whatever it is called, a row of totals is the first or the last, and the sum of the rest."""
+    time = next(filter(table.has, TIMES), None)
+    lines = [line for line in table.lines if time and readings(line(time))]
+    for line, rest in ((lines[-1], lines[:-1]), (lines[0], lines[1:])) if time and len(lines) > 1 else ():
+        with contextlib.suppress(InputError):  # which the table's reader raises again, if the cell matters
+            if _is_sum(table, line, rest, time) and _stands_apart(table, line, rest):
+                console.say(f"energy-tracking: line {line.number} of {table.origin} is a total, and is left out.")
+                table.lines.remove(line)
+                return
+
+
+def _is_sum(table: Table, line: Line, rest: Sequence[Line], column: str) -> bool:
+    whole = left = table.number(line, column)
+    for each in rest:
+        if (left := left - table.number(each, column)) < -ROUNDING * whole:
+            return False
+    return left <= ROUNDING * whole
+
+
+def _stands_apart(table: Table, line: Line, rest: Sequence[Line]) -> bool:
+    """From a kernel that happens to take as long as all the others together."""
+    if table.units.get("time") == "%" and readings(line("time")):
+        return table.number(line, "time") > 75  # such a kernel has 50
+    has_gap = any(not line(column) and all(each(column) for each in rest) for column in table.units)
+    counts_all = len(rest) > 1 and any(_is_sum(table, line, rest, count) for count in filter(table.has, COUNTS))
+    return has_gap or counts_all or any(line(name).casefold().rstrip("s: ") in TOTALS for name in NAMES)

@@ -31,6 +31,12 @@ class _Task(TypedDict):
     state_before: str | None
     state_after: str | None
     predictions: str | None
+    busy_s: NotRequired[Figure | None]
+    idle_w: NotRequired[Figure | None]
+    unit: NotRequired[str | None]
+    parent: NotRequired[str | None]
+    own_j: NotRequired[Amount | None]
+    margin_j: NotRequired[Amount | None]
 
 
 class _Device(TypedDict):
@@ -50,6 +56,8 @@ class _Board(TypedDict):
     graphics_clock_mhz: Figure | None
     utilization_pct: Figure | None
     stands_out: list[str]
+    power_limit_w: NotRequired[Figure | None]
+    power_capped_pct: NotRequired[Figure | None]
 
 
 class _Footprint(TypedDict):
@@ -72,6 +80,9 @@ class _Record(_Section):
     task: str | None
     idle_source: str
     sensor_gain_error_pct: Amount | None
+    total_margin_j: NotRequired[Amount | None]
+    duration_s: NotRequired[Amount | None]
+    waits_j: NotRequired[Figure | None]
     boards: NotRequired[list[_Board]]
     footprint: NotRequired[_Footprint | None]
     peaks: NotRequired[dict[str, Figure | None]]

@@ -12,12 +12,13 @@ from energy_tracking.record.boards import board_figures
 from energy_tracking.record.figures import MAX_MISSED, attribution_error_j, task_figures
 from energy_tracking.record.footprint import footprint
 from energy_tracking.record.host import headline, host_sections
-from energy_tracking.record.names import shown_name
+from energy_tracking.record.names import CHECKPOINT, shown_name
 from energy_tracking.record.peaks import highest
 from energy_tracking.record.ranks import as_one_job, board_of, board_total_j, grouped, joint_checks, rank_flags
 from energy_tracking.record.resumes import counted, successors
 from energy_tracking.record.segment import FORMAT_VERSION, Attempt, Segment
 from energy_tracking.record.text import record_sheet
+from energy_tracking.record.totals import run_totals, task_totals
 
 SENSOR_GAIN_ERROR_PCT = 5.0  # in no margin: it cancels on one board, and not between two
 MINOR_SHARE = 0.05  # of the run's energy; a wide margin on a smaller task is no reason to doubt the run
@@ -54,6 +55,8 @@ def _merged(segments: Sequence[Segment], resumed: Container[str]) -> Record:
     devices = {segment.device.uuid: segment.device for segment in by_rank if segment.device}
     measured = [each for each in segments if each.total_j or any(totals.measured_s for totals in each.tasks.values())]
     total_j = sum(map(board_total_j, grouped(measured, board_of).values())) if measured else None
+    for name, figures in task_totals(by_rank, names, tasks, total_j).items():
+        tasks[name] |= figures
     main = "train" if "train" in tasks else max(tasks, key=lambda name: _size(tasks[name]), default=None)
 
     notable = {
@@ -76,6 +79,7 @@ def _merged(segments: Sequence[Segment], resumed: Container[str]) -> Record:
         task=main,
         tasks=tasks,
         total_j=total_j,
+        **run_totals(measured, total_j),
         footprint=footprint(total_j, next((each.tariff for each in reversed(own) if each.tariff), None)),
         idle_source=_idle_source(measured),
         context_w=_context_w(measured),
@@ -104,6 +108,7 @@ def _unaliased(segments: Sequence[Segment]) -> list[Segment]:
                 total_j=0.0,
                 busy_until_s=None,
                 checks={},
+                usage=segment.usage and {segment.aliases[alias]: segment.usage_of(alias)},
                 flags={},
             )
             for alias, totals in aliased.items()
@@ -120,8 +125,14 @@ def _figures(segments: Sequence[Segment], joined: Sequence[Segment], task: str) 
     if not all(segment.finished for segment in joined):  # a figure per step may be levelled, and a sum may not
         as_they_are = task_figures(as_one_job(segments, task, level=False), task)
         figures |= {name: as_they_are[name] for name in ("samples", "energy_j")}
+    units = {segment.units[task] for segment in segments if task in segment.units}
+    if len(units) > 1:  # tokens and examples have no sum
+        figures |= dict.fromkeys(("samples", "idle_adjusted_mj_per_sample"))
     blur = _blur(joined, task, figures)
-    return figures | {"resolved": None if blur is None else blur <= UNRESOLVED_SHARE}
+    return figures | {
+        "unit": min(units) if units and figures["samples"] else None,
+        "resolved": None if blur is None else blur <= UNRESOLVED_SHARE,
+    }
 
 
 def _size(figures: dict[str, Any]) -> tuple[float, float]:
@@ -177,7 +188,7 @@ def _figure_flags(tasks: Mapping[str, Mapping[str, Any]], blurs: Mapping[str, fl
         flags["tasks_unresolved"] += f" Nor can it tell {', '.join(map(repr, others))}." if others else ""
     for name, figures in reversed(list(tasks.items())):
         energy_mj, margin_mj = figures["idle_adjusted_mj_per_task"], figures["margin_mj_per_task"]
-        # A phase that waits for data is rightly idle.
-        if energy_mj is not None and energy_mj <= margin_mj and name not in unresolved and not _is_phase(name):
+        may_idle = _is_phase(name) or name == CHECKPOINT  # as it waits for data, or for the disk
+        if energy_mj is not None and energy_mj <= margin_mj and name not in unresolved and not may_idle:
             flags |= flag("not_above_idle", task=name, energy_mj=energy_mj, margin_mj=margin_mj)
     return flags

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-STAGES = ("train", "validation", "sanity_check", "test", "predict")
+CHECKPOINT = "checkpoint"
+STAGES = ("train", "validation", "sanity_check", "test", "predict", CHECKPOINT)
 _FUNCTION = "function."
 
 
@@ -17,6 +18,11 @@ def shown_name(stored: str, run_tasks: Container[str]) -> str:
     """The name in records and trackers. A function keeps its own unless the run has that stage too."""
     bare = stored.removeprefix(_FUNCTION)
     return bare if bare in STAGES and bare not in run_tasks else stored
+
+
+def is_step(name: str) -> bool:
+    """Whether the task is a Trainer's batch, a phase of one, or a function that is named for a step."""
+    return name.partition(".")[0] in STAGES or name.endswith("step")
 
 
 def cleaned(qualname: str) -> str:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, replace
 
 from energy_tracking.analysis.ledger import Totals
 from energy_tracking.errors import InputError
+from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.reading import parsed
 from energy_tracking.record.segment import FORMAT_VERSION, Attempt, Segment, check_version, segments_to_json
 
 MAX_CAUGHT_UP_S = 1.0
 CAUGHT_UP_ERROR = 0.25  # of the energy that is added
-_OF_FIT = ("train", "validation")
+_OF_FIT = ("train", "validation", CHECKPOINT)
 
 
 @dataclass(frozen=True)

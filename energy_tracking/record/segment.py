@@ -11,6 +11,7 @@ from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import Idle
 from energy_tracking.analysis.ledger import Totals
 from energy_tracking.analysis.problem import Z_95
+from energy_tracking.analysis.usage import Usage
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.errors import InputError
 from energy_tracking.options import Tariff
@@ -84,6 +85,8 @@ class Segment:
     pauses: list[Idle] = field(default_factory=list)  # in the work, which stand in for an idle in another state
     reading_w: float = 0.0  # what our own reads drew, and was taken out of its sums but not of its idles
     by_protocol: bool = False  # if so, paired idle is subtracted as it is, and the corrections only widen the margin
+    usage: dict[str, Usage] | None = None  # by task
+    units: dict[str, str] = field(default_factory=dict)  # what each task's samples are, where that is known
 
     @classmethod
     def from_json(cls, document: Any, origin: object = "The segment") -> Segment:
@@ -120,6 +123,9 @@ class Segment:
     def joint(self) -> str:
         """What it has in common with all that were measured with it, on any rank."""
         return self.joint_id or self.pair_id
+
+    def usage_of(self, task: str) -> Usage:
+        return (self.usage or {}).get(task) or Usage()
 
     def unix_s(self, time_s: float) -> float:
         """One of its times as a time of day. A segment that does not name its process comes before all that do."""

@@ -8,7 +8,7 @@ from html import escape
 from typing import NamedTuple
 
 from energy_tracking import console
-from energy_tracking.record.names import STAGES
+from energy_tracking.record.names import CHECKPOINT, is_step
 
 
 class Sheet(NamedTuple):
@@ -24,7 +24,7 @@ class Sheet(NamedTuple):
         return "\n".join(filter(None, [self.title, table, self.note]))
 
     def html(self) -> str:
-        head, body = _html_row("th", self.headings), "".join(_html_row("td", row) for row in self.rows)
+        head, body = self._html_row("th", self.headings), "".join(self._html_row("td", row) for row in self.rows)
         parts = [
             f"<p><b>{_html_text(self.title)}</b></p>" if self.title else "",
             f"<table><thead>{head}</thead><tbody>{body}</tbody></table>" if self.rows else "",
@@ -39,10 +39,24 @@ class Sheet(NamedTuple):
         title = f"**{markdown_text(self.title)}**" if self.title else ""
         return "\n\n".join(filter(None, [title, table, *map(markdown_text, self.note.splitlines())]))
 
+    def _html_row(self, tag: str, cells: Iterable[str]) -> str:
+        # A narrow page shows each row as a card, with the headings beside its figures.
+        labelled = zip(map(_html_text, self.headings), map(_html_text, cells), strict=False)
+        return "<tr>" + "".join(f'<{tag} data-label="{label}">{cell}</{tag}>' for label, cell in labelled) + "</tr>"
+
+
+def call(task: str | None) -> str:
+    """What to call one of a task's invocations."""
+    return "save" if task == CHECKPOINT else "step" if is_step(task or "") else "call"
+
 
 def invocation(task: str) -> str:
-    """What to call one of a task's invocations in a sentence."""
-    return f"{task} step" if task in STAGES else f"call of {task}"
+    """Likewise, with the task's name."""
+    return f"call of {task}" if call(task) == "call" else f"{task} {call(task)}"
+
+
+def plural(noun: str) -> str:
+    return noun + ("es" if noun.endswith(("s", "x", "ch", "sh")) else "s")
 
 
 def typeset(text: str) -> str:
@@ -51,16 +65,13 @@ def typeset(text: str) -> str:
 
 
 def markdown_text(text: str) -> str:
-    """One line, in which nothing is markup."""
-    return re.sub(r"[\\`*\[\]<>|~&$#@]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", typeset(" ".join(text.split())))
+    """One line, in which nothing is markup. An @ is a mention only at the start of a word."""
+    return re.sub(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])[_@]|_(?![^\W_])", r"\\\g<0>", typeset(" ".join(text.split())))
 
 
 def _html_text(text: str) -> str:
-    return escape(typeset(text))
-
-
-def _html_row(tag: str, cells: Iterable[str]) -> str:
-    return "<tr>" + "".join(f"<{tag}>{_html_text(cell)}</{tag}>" for cell in cells) + "</tr>"
+    indent = len(text) - len(text.lstrip(" "))
+    return "&ensp;" * indent + escape(typeset(text[indent:]))
 
 
 def _markdown_row(cells: Iterable[str]) -> str:

@@ -9,9 +9,11 @@ from typing import Any
 from energy_tracking.analysis.flags import spoiling
 from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import HOST_KINDS
-from energy_tracking.record.sheet import Sheet
+from energy_tracking.record.sheet import Sheet, call
+from energy_tracking.record.totals import UNTRACKED, shares
 
 MAX_ROWS = 12
+MAX_NAME = 200
 MISSING = "-"
 STOPPED = {
     "precision": "The margin is within the precision asked for.",
@@ -49,23 +51,50 @@ def quality_note(record: Mapping[str, Any]) -> str:
 
 def record_sheet(record: Mapping[str, Any]) -> Sheet:
     tasks, devices = record["tasks"], record["hardware"]
+    waits_j = record.get("waits_j")
     if not tasks:
         return Sheet("", note="No task was tracked.")
-    names = sorted(tasks, key=lambda name: (name != record["task"], -(tasks[name]["energy_j"] or 0)))
-    rows = [(name, *_task_cells(tasks[name])) for name in names[:MAX_ROWS]]
     notes = [
-        f"{len(names) - MAX_ROWS} more tasks are in the record." if len(names) > MAX_ROWS else "",
         f"Total {number(record['total_j'])} J, idle included." if record["total_j"] is not None else "",
+        f"Apart from that, {number(waits_j)} J while waiting for idle power." if waits_j else "",
         "Idle power was given, not measured." if record["idle_source"] == "given" else "",
         quality_note(record),
         footprint_text(record.get("footprint")),
     ]
     first = devices[0] if devices else {}
+    table = task_sheet(record, MAX_ROWS)
+    return table._replace(
+        title=heading(record["source"], [device["name"] for device in devices], _kind(first)),
+        note=_note([table.note, *notes], _host_lines(record, record["task"], first)),
+    )
+
+
+def task_sheet(record: Mapping[str, Any], max_rows: int) -> Sheet:
+    """Each task's figures for one call, and its share of the total."""
+    tasks, total_j, parts = record["tasks"], record["total_j"], shares(record)
+    units = {figures.get("unit") or "sample" for figures in tasks.values() if figures["samples"]}
+    unit = "sample" if len(units) != 1 else min(units)
+    named = [(name, depth, own_j) for name, depth, own_j in parts if name is not None]
+    rows = [
+        ("  " * depth + name[:MAX_NAME], _task_cells(tasks[name], unit), own_j)
+        for name, depth, own_j in named[:max_rows]
+    ]
+    blank = ("",) * 5
+    if left_out := named[max_rows:]:
+        rows.append((f"{len(left_out):,} more tasks", blank, sum(own_j or 0 for _, _, own_j in left_out)))
+    counted = "steps" if all(call(name) != "call" for name in tasks) else "calls"
+    headings = ("task", counted, "mJ above idle", f"mJ/{unit}", "mJ with idle", "ms")
+    if len(parts) == len(named):
+        return Sheet("", headings, [(name, *cells) for name, cells, _ in rows])
+    rows.append((UNTRACKED, blank, parts[-1].own_j))
     return Sheet(
-        heading(record["source"], [device["name"] for device in devices], _kind(first)),
-        ("task", "invocations", "mJ above idle", "mJ/sample", "mJ with idle", "ms"),
-        rows,
-        _note(notes, _host_lines(record, record["task"], first)),
+        "",
+        (*headings, "J in all", "share"),
+        [
+            (name, *cells, digits(own_j, total_j / 100), MISSING if own_j is None else f"{own_j / total_j:.1%}")
+            for name, cells, own_j in rows
+        ],
+        "A task's share leaves out the tasks indented under it." * any(depth for _, depth, _ in named),
     )
 
 
@@ -89,7 +118,7 @@ def result_sheet(result: Mapping[str, Any]) -> Sheet:
     notes = [STOPPED.get(result["stopped_by"], ""), quality_note(result), footprint_text(result["footprint"])]
     return Sheet(
         heading(result["source"], [board["gpu"]], _kind(board)),
-        ("trial", "invocations", "mJ above idle", "mJ with idle", "ms"),
+        ("trial", "calls", "mJ above idle", "mJ with idle", "ms"),
         rows,
         _note(notes, _host_lines(result, None, board)),
     )
@@ -99,13 +128,15 @@ def _note(sentences: Iterable[str], lines: Iterable[str]) -> str:
     return "\n".join([" ".join(filter(None, sentences)), *lines])
 
 
-def _task_cells(figures: Mapping[str, Any]) -> tuple[str, ...]:
+def _task_cells(figures: Mapping[str, Any], unit: str) -> tuple[str, ...]:
+    """A figure per sample names its unit if that is not the column's."""
+    its_unit = figures.get("unit") or unit
     margin_mj, samples = figures["margin_mj_per_task"], figures["samples"]
     sample_margin_mj = margin_mj * figures["invocations"] / samples if margin_mj and samples else None
     return (
         f"{figures['invocations']:,}",
         number(figures["idle_adjusted_mj_per_task"], margin_mj),
-        digits(figures["idle_adjusted_mj_per_sample"], sample_margin_mj),
+        digits(figures["idle_adjusted_mj_per_sample"], sample_margin_mj) + f"/{its_unit}" * (its_unit != unit),
         digits(figures["unadjusted_mj_per_task"], margin_mj),
         digits(figures["cuda_ms_per_task"] or figures["wall_ms_per_task"]),
     )

@@ -12,14 +12,15 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from energy_tracking.record.sheet import typeset
-from energy_tracking.record.text import number
+from energy_tracking.record.sheet import call
+from energy_tracking.record.totals import UNTRACKED, shares
 from energy_tracking.report.drawing import Series
 from energy_tracking.report.history import BINS, History
-from energy_tracking.report.page import BLUE, GREY, INK, PALE, label, name_rows, new_figure
+from energy_tracking.report.page import BLUE, GREY, WIDE, label, name_rows, new_figure, row_in
 
 MAX_LANES = 8
 MAX_BARS = 12
+MIN_SHARE = 0.0005
 MAX_IDLES = 400
 FEW_POINTS = 40
 IDLE_COLOUR = "#d5ecdd"
@@ -31,13 +32,13 @@ READINGS = {
 }
 
 
-def power(history: History, boards: Mapping[str, str], tasks: Sequence[str]) -> Figure | None:
+def power(width: int, history: History, boards: Mapping[str, str], tasks: Sequence[str]) -> Figure | None:
     """`boards` gives a label for each UUID."""
     if not (lines := history.lines("power_w")):
         return None
     lanes = [task for task in tasks if task in history.running][:MAX_LANES]
-    lanes_in = 0.1 + 0.2 * len(lanes)
-    figure = new_figure(2.5 + lanes_in)
+    lanes_in = 0.1 + row_in(width) * len(lanes)
+    figure = new_figure(width, 2.5 + lanes_in)
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(2, lanes_in))
     unit_s = _time_axis(bottom, history)
     for uuid, (time_s, power_w) in lines.items():
@@ -50,27 +51,28 @@ def power(history: History, boards: Mapping[str, str], tasks: Sequence[str]) -> 
     top.set(ylabel="Power, W", ylim=(0, 1.05 * top.get_ylim()[1]))
     top.grid(axis="y")
     top.tick_params(bottom=False)
-    _legend(top)
+    _legend(top, width)
 
     for lane, task in enumerate(lanes):
         edges = history.edges_s[np.flatnonzero(np.diff(np.r_[False, history.running[task], False]))] / unit_s
         path = np.column_stack([edges[::2], edges[1::2], np.full(len(edges) // 2, math.nan)]).ravel()
         bottom.plot(path, np.full(len(path), lane), color=BLUE, linewidth=8, solid_capstyle="butt")
-    name_rows(bottom, lanes)
+    name_rows(bottom, lanes, width)
     return figure
 
 
-def steps(series: Series) -> Figure | None:
-    if not (series := {task: points for task, points in series.items() if points}):
+def steps(width: int, series: Series) -> Figure | None:
+    if not series:
         return None
-    others = [str(place) for place in range(1, len(series))]  # side by side, under the largest task
-    figure = new_figure(3.8 if others else 2.1)
-    mosaic: Any = [["0"] * len(others), others] if others else [["0"]]
+    others = [str(place) for place in range(1, len(series))]  # under the largest task, side by side if there is room
+    mosaic: Any = [["0"] * len(others), others] if others and width == WIDE else [[each] for each in ("0", *others)]
+    figure = new_figure(width, 0.4 + 1.7 * len(mosaic))
     for axes, (task, points) in zip(figure.subplot_mosaic(mosaic).values(), series.items(), strict=True):
         pools = np.array_split(np.array(points, float), min(BINS, len(points)))
         step, energy_mj = np.array([(pool[-1, 0], pool[:, 1].mean()) for pool in pools]).T
+        step += 1  # logged from 0, and shown as the count so far
         axes.plot(step, energy_mj, marker="o" if len(step) <= FEW_POINTS else "", markersize=3.5)
-        axes.set(title=label(task), xlabel="Step", ylabel="mJ with idle")
+        axes.set(title=label(task), xlabel=call(task).capitalize(), ylabel="mJ with idle")
         axes.set_xlim(left=min(0, step[0]))
         axes.set_ylim(0, 1.15 * energy_mj.max() if energy_mj.max() > 0 else None)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
@@ -79,39 +81,29 @@ def steps(series: Series) -> Figure | None:
     return figure
 
 
-def by_task(tasks: Mapping[str, Mapping[str, Any]]) -> Figure | None:
-    """Each task's joules over the whole run: above idle with their margin, and then the idle share."""
-    measured = [(name, figures) for name, figures in tasks.items() if figures["energy_j"] is not None][:MAX_BARS]
-    if not measured:
+def by_task(width: int, record: Mapping[str, Any]) -> Figure | None:
+    """The largest shares of the total. None where there is only one."""
+    parts = sorted((share for share in shares(record) if share.own_j), key=lambda share: -(share.own_j or 0))
+    if len(parts := [share for share in parts[:MAX_BARS] if (share.own_j or 0) > MIN_SHARE * record["total_j"]]) < 2:
         return None
-    figure = new_figure(0.85 + 0.3 * len(measured))
+    figure = new_figure(width, 0.6 + row_in(width) * len(parts))
     axes = figure.subplots()
-    legend = {}
-    for row, (_, figures) in enumerate(measured):
-        whole_j, adjusted_mj = figures["energy_j"], figures["idle_adjusted_mj_per_task"]
-        if adjusted_mj is None:
-            legend["with idle"] = axes.barh(row, whole_j, 0.6, color=GREY)
-            end_j, text = whole_j, f"{number(whole_j)} J"
-        else:
-            above_j, margin_j = figures["invocations"] / 1000 * np.r_[adjusted_mj, figures["margin_mj_per_task"] or 0]
-            legend["above idle"] = axes.barh(row, above_j, 0.6, color=BLUE, zorder=2)
-            legend["idle share"] = axes.barh(row, whole_j, 0.6, color=PALE)
-            axes.errorbar(above_j, row, xerr=margin_j, color=INK, capsize=3, linewidth=1, zorder=3)
-            end_j, text = max(whole_j, above_j + margin_j), f"{number(above_j, margin_j)} J above idle"
-        axes.annotate(typeset(text), (end_j, row), (6, 0), textcoords="offset points", va="center")
-    axes.set(xlabel="Energy over the whole run, J", xmargin=0.35)
-    axes.legend(legend.values(), legend.keys(), loc="lower right", bbox_to_anchor=(1, 1), ncols=3, borderaxespad=0)
-    name_rows(axes, [name for name, _ in measured])
+    energy_j = [share.own_j or 0 for share in parts]
+    colours = [GREY if share.task is None else BLUE for share in parts]
+    bars = axes.barh(range(len(parts)), energy_j, 0.6 if width == WIDE else 0.35, color=colours)
+    axes.bar_label(bars, [f"{each / record['total_j']:.1%}" for each in energy_j], padding=4)
+    axes.set(xlabel="Energy over the whole run, idle included, J", xmargin=0.2)
+    name_rows(axes, [share.task or UNTRACKED for share in parts], width)
     return figure
 
 
-def conditions(history: History, boards: Mapping[str, str]) -> Figure | None:
+def conditions(width: int, history: History, boards: Mapping[str, str]) -> Figure | None:
     if not (readings := {name: lines for name in READINGS if (lines := history.lines(name))}):
         return None
-    figure = new_figure(2.1)
-    for axes, (reading, lines) in zip(
-        figure.subplots(1, len(readings), squeeze=False)[0], readings.items(), strict=True
-    ):
+    rows = 1 if width == WIDE else len(readings)
+    figure = new_figure(width, 0.5 + 1.6 * rows)
+    grid = figure.subplots(rows, len(readings) // rows, squeeze=False)
+    for axes, (reading, lines) in zip(grid.flat, readings.items(), strict=True):
         unit_s = _time_axis(axes, history)
         for uuid, (time_s, values) in lines.items():
             axes.plot(time_s / unit_s, values, marker="." if len(values) <= FEW_POINTS else "", label=boards.get(uuid))
@@ -119,7 +111,7 @@ def conditions(history: History, boards: Mapping[str, str]) -> Figure | None:
         axes.grid(axis="y")
     handles, labels = figure.axes[0].get_legend_handles_labels()
     if len(handles) > 1:
-        figure.legend(handles, labels, loc="outside upper right", ncols=len(handles), columnspacing=1)
+        figure.legend(handles, labels, loc="outside upper right", ncols=_columns(width), columnspacing=1)
     return figure
 
 
@@ -131,6 +123,10 @@ def _time_axis(axes: Axes, history: History) -> int:
     return unit_s
 
 
-def _legend(axes: Axes) -> None:
-    if entries := len(axes.get_legend_handles_labels()[0]):
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=entries, borderaxespad=0, columnspacing=1)
+def _columns(width: int) -> int:
+    return MAX_LANES + 1 if width == WIDE else 3
+
+
+def _legend(axes: Axes, width: int) -> None:
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=_columns(width), borderaxespad=0, columnspacing=1)

@@ -15,6 +15,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from energy_tracking.options import setting
+
 Series: TypeAlias = Mapping[str, Sequence[tuple[int, float]]]  # each task's points: a step, and mJ with idle
 
 TIMEOUT_S = 120
@@ -24,7 +26,7 @@ _ready: dict[int, subprocess.Popen[bytes]] = {}  # by the process that started i
 
 def is_wanted() -> bool:
     """A sweep of many short runs may rather not wait for each one's report."""
-    return os.environ.get("ENERGY_TRACKING_REPORT", "").lower() not in ("0", "false", "no", "off")
+    return setting("ENERGY_TRACKING_REPORT").lower() not in ("0", "false", "no", "off")
 
 
 def get_ready() -> None:

@@ -59,6 +59,7 @@ class History:
     """Times are in seconds from the start of the first idle."""
 
     edges_s: Floats
+    has_cuts: bool = False  # whether a long pause was cut out
     idles: list[tuple[float, float]] = field(default_factory=list)
     running: dict[str, Mask] = field(default_factory=dict)  # for each task, the bins in which it ran
     _means: dict[str, dict[str, _Means]] = field(default_factory=dict)
@@ -91,7 +92,8 @@ def read_history(folder: Path, segments: Sequence[Segment], boards: Sequence[str
     length_s = max(segment.closed_s + shift_s for segment, shift_s in placed)
     fitted = length_s * len(drawn) <= MAX_FITTED_S
     bins = int(np.clip(length_s / (FINE_BIN_S if fitted else COARSE_BIN_S), 1, BINS))
-    history = History(np.linspace(0, length_s, bins + 1))
+    origins_s = [segment.unix_s(0) - shift_s for segment, shift_s in placed]
+    history = History(np.linspace(0, length_s, bins + 1), has_cuts=max(origins_s) - min(origins_s) > 1)
     stored = {task for segment in segments for task in segment.tasks}
     for segment, shift_s in placed:
         for idle in filter(None, (segment.idle_before, segment.idle_after)):

@@ -6,7 +6,7 @@ import contextlib
 import io
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jinja2
@@ -17,8 +17,10 @@ from matplotlib.figure import Figure
 
 from energy_tracking.record.sheet import typeset
 
-WIDTH_IN = 8.6  # 860 px, which MLflow's frame shows without scaling
-MAX_LABEL = 26
+# In pixels, for MLflow's frame and for a phone. Each chart is drawn at both, as its text would shrink with it.
+WIDE, NARROW = 860, 350
+PX_PER_IN = 96
+MAX_LABEL = 32
 BLUE, ORANGE, GREEN, GREY, PALE, INK = "#2166ac", "#d9730d", "#1b7f4b", "#8a939e", "#dde2e8", "#1f2933"
 STYLE = {
     "svg.fonttype": "none",
@@ -65,29 +67,45 @@ def fill(template: str, **content: Any) -> str:
 
 
 @contextlib.contextmanager
-def styled() -> Iterator[None]:
+def _styled() -> Iterator[None]:
     """For the making of figures, whatever the user's own settings."""
     with matplotlib.style.context(STYLE, after_reset=True), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts draw the text, not Matplotlib's
         yield
 
 
-def new_figure(height_in: float) -> Figure:
-    return Figure(figsize=(WIDTH_IN, height_in), layout="constrained")
+def new_figure(width: int, height_in: float) -> Figure:
+    return Figure(figsize=(width / PX_PER_IN, height_in), layout="constrained")
 
 
-def svg(figure: Figure) -> Markup:
+def chart(draw: Callable[..., Figure | None], *content: Any) -> Markup | None:
+    """`draw` takes a width and the content, and gives None if there is nothing to draw."""
+    with _styled():
+        wide, narrow = (draw(width, *content) for width in (WIDE, NARROW))
+        return _svg(wide, "wide") + _svg(narrow, "narrow") if wide and narrow else None
+
+
+def _svg(figure: Figure, kind: str) -> Markup:
     output = io.StringIO()
     figure.savefig(output, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     element = output.getvalue().partition("<svg")[2]
-    return Markup("<svg" + re.sub(r' xmlns(:\w+)?="[^"]*"', "", element, count=2))
+    return Markup(f'<svg class="{kind}"' + re.sub(r' xmlns(:\w+)?="[^"]*"', "", element, count=2))
 
 
-def name_rows(axes: Axes, names: Sequence[str]) -> None:
-    axes.set_yticks(range(len(names)), list(map(label, names)))
-    axes.set_ylim(max(1, len(names)) - 0.4, -0.6)
+def name_rows(axes: Axes, names: Sequence[str], width: int) -> None:
+    """Beside the rows or, where there is no room, above each."""
+    axes.set_yticks(range(len(names)), [label(name) * (width == WIDE) for name in names])
+    for row, name in enumerate(names if width == NARROW else ()):
+        beside = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
+        axes.annotate(label(name), (0, row), (0, 7), **beside).set_in_layout(False)
+    axes.set_ylim(max(1, len(names)) - 0.5, -0.6 if width == WIDE else -0.8)
     axes.tick_params(left=False)
     axes.spines["left"].set_visible(False)
+
+
+def row_in(width: int) -> float:
+    """The height of a row that `name_rows` names."""
+    return 0.26 if width == WIDE else 0.4
 
 
 def label(name: str) -> str:

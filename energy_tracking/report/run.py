@@ -11,12 +11,13 @@ from energy_tracking.record.folder import read_segments
 from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import headline
 from energy_tracking.record.profile_sheets import stored_sheets
-from energy_tracking.record.sheet import invocation
-from energy_tracking.record.text import heading, number
+from energy_tracking.record.sheet import call, invocation
+from energy_tracking.record.text import MAX_NAME, heading, number, task_sheet
+from energy_tracking.record.totals import with_idle_mj_per_sample
 from energy_tracking.report import charts, sheets
 from energy_tracking.report.drawing import Series
 from energy_tracking.report.history import read_history
-from energy_tracking.report.page import fill, styled, svg
+from energy_tracking.report.page import chart, fill
 
 
 def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series: Series) -> str:
@@ -25,25 +26,27 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
     history = read_history(folder, segments, sheets.notable_boards(record)) if folder else None
     boards = sheets.board_labels(record)
     tasks = sheets.largest_tasks(record)
-    with styled():
-        figures = {
-            "power": charts.power(history, boards, list(tasks)) if history else None,
-            "steps": charts.steps(series),
-            "by_task": charts.by_task(tasks),
-            "conditions": charts.conditions(history, boards) if history else None,
-        }
-        drawn = {key: svg(figure) if figure else None for key, figure in figures.items()}
+    series = {task: points for task, points in series.items() if len(points) > 1}  # a lone call has no course
+    drawn = {
+        "power": history and chart(charts.power, history, boards, list(tasks)),
+        "steps": chart(charts.steps, series),
+        "by_task": chart(charts.by_task, record),
+        "conditions": history and chart(charts.conditions, history, boards),
+    }
     return fill(
         "run.html",
         name=name,
         record=record,
         heading=_heading(record),
         headlines=_headlines(record),
+        checked=_checked(record),
+        call=call(next(iter(series), record["task"])),
+        history=history,
         footprint=footprint_text(record.get("footprint")),
         spoiling=spoiling(record["flags"]),
         charts=drawn,
         boards_left_out=len(boards) - len(history.lines("power_w")) if history else 0,
-        tasks=sheets.task_sheet(record),
+        tasks=task_sheet(record, sheets.MAX_TASKS),
         further=sheets.further_sheets(record) + stored_sheets(folder),
         hardware=sheets.hardware(record),
         software=sheets.software(record),
@@ -57,15 +60,27 @@ def _heading(record: Mapping[str, Any]) -> str:
     return heading(record["source"], list(dict.fromkeys(device["name"] for device in devices)), kind)
 
 
+def _checked(record: Mapping[str, Any]) -> list[str]:
+    """What a run with no flag has been checked for, as far as that applies to it."""
+    real, idle = record["source"] != "simulated", record["idle_source"] == "measured"
+    checks = {
+        "the sensor answered throughout the work": True,
+        "idle power was steady before and after it": idle,
+        "the main task rose clearly above idle": record["idle_source"] != "none",
+        "no two tasks overlapped": len(record["tasks"]) > 1,
+        "no other job, profiler or overheating was seen": real,
+    }
+    return [check for check, applies in checks.items() if applies and record["total_j"] is not None]
+
+
 def _headlines(record: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Figures with their units, and what each one is."""
     main = record["tasks"].get(record["task"], {})
-    task = invocation(str(record["task"])[: sheets.MAX_NAME])
-    task_mj, sample_mj = main.get("idle_adjusted_mj_per_task"), main.get("idle_adjusted_mj_per_sample")
+    task = invocation(str(record["task"])[:MAX_NAME])
     figures = [
-        (task_mj, main.get("margin_mj_per_task"), "mJ", f"above idle, each {task}"),
-        (sample_mj, None, "mJ", "above idle, each sample"),
-        (main.get("unadjusted_mj_per_task"), None, "mJ", f"with idle, each {task}"),
         (record["total_j"], None, "J", "in all, idle included"),
+        (with_idle_mj_per_sample(main), None, "mJ", f"with idle, each {main.get('unit') or 'sample'}"),
+        (main.get("unadjusted_mj_per_task"), None, "mJ", f"with idle, each {task}"),
+        (main.get("idle_adjusted_mj_per_task"), main.get("margin_mj_per_task"), "mJ", f"above idle, each {task}"),
     ]
     return [(f"{number(value, margin)} {unit}", what) for value, margin, unit, what in figures if value is not None]

@@ -8,11 +8,10 @@ from typing import Any
 
 from energy_tracking.record.host import HOST_KINDS
 from energy_tracking.record.sheet import Sheet, invocation
-from energy_tracking.record.text import number
+from energy_tracking.record.text import MAX_NAME, number, task_sheet
 
 MAX_TASKS = 50
 MAX_BOARDS = 16
-MAX_NAME = 200
 BOARD_FIGURES = {
     "total_j": "J in all",
     "idle_adjusted_mj_per_task": "mJ above idle",
@@ -20,6 +19,12 @@ BOARD_FIGURES = {
     "temperature_c": "°C",
     "graphics_clock_mhz": "MHz",
     "utilization_pct": "Busy, %",
+}
+SOURCES = {
+    "counter": "the device's energy counter",
+    "power_samples": "the device's power readings",
+    "simulated": "a simulation",
+    "none": "none",
 }
 HASHES = {"state_before": "state before", "state_after": "state after", "predictions": "predictions"}
 PEAKS = {
@@ -35,28 +40,6 @@ def largest_tasks(record: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     tasks = record["tasks"]
     names = sorted(tasks, key=lambda name: (name != record.get("task"), -(tasks[name]["energy_j"] or 0)))
     return {name: tasks[name] for name in names[:MAX_TASKS]}
-
-
-def task_sheet(record: Mapping[str, Any]) -> Sheet:
-    rows = [
-        (
-            name[:MAX_NAME],
-            f"{figures['invocations']:,}",
-            number(figures["idle_adjusted_mj_per_task"], figures["margin_mj_per_task"]),
-            number(figures["idle_adjusted_mj_per_sample"]),
-            number(figures["unadjusted_mj_per_task"]),
-            number(figures["paired_idle_w"]),
-            number(figures["cuda_ms_per_task"] or figures["wall_ms_per_task"]),
-        )
-        for name, figures in largest_tasks(record).items()
-    ]
-    left_out = len(record["tasks"]) - len(rows)
-    return Sheet(
-        "",
-        ("Task", "Invocations", "mJ above idle", "mJ a sample", "mJ with idle", "Idle, W", "ms"),
-        rows,
-        f"{left_out:,} smaller tasks are in record.json." if left_out else "",
-    )
 
 
 def further_sheets(record: Mapping[str, Any]) -> list[Sheet]:
@@ -103,11 +86,12 @@ def _board_sheet(record: Mapping[str, Any]) -> Sheet:
 
 def _host_sheet(kind: str, section: Mapping[str, Any]) -> Sheet:
     note = f"In all {number(section['total_j'])} J, idle included. Quality: {section['quality']}."
-    return task_sheet(section)._replace(title=f"{kind.upper()} energy by task", note=note)
+    return task_sheet(section, MAX_TASKS)._replace(title=f"{kind.upper()} energy by task", note=note)
 
 
 def hardware(record: Mapping[str, Any]) -> list[tuple[str, str]]:
-    boards = record["hardware"]
+    boards, main = record["hardware"], record["tasks"].get(record["task"], {})
+    idle_w = main.get("idle_w") or main.get("paired_idle_w")
     models = Counter(board["name"] or "unnamed" for board in boards)
     facts = {
         "Devices": ", ".join(name if count == 1 else f"{count} x {name}" for name, count in models.items()),
@@ -116,8 +100,8 @@ def hardware(record: Mapping[str, Any]) -> list[tuple[str, str]]:
         "Power limit": ", ".join(
             dict.fromkeys(f"{board['power_limit_w']:g} W" for board in boards if board.get("power_limit_w"))
         ),
-        "Source of energy": record["source"],
-        "Idle power": record["idle_source"],
+        "Source of energy": SOURCES[record["source"]],
+        "Idle power": idle_w and f"{idle_w:.1f} W, {record['idle_source']}",
         "Platform": record.get("platform"),
     }
     for key, (name, scale, unit) in PEAKS.items():

@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 from energy_tracking.cli.stores import quieten_mlflow, tracking_uri_option, write_page
+from energy_tracking.errors import InputError
 
 STDOUT = "-"
 
@@ -27,6 +28,16 @@ class _Command(click.Command):
         )
 
 
+class _Percent(click.ParamType):
+    name = "percent"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
+        with contextlib.suppress(ValueError):
+            if 0 <= (number := float(str(value).strip().removesuffix("%"))) < math.inf:
+                return number
+        self.fail(f"{value!r} is not valid. Give a finite number, 0 or more, such as 5 or 2.5%.", param, ctx)
+
+
 @click.command("compare", cls=_Command)
 @click.argument("runs", nargs=-1)
 @click.option("--experiment", metavar="NAME", help="Compare its runs: all, oldest first, or those named as RUNS.")
@@ -36,8 +47,13 @@ class _Command(click.Command):
 @click.option("--html", metavar="[FILE.html]", help="Print a page with error bars, or write it to that file.")
 @click.option("--log", is_flag=True, help="Store the comparison in MLflow, as a run of its own.")
 @click.option(
-    "--fail-above", type=float, metavar="PERCENT", help="Exit 1 if a run is that much higher beyond its margin."
+    "--per",
+    type=click.Choice(["run", "sample", "task", "step"], case_sensitive=False),
+    help="Judge by that figure alone. A step is a task.",
 )
+@click.option("--above-idle", is_flag=True, help="Judge by the energy above idle alone.")
+@click.option("--fail-above", type=_Percent(), help="Exit 1 if a run is that much higher beyond its margin.")
+@click.option("--strict", is_flag=True, help="Exit 2 if a run cannot be compared.")
 @tracking_uri_option
 def command(
     runs: tuple[str, ...],
@@ -47,21 +63,25 @@ def command(
     markdown: bool,
     html: str | None,
     log: bool,
+    per: str | None,
+    above_idle: bool,
     fail_above: float | None,
+    strict: bool,
     tracking_uri: str | None,
 ) -> None:
-    """Say whether each run used less energy than the first, and whether the difference is real.
+    """Rank runs by their energy for the same work, and say whether each one's difference from the first is real.
 
     RUNS are ids or names of MLflow runs, or files that hold a record or a result of measure().
     """
     if as_json + markdown + (html == STDOUT) > 1:
         raise click.UsageError("Only one of --json, --markdown and --html can be printed. Give --html a file.")
-    if fail_above is not None and not 0 <= fail_above < math.inf:
-        raise click.BadParameter("Give a finite number, 0 or more.", param_hint="--fail-above")
     quieten_mlflow()
     from energy_tracking.comparison import compare, text
 
-    comparison = compare(*runs, experiment=experiment, group_by=group_by, tracking_uri=tracking_uri)
+    per = "task" if per == "step" else per
+    comparison = compare(
+        *runs, experiment=experiment, group_by=group_by, tracking_uri=tracking_uri, per=per, above_idle=above_idle
+    )
     if as_json:
         click.echo(json.dumps(comparison, indent=1, allow_nan=False))
     elif markdown:
@@ -81,7 +101,14 @@ def command(
         with contextlib.redirect_stdout(sys.stderr):  # where MLflow prints a server's links
             run_id = log_comparison(comparison, store)
         click.echo(f"Logged to MLflow run {run_id} at {store}", err=True)
-    if fail_above is not None and _fails(comparison, fail_above):
+    failed = fail_above is not None and _fails(comparison, fail_above, headline_only=bool(per or above_idle))
+    if unjudged := [run for run in comparison["runs"] if run["headline"]["margin_pct"] is None]:
+        reasons = "\n".join(f"could not judge {run['name']}. {run['headline']['reason']}" for run in unjudged)
+        if strict:
+            raise InputError(f"--strict {reasons}")
+        if fail_above is not None:
+            click.echo(f"--fail-above {reasons}", err=True)
+    if failed:
         raise SystemExit(1)
 
 
@@ -89,12 +116,17 @@ def _print(text: str) -> None:
     click.echo(text.encode(errors="replace"))  # whatever the terminal's encoding, and whatever the names hold
 
 
-def _fails(comparison: Mapping[str, Any], limit_pct: float) -> bool:
+def _fails(comparison: Mapping[str, Any], limit_pct: float, headline_only: bool) -> bool:
+    """A step that costs more is caught too, where it is the same step: idle time saved elsewhere may hide it."""
     failed = False
-    for row in comparison["comparisons"][: len(comparison["runs"])]:
-        if row["margin_pct"] is None:
-            click.echo(f"--fail-above could not judge {row['run']}. {row['reason']}", err=True)
-        elif (least_pct := row["difference_pct"] - row["margin_pct"]) > limit_pct:
-            click.echo(f"{row['run']} is at least {least_pct:,.1f}% higher, which is over {limit_pct:g}%.", err=True)
-            failed = True
+    for run, per_step in zip(comparison["runs"], comparison["comparisons"], strict=False):
+        figures = {"": run["headline"]}
+        if not (headline_only or run["different_batches"]):
+            figures[f" above idle in {per_step['task']}"] = per_step
+        for where, row in figures.items():
+            if row["margin_pct"] is not None and (least_pct := row["difference_pct"] - row["margin_pct"]) > limit_pct:
+                message = f"{run['name']} is at least {least_pct:,.1f}% higher{where}, which is over {limit_pct:g}%."
+                click.echo(message, err=True)
+                failed = True
+                break
     return failed

@@ -26,6 +26,7 @@ from energy_tracking.options import IDLE_S, SETTLE_S, TRACKERS, Options, check_t
 @click.option("--idle-s", type=float, default=IDLE_S, show_default=True, help="Of each idle. 0 skips it.")
 @click.option("--idle-w", type=float, help="A known idle power for each board, in place of measuring one.")
 @click.option("--samples", type=float, help="Samples or tokens in one execution.")
+@click.option("--unit", help='What those are, such as "token".')
 @click.option("--scope", help="Your sentence on what the figure includes and leaves out.")
 @click.option("--grams-co2-per-kwh", type=float, help="Your grid's rate, for the run's carbon.")
 @click.option("--price-per-kwh", type=float, help="For the run's cost.")
@@ -83,7 +84,7 @@ def command(
 
 
 def _options(name: str, devices: str | None, trackers: str | None, **rest: Any) -> Options:
-    chosen = None if trackers is None else [] if trackers == "none" else trackers.split(",")
+    chosen = None if trackers is None else [] if trackers.strip().lower() == "none" else trackers.split(",")
     try:
         check_text("name", name)
         return Options.checked(devices=devices, trackers=chosen, state=None, **rest)

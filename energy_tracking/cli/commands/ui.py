@@ -29,7 +29,9 @@ def command(port: int | None, tracking_uri: str | None) -> None:
     def show_links(address: str) -> None:
         for experiment_id, name in experiments.items():
             click.echo(f"{name}: {view_link(address, experiment_id)}")
-        if not experiments:
+        if experiments:
+            click.echo('MLflow drops these columns on reload and Back. Then click Views, and "GPU energy".', err=True)
+        else:
             click.echo(f"No run has energy figures yet: {view_link(address, '0').partition('#')[0]}")
 
     if store.uri.startswith(("http://", "https://")):

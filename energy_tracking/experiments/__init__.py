@@ -1,0 +1,1 @@
+"""Whole experiments: their runs as a table, and their total."""
