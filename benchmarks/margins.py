@@ -13,6 +13,7 @@ from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1"}
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/rig")]
+warnings.simplefilter("ignore")
 
 import rig
 from energy_tracking import session
@@ -20,18 +21,17 @@ from habits import random_job
 from virtual_clock import VirtualClock
 
 
-def run(seed):
+def simulated(job, seed):
     rig.remove_boards()
     with rig.on_clock(VirtualClock()) as session.clock, contextlib.redirect_stderr(io.StringIO()):
         try:
-            return random_job(seed)
+            return job(seed)
         finally:
             session._stop()
 
 
 def main(jobs=300, first_seed=0):
-    warnings.simplefilter("ignore")
-    outcomes = [run(seed) for seed in range(first_seed, first_seed + jobs)]
+    outcomes = [simulated(random_job, seed) for seed in range(first_seed, first_seed + jobs)]
     sound = [each for each in outcomes if not each.record["spoiled"]]
     held = statistics.fmean(abs(each.error) <= each.margin for each in sound)
     margin, spoiled = statistics.median(each.margin for each in sound), 1 - len(sound) / jobs

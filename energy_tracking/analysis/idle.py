@@ -72,7 +72,7 @@ def drawn(stamps: Rows, start_s: float, end_s: float, source: str) -> Window | N
 def is_asleep(telemetry: Rows) -> Mask:
     """Only boards that have P-states stay awake after work. The clocks of others fall at once, and tell nothing."""
     low = (telemetry["pstate"] >= ASLEEP_PSTATE) | (telemetry["graphics_clock_mhz"] < ASLEEP_MHZ)
-    return low & ~np.isnan(telemetry["pstate"]) & ~(telemetry["utilization_pct"] > BUSY_PCT)
+    return np.asarray(low & ~np.isnan(telemetry["pstate"]) & ~(telemetry["utilization_pct"] > BUSY_PCT))
 
 
 def measure_idle(

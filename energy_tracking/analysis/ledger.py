@@ -174,7 +174,7 @@ class Ledger:
 
     def _without_reads(self, curve: Curve, stamps: Rows, start_s: float, end_s: float) -> Curve:
         unstalled_s = np.r_[0, np.cumsum(np.diff(stamps["time_s"]).clip(max=STALL_S))]
-        read_s = np.interp(np.r_[start_s, end_s, curve.tick_s], stamps["time_s"], unstalled_s)
+        read_s = np.interp(np.concatenate([[start_s, end_s], curve.tick_s]), stamps["time_s"], unstalled_s)
         read_s += self._read_s - read_s[0]
         self._read_s = float(read_s[1])
         return replace(curve, tick_j=curve.tick_j - self.reading_w * read_s[2:])

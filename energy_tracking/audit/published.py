@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from energy_tracking.analysis import quality, sensor
 from energy_tracking.analysis.data import Window
 from energy_tracking.analysis.flags import Flags, flag
+from energy_tracking.analysis.idle import UNSETTLED
 from energy_tracking.analysis.problem import Z_95
 from energy_tracking.analysis.readout import USUAL_PERIOD_S
 from energy_tracking.audit.findings import ROUNDING, Findings, Row
@@ -152,7 +153,7 @@ def _sensor_flags(trials: Sequence[StoredTrial]) -> Flags:
     lowest = min(idles, key=lambda idle: idle.average_power_w)
     low_w, high_w = lowest.average_power_w, max(idle.average_power_w for idle in idles)
     one_tick_w = low_w * USUAL_PERIOD_S / lowest.duration_s  # by which two windows on a steady board can differ
-    if high_w > (1 + quality.UNSETTLED) * low_w + one_tick_w:
+    if high_w > (1 + UNSETTLED) * low_w + one_tick_w:
         flags |= quality.unsettled(low_w, high_w)
     if loads_w := [active.average_power_w for trial in trials if (active := _counted(trial.active))]:
         flags |= quality.unresponsive(

@@ -61,7 +61,7 @@ def _replayed(segment: Segment, trace: Trace | None) -> Segment | None:
         segment.device.power_window_s,
         # A segment from before boards were followed is audited by the method that made it.
         settle_s=idle.settle_s if idle and idle.temperature_c is not None else None,
-        quiet_pct=idle and idle.utilization_pct,
+        quiet_pct=idle.utilization_pct if idle else None,
         reading_w=segment.reading_w,
     )
     ledger.add(trace.stamps, trace.spans, trace.telemetry)

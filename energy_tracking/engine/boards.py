@@ -83,8 +83,10 @@ class Boards:
         """Whether this process has one there, so that timing its work makes none. None if nothing tells."""
         if (known := cuda.has_context(ordinal)) is not None:
             return known
-        listed = (cuda.ordinal_of(device.info) for device, each in list(self._samplers.items()) if each.lists_us)
-        return ordinal in used if (used := cuda.held_ordinals() or tuple(listed)) else None
+        if held := cuda.held_ordinals():
+            return ordinal in held
+        listed = [cuda.ordinal_of(device.info) for device, each in list(self._samplers.items()) if each.lists_us]
+        return ordinal in listed if listed else None
 
     def sampler(self, device: Device) -> Sampler:
         """It runs on between measurements, so that a quiet spell can serve as an idle with no wait."""

@@ -103,7 +103,7 @@ class Meter:
             source,
             window_s,
             settle_s=plan.settle_s if plan.measures else None,
-            quiet_pct=idle and idle.utilization_pct,
+            quiet_pct=idle.utilization_pct if idle else None,
             reading_w=idle.reading_w if idle and not plan.by_protocol else 0.0,
         )
         feed, trace = self.sampler.feed() if self.sampler else None, TracePart(uuid.uuid4().hex)

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import importlib.metadata
 import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from energy_tracking import __version__
 from energy_tracking.record.merge import SENSOR_GAIN_ERROR_PCT
 from energy_tracking.record.sheet import Sheet
 
@@ -17,7 +17,7 @@ LEFT_OUT = "Hosts, networks, storage and the time outside tracked work are left 
 NOTES = {
     "runs_without_figures": "Not counted, as they have no energy figure",
     "runs_simulated": "Not counted, as their energy is simulated",
-    "runs_without_segments": "Counted as logged, with no hours and no check for overlap, as their artifacts are missing",
+    "runs_without_segments": "Counted as logged, with no hours or check for overlap, as they lack their artifacts",
     "runs_spoiled": "Counted, though a flag spoils their figures",
 }
 
@@ -41,7 +41,7 @@ def notes(total: Mapping[str, Any]) -> list[str]:
 def model_card(total: Mapping[str, Any]) -> str:
     """With no rate for carbon, the paragraph alone."""
     hardware = ", ".join(f"{count} x {name}" for name, count in total["hardware"].items())
-    tool = f"energy-tracking {__version__}"
+    tool = f"energy-tracking {importlib.metadata.version('energy-tracking')}"
     method = f"simulated by {tool}, and not measured" if total["simulated"] else f"measured with {tool}"
     sentences = [
         f"The {total['runs']:,} runs" if total["runs"] > 1 else "The run",

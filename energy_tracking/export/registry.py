@@ -13,7 +13,7 @@ from energy_tracking.export.base import RunExporter
 @functools.cache
 def exporters() -> dict[str, type[RunExporter]]:
     modules = {importlib.import_module(f"{__package__}.{name}").__name__: name for name in options.TRACKERS}
-    return {modules[each.__module__]: each for each in RunExporter.__subclasses__() if each.__module__ in modules}  # type: ignore[type-abstract]
+    return {modules[each.__module__]: each for each in RunExporter.__subclasses__() if each.__module__ in modules}
 
 
 def active_runs() -> tuple[Hashable, ...]:

@@ -18,6 +18,7 @@ from energy_tracking.errors import absorb
 from energy_tracking.export.base import Batch, Metric, RunExporter
 from energy_tracking.export.keys import FOLDER, RECORD, REPORT, SERIES, charted_series, is_reading
 from energy_tracking.export.trainer_loggers import is_a
+from energy_tracking.record.layout import read_record
 from energy_tracking.report.drawing import draw_apart, is_wanted
 
 LABELS = ("energy.task", "energy.source", "energy.quality", "energy.footprint")  # which belong beside the figures
@@ -108,8 +109,9 @@ class WandbExporter(RunExporter):
             self.run.summary["energy/points"] = wandb.Table(columns=["series", "step", "mj"], data=rows)
         if not is_wanted():
             return
-        series = {task: self._points[key] for task, key in charted_series(self._latest).items()}
-        page = draw_apart(self._name, Path(self.run.dir, FOLDER), series)
+        folder = Path(self.run.dir, FOLDER)
+        keys = charted_series(self._latest, read_record(folder / RECORD)["tasks"])
+        page = draw_apart(self._name, folder, {task: self._points[key] for task, key in keys.items()})
         self._attach(f"{FOLDER}/{REPORT}", page)
         self.run.summary["energy/report"] = wandb.Html(page.decode(), inject=False)
 

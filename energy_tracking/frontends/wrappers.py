@@ -65,8 +65,8 @@ def reach(site: Site) -> Site:
         return _UNTRACKED
     if not compiling.is_watching():
         return site
-    tally, begin, end = map(compiling.unwatched, (site.tally, site.begin, site.end))
-    return SimpleNamespace(name=site.name, tally=tally, begin=begin, end=end)
+    methods = {name: compiling.unwatched(getattr(site, name)) for name in ("tally", "begin", "end")}
+    return SimpleNamespace(name=site.name, **methods)
 
 
 def _wrap_function(function: Callable[..., Any], site: Site) -> Callable[..., Any]:

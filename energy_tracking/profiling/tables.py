@@ -187,9 +187,9 @@ def _is_total(line: Line, label: str) -> bool:
 
 def _drop_total(table: Table) -> None:
     """Whatever it is called, a row of totals is the first or the last, and the sum of the rest."""
-    time = next(filter(table.has, TIMES), None)
-    lines = [line for line in table.lines if time and readings(line(time))]
-    for line, rest in ((lines[-1], lines[:-1]), (lines[0], lines[1:])) if time and len(lines) > 1 else ():
+    time = next(filter(table.has, TIMES), TIMES[0])
+    lines = [line for line in table.lines if readings(line(time))]
+    for line, rest in ((lines[-1], lines[:-1]), (lines[0], lines[1:])) if len(lines) > 1 else ():
         with contextlib.suppress(InputError):  # which the table's reader raises again, if the cell matters
             if _is_sum(table, line, rest, time) and _stands_apart(table, line, rest):
                 console.say(f"energy-tracking: line {line.number} of {table.origin} is a total, and is left out.")

@@ -56,7 +56,7 @@ def record_sheet(record: Mapping[str, Any]) -> Sheet:
         return Sheet("", note="No task was tracked.")
     notes = [
         f"Total {number(record['total_j'])} J, idle included." if record["total_j"] is not None else "",
-        f"Apart from that, {number(waits_j)} J while waiting for idle power." if waits_j else "",
+        f"Apart from that, {number(waits_j)} J went on measuring idle power." if waits_j else "",
         "Idle power was given, not measured." if record["idle_source"] == "given" else "",
         quality_note(record),
         footprint_text(record.get("footprint")),

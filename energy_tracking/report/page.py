@@ -96,7 +96,7 @@ def name_rows(axes: Axes, names: Sequence[str], width: int) -> None:
     """Beside the rows or, where there is no room, above each."""
     axes.set_yticks(range(len(names)), [label(name) * (width == WIDE) for name in names])
     for row, name in enumerate(names if width == NARROW else ()):
-        beside = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
+        beside: dict[str, Any] = {"xycoords": ("axes fraction", "data"), "textcoords": "offset points"}
         axes.annotate(label(name), (0, row), (0, 7), **beside).set_in_layout(False)
     axes.set_ylim(max(1, len(names)) - 0.5, -0.6 if width == WIDE else -0.8)
     axes.tick_params(left=False)

@@ -43,18 +43,23 @@ def test_every_runs_main_figure_comes_first_in_the_json():
     assert not Path("mlflow.db").exists()
 
 
-def test_the_table_ends_with_the_verdict_and_says_what_is_simulated():
-    lines = run(*files(*(record_of(mj, source="simulated") for mj in (1000, 1100)))).stdout.splitlines()
+def test_the_table_leads_with_the_ranking_and_says_what_is_simulated():
+    lines = run(*files(*(record_of(mj, source="simulated") for mj in (1000, 840)))).stdout.splitlines()
     assert lines[0] == "Simulated energy: no GPU was measured for these figures"
-    assert lines[-2:] == [
-        "Verdict, on simulated energy",
-        "b.json is higher than a.json by 10.0 +- 1.0% (energy above idle, each train step).",
-    ]
+    assert lines[2] == "Simulated energy for the same work, idle included, cheapest first"
+    assert [line.split()[0] for line in lines[5:7]] == ["b.json", "a.json"]
+    assert lines[7].startswith("b.json is lower than a.json by 10.0 +- 1.0% (144.0 J against 160.0 J in all")
 
 
 @pytest.mark.parametrize(
     ("other", "exit_code"),
-    [({"mj": 1100}, 1), ({"mj": 1055}, 0), ({"mj": 1100, "margin": 60}, 0), ({"mj": 500}, 0), ({"task": "other"}, 0)],
+    [
+        ({"mj": 1100}, 1),
+        ({"mj": 1055}, 0),
+        ({"mj": 1100, "margin": 60}, 0),
+        ({"mj": 500}, 0),
+        ({"task": "other", "steps": 7}, 0),
+    ],
 )
 def test_the_gate_fails_only_beyond_the_margin(other, exit_code):
     done = run(*files(record_of(), record_of(**other)), "--fail-above", "5")
@@ -64,12 +69,12 @@ def test_the_gate_fails_only_beyond_the_margin(other, exit_code):
 
 def test_names_stay_text_in_markdown_and_html():
     names = files(record_of(task=HOSTILE), record_of(1100, task=HOSTILE))
-    assert r"| \<script\>alert(1)\</script\> \| \$x\$ \[a\](b): per task" in run(*names, "--markdown").stdout
+    assert r"| \<script\>alert(1)\</script\> \| \$x\$ \[a\](b): per call" in run(*names, "--markdown").stdout
     before = Path("a.json").read_text()
     page = run("--html", *names).stdout
     assert Path("a.json").read_text() == before
     assert ("<script" in page, "&lt;script&gt;" in page, "<svg" in page) == (False, True, True)
-    assert "Verdict" in run(*names, "--html", "out.html").stdout
+    assert "cheapest first" in run(*names, "--html", "out.html").stdout
     assert Path("out.html").read_text(encoding="utf-8") == page.removesuffix("\n")
     assert "<script" not in compare(*names)._repr_html_()
 

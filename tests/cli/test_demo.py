@@ -25,11 +25,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, t
 expect.set_options(timeout=PATIENCE_MS)
 
 COMMAND = [sys.executable, "-c", "from energy_tracking.cli import main; main()"]
-TAGS = ("energy.source", "energy.quality")
-NO_ASSISTANT = """try {
-    localStorage.setItem("mlflow.assistant.fab.autoOpenedOnFirstLoad_v1", "true");
-    localStorage.setItem("mlflow.assistant.panelOpen_v1", "false");
-} catch {}"""
+COLUMNS = ("energy/total_j", "energy/sample_total_mj", "energy/samples", "energy.source", "energy.quality")
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +36,7 @@ def demo(tmp_path_factory):
     done = subprocess.run([*COMMAND, "demo", "--epochs", "4"], capture_output=True, timeout=600, **place)
     assert done.returncode == 0, done.stderr
     runs = Store(f"sqlite:///{folder}/mlflow.db").runs()
-    return SimpleNamespace(output=done.stdout, runs=runs, place=place)
+    return SimpleNamespace(output=done.stdout, progress=done.stderr, runs=runs, place=place)
 
 
 @pytest.fixture(scope="module")
@@ -69,11 +65,9 @@ def _is_alive(process):
 
 @pytest.fixture(scope="module")
 def tab():
-    """One for all, whose cache then holds MLflow's scripts."""
+    """One for all, whose cache then holds MLflow's scripts. Its first visit opens MLflow's assistant."""
     with chromium() as browser:
-        page = new_page(browser, 1440, 900)
-        page.add_init_script(NO_ASSISTANT)
-        yield page
+        yield new_page(browser, 1280, 800)
 
 
 @pytest.fixture
@@ -95,11 +89,15 @@ def test_the_demo_logs_three_runs_and_calls_them_simulated(demo):
     assert "Simulated energy" in demo.output
 
 
-def test_the_demo_ends_with_the_verdict(demo):
-    before, _, verdict = demo.output.partition("\nVerdict, on simulated energy\n")
-    assert "energy-tracking ui" in before
-    assert "\n\n" not in verdict
-    assert re.search(r"wide-big-batch (is higher than|is lower than|from) narrow", verdict)
+def test_the_demo_has_a_table_for_each_run_and_ends_with_a_ranking_that_follows_the_arithmetic(demo):
+    before, _, ranking = demo.output.partition("\nSimulated energy for the same work, idle included, cheapest first\n")
+    assert (len(re.findall(r"^-+\|", demo.progress, re.MULTILINE)), "energy-tracking ui" in before) == (3, True)
+    assert [line.split()[0] for line in ranking.splitlines()[2:5]] == ["narrow", "wide-big-batch", "wide"]
+    weights = 64 * 512 + 512 * 512 + 512 * 10 + 1034
+    computing_s = 2 * weights * (3 * 1437 + 360) / 1e10
+    big_s, wide_s = (computing_s + 0.004 * batches for batches in (6 + 2, 45 + 12))
+    found = re.search(r"wide-big-batch is lower than wide by ([\d.]+)", ranking)
+    assert float(found[1]) == pytest.approx(100 * (1 - big_s / wide_s), abs=0.6)
 
 
 def test_the_server_listens_on_loopback_alone(ui):
@@ -119,15 +117,32 @@ def test_a_port_that_is_taken_is_refused(store):
     assert (done.exit_code, "is taken" in done.stderr) == (2, True)
 
 
-def test_the_link_opens_the_runs_sorted_by_energy(demo, ui, page):
-    page.goto(ui.link)
-    for key in ("energy/task_mj", "energy/margin_pct", "energy/sample_mj", "energy/total_j", *TAGS):
+def check_the_view(demo, page):
+    for key in COLUMNS:
         heading = page.locator(".ag-header-cell", has_text=key)
         expect(heading).to_be_in_viewport(ratio=0.99)
         assert heading.evaluate("cell => [...cell.querySelectorAll('*')].every(e => e.scrollWidth <= cell.clientWidth)")
-    for row, energy_mj in enumerate(sorted(run.data.metrics["energy/task_mj"] for run in demo.runs)):
-        cell = page.locator(f'.ag-row[row-index="{row}"] [col-id*="energy/task_mj"]')
-        expect(cell).to_have_text(f"{energy_mj:g}")
+    for row, total_j in enumerate(sorted(run.data.metrics["energy/total_j"] for run in demo.runs)):
+        expect(page.locator(f'.ag-row[row-index="{row}"] [col-id*="energy/total_j"]')).to_have_text(f"{total_j:g}")
+
+
+def test_a_first_visit_shows_the_runs_sorted_by_their_total_beside_the_assistant(demo, ui, page):
+    page.goto(ui.link)
+    expect(page.get_by_text("MLflow Assistant").first).to_be_visible()
+    check_the_view(demo, page)
+
+
+@pytest.mark.parametrize("way", ["reload", "back"])
+def test_the_columns_come_back_as_ui_says(demo, ui, page, way):
+    page.goto(ui.link)
+    check_the_view(demo, page)
+    if way == "back":
+        page.get_by_role("link", name="narrow").click()
+        expect(page.get_by_role("link", name="Report")).to_be_attached()
+    page.reload() if way == "reload" else page.go_back()
+    page.get_by_role("button", name="Views").click()
+    page.get_by_role("menuitem", name="GPU energy").click()
+    check_the_view(demo, page)
 
 
 def test_the_view_has_bar_charts(ui, page):

@@ -13,10 +13,8 @@ from energy_tracking.comparison import compare
 from energy_tracking.comparison.difference import difference
 from energy_tracking.comparison.side import Estimate
 from energy_tracking.devices.base import DeviceInfo
-from energy_tracking.record.merge import merge
 from records import record_of
 from support import NO_WAIT
-from traces import Trace
 
 
 def headline(*runs):
@@ -108,7 +106,7 @@ def test_a_baseline_at_or_under_idle_still_gives_the_right_direction():
 @pytest.mark.parametrize(
     ("other", "verdicts", "winners"),
     [
-        ({"mj": 1500, "batch": 64}, ["higher", "lower", "higher", "lower"], "run 1 per task, and run 2 per sample"),
+        ({"mj": 1500, "batch": 64}, ["higher", "lower", "higher", "lower"], "run 1 per step, and run 2 per sample"),
         ({"mj": 900, "step_s": 0.02}, ["lower", "lower", "higher", "higher"], "run 1 with idle, and run 2 above idle"),
     ],
 )
@@ -154,28 +152,3 @@ def test_repeats_of_one_configuration_are_rarely_called_different(sizes):
 
     alarms = sum(difference(*map(repeats, sizes), unshared=0).verdict != "cannot_tell" for _ in range(trials))
     assert alarms <= binom.ppf(0.999, trials, 0.05)  # against a lone run the rate is 5% exactly, and else lower
-
-
-def simulated_run(seed, board, scale=1.0):
-    """30 s of steps whose lengths vary, on a board that warms. A step draws `scale` times the usual above idle."""
-    chance = np.random.default_rng([board, 4])
-    period_s, watts, step_s = chance.choice([0.02, 0.1005]), chance.uniform(60, 300), chance.uniform(0.005, 0.03)
-    trace = Trace(seed, period_s=period_s, warming_w=chance.uniform(0, 2), read_j=0.08)
-    lengths_s = step_s * np.random.default_rng(board).uniform(0.7, 1.3, round(30 / step_s))
-    for length_s in lengths_s * trace.chance.normal(1, 0.05, len(lengths_s)):
-        trace.run(0, scale * (watts + trace.awake_w) - trace.awake_w, length_s)
-    return merge([trace.segment()])
-
-
-def test_the_same_work_is_rarely_called_different_and_three_percent_is_found():
-    same, more = [], []
-    for board in range(40):
-        first, second, hungrier = (
-            simulated_run(3 * board + run, board, scale) for run, scale in enumerate((1, 1, 1.03))
-        )
-        same.append(headline(first, second)["verdict"])
-        more += [headline(baseline, hungrier)["verdict"] for baseline in (first, second)]
-    print(f"same work called different: {len(same) - same.count('cannot_tell')} of {len(same)}")
-    print(f"3% found: {more.count('higher')} of {len(more)}")
-    assert same.count("cannot_tell") >= 0.95 * len(same)
-    assert more.count("higher") >= 0.95 * len(more)

@@ -12,7 +12,7 @@ from energy_tracking.export import view
 from energy_tracking.export.presentation import DESCRIPTION, add_report, present
 from energy_tracking.export.stored import Store
 from records import log_record, record_of
-from support import NO_WAIT, energy_warnings
+from support import NO_WAIT, ROOT, energy_warnings
 
 
 @pytest.fixture
@@ -62,6 +62,13 @@ def test_the_users_views_stay_as_they_are(store):
     store.client.set_experiment_tag("0", view.TAG, "changed")
     view.add_view(store.client, "0")
     assert store.client.get_experiment("0").tags[view.TAG] == "changed"
+
+
+def test_the_first_releases_view_gives_way_to_one_sorted_by_the_total(store):
+    store.client.set_experiment_tag("0", view.TAG, (ROOT / "tests/export/view-0.1.0.json").read_text().strip())
+    view.add_view(store.client, "0")
+    state = json.loads(json.loads(store.client.get_experiment("0").tags[view.TAG])["state"])
+    assert state["orderByKey"] == "metrics.`energy/total_j`"
 
 
 def test_a_link_holds_no_password():

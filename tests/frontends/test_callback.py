@@ -7,7 +7,8 @@ import mlflow
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import EarlyStopping
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning.pytorch.tuner import Tuner
 from pytest import approx
 from torch.utils.data import DataLoader
@@ -149,7 +150,7 @@ def test_with_accumulation_a_task_is_a_batch_and_the_axis_is_the_optimisers_step
     callback = EnergyCallback(log_every_n_steps=5, **NO_WAIT)
     make_trainer(callback, accumulate_grad_batches=4).fit(make_model(lambda *_: rig.sleep(0.06)), batches(44))
     assert counts(callback) == {"train": 44}
-    assert [step for step, _ in store.history("energy_train/unadjusted_mj_by_step")] == [4, 9]
+    assert [step for step, _ in store.history("energy_train/unadjusted_mj_by_step")] == [4, 9, 10]
 
 
 def test_several_optimisers_and_loaders():
@@ -291,3 +292,18 @@ def test_disabled_it_does_nothing(monkeypatch):
     callback = EnergyCallback(**OFFLINE)
     make_trainer(callback).fit(make_model(), batches(1))
     assert (callback.record, session.existing()) == (None, None)
+
+
+@pytest.mark.parametrize(("saving", "saves"), [({"every_n_train_steps": 10}, 4), ({}, 2), ({"save_last": True}, 4)])
+def test_saving_a_checkpoint_is_a_task_and_no_part_of_a_step(saving, saves):
+    class SlowDisk(TorchCheckpointIO):
+        def save_checkpoint(self, *arguments, **options):
+            rig.sleep(2)
+            super().save_checkpoint(*arguments, **options)
+
+    callbacks = (callback := EnergyCallback(**LOCAL)), ModelCheckpoint(**saving)
+    trainer = make_trainer(*callbacks, plugins=SlowDisk(), enable_checkpointing=True, max_epochs=2)
+    trainer.fit(make_model(lambda *_: rig.sleep(0.1)), batches(20), batches(5))
+    tasks = callback.record["tasks"]
+    assert counts(callback) == {"train": 40, "validation": 10, "checkpoint": saves}
+    assert [tasks[task]["wall_ms_per_task"] for task in ("train", "checkpoint")] == approx([100, 2000], rel=0.01)

@@ -63,9 +63,13 @@ def test_training_and_evaluation_each_get_their_true_energy(board):
     [
         ({}, {"train": (12, 44)}),
         ({"dataloader_drop_last": True}, {"train": (10, 40)}),
-        ({"gradient_accumulation_steps": 4, "save_strategy": "epoch"}, {"train": (4, 44)}),
+        ({"gradient_accumulation_steps": 4, "save_strategy": "epoch"}, {"train": (4, 44), "checkpoint": (2, None)}),
         ({"include_num_input_tokens_seen": "all"}, {"train": (12, 44 * TOKENS)}),
         ({"eval_strategy": "epoch"}, {"train": (12, 44), "validation": (6, 20)}),
+        (
+            {"eval_strategy": "steps", "eval_steps": 4, "save_strategy": "steps", "save_steps": 4},
+            {"train": (12, 44), "validation": (9, 30), "checkpoint": (3, None)},
+        ),
         ({"eval_on_start": True}, {"train": (12, 44), "validation": (2, 6)}),  # nothing announces its first batch
     ],
 )
@@ -74,6 +78,12 @@ def test_steps_and_their_samples_or_tokens_are_counted(arguments, expected, recw
     trainer_with(callback, **arguments).train()
     assert counts(callback.record) == expected
     assert not [warning for warning in energy_warnings(recwarn) if "failed" in warning]
+
+
+def test_tokens_are_called_that_and_examples_are_not():
+    callback = EnergyCallback(trackers=[], **NO_WAIT)
+    trainer_with(callback, include_num_input_tokens_seen="all", eval_strategy="epoch").train()
+    assert [figures["unit"] for figures in callback.record["tasks"].values()] == ["token", "sample"]
 
 
 def test_the_figures_join_the_trainers_mlflow_run_and_so_does_a_later_prediction(store, monkeypatch):

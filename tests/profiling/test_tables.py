@@ -151,3 +151,19 @@ def test_a_table_cut_anywhere_gives_a_message_or_no_more_than_it_held(rows, data
     except InputError:
         return
     assert sum(kernel.total_ns for kernel in kernels) <= whole_ns
+
+
+SUMMARY = "Time (%),Total Time (ns),Instances,Avg (ns),Name"
+TWO_KERNELS = ["75.0,3000,3,1000.0,gemm", "25.0,1000,2,500.0,add"]
+
+
+@pytest.mark.parametrize("row", ["100,4000,5,,Summe", "100,4000,5,1500,Total", "100,4000,5,800,all", ",4000,5,,合計"])
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_row_of_totals_is_no_kernel_whatever_it_is_called(row, place):
+    text = "\n".join([SUMMARY, *TWO_KERNELS[:place], row, *TWO_KERNELS[place:]])
+    assert [kernel.name for kernel in read_text(text, "table").kernels] == ["gemm", "add"]
+
+
+def test_a_kernel_may_take_as_long_as_all_the_others():
+    text = "\n".join([SUMMARY, "50.0,4000,5,800,sum", "37.5,3000,3,1000.0,gemm", "12.5,1000,2,500.0,add"])
+    assert len(read_text(text, "table").kernels) == 3

@@ -28,14 +28,13 @@ class _Command(click.Command):
         )
 
 
-class _Percent(click.ParamType):
-    name = "percent"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> float:
-        with contextlib.suppress(ValueError):
-            if 0 <= (number := float(str(value).strip().removesuffix("%"))) < math.inf:
-                return number
-        self.fail(f"{value!r} is not valid. Give a finite number, 0 or more, such as 5 or 2.5%.", param, ctx)
+def _percent(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError):
+        if 0 <= (number := float(text.strip().removesuffix("%"))) < math.inf:
+            return number
+    raise click.BadParameter(f"{text!r} is not valid. Give a finite number, 0 or more, such as 5 or 2.5%.")
 
 
 @click.command("compare", cls=_Command)
@@ -52,7 +51,9 @@ class _Percent(click.ParamType):
     help="Judge by that figure alone. A step is a task.",
 )
 @click.option("--above-idle", is_flag=True, help="Judge by the energy above idle alone.")
-@click.option("--fail-above", type=_Percent(), help="Exit 1 if a run is that much higher beyond its margin.")
+@click.option(
+    "--fail-above", metavar="PERCENT", callback=_percent, help="Exit 1 if a run is that much higher beyond its margin."
+)
 @click.option("--strict", is_flag=True, help="Exit 2 if a run cannot be compared.")
 @tracking_uri_option
 def command(
