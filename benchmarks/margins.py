@@ -13,7 +13,6 @@ from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1"}
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/rig")]
-warnings.simplefilter("ignore")
 
 import rig
 from energy_tracking import session
@@ -22,6 +21,7 @@ from virtual_clock import VirtualClock
 
 
 def simulated(job, seed):
+    warnings.simplefilter("ignore")
     rig.remove_boards()
     with rig.on_clock(VirtualClock()) as session.clock, contextlib.redirect_stderr(io.StringIO()):
         try:

@@ -12,7 +12,7 @@ QUIET = [
     "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-sync",
     "--disable-component-update", "--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]  # fmt: skip
-PATIENCE_MS = 120_000
+PATIENCE_MS = 40_000
 
 
 @contextlib.contextmanager
@@ -35,3 +35,13 @@ def new_page(browser, width, height):
 
     page.on("request", note)
     return page
+
+
+def check_on_a_phone(page):
+    """Nothing scrolls sideways, and the charts can be read."""
+    page.set_viewport_size({"width": 390, "height": 844})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    sizes_px = page.locator("svg:visible text").evaluate_all(
+        "texts => texts.map(t => parseFloat(getComputedStyle(t).fontSize) * t.ownerSVGElement.getScreenCTM().a)"
+    )
+    assert min(sizes_px) >= 11

@@ -40,7 +40,7 @@ class SimulatedDevice:
         busy = self._running > 0
         return {
             "power_w": self.power_w(),
-            "temperature_c": 55 if busy else 35,
+            "temperature_c": 35,  # its idle power does not follow any warming
             "graphics_clock_mhz": 1400 if busy else 1100,
             "memory_clock_mhz": 1200,
             "utilization_pct": 100 if busy else 0,

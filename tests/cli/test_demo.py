@@ -17,7 +17,7 @@ import torch
 from click.testing import CliRunner
 from playwright.sync_api import expect
 
-from browser import PATIENCE_MS, chromium, new_page
+from browser import PATIENCE_MS, check_on_a_phone, chromium, new_page
 from energy_tracking.cli import main
 from support import Store
 
@@ -73,10 +73,11 @@ def tab():
 @pytest.fixture
 def page(tab, request):
     (page := tab).goto("about:blank")
+    page.set_viewport_size({"width": 1280, "height": 800})
     yield page
     if folder := os.environ.get("SCREENSHOTS"):
         page.wait_for_timeout(2000)
-        page.screenshot(path=Path(folder, f"{request.node.name}.png"))
+        page.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
     assert page.outside == []
 
 
@@ -174,3 +175,15 @@ def test_a_runs_description_links_to_its_report(demo, ui, page):
     report = page.frame_locator("iframe.mlflow-html-iframe")
     expect(report.locator("h1")).to_have_text("wide")
     expect(report.locator("svg").first).to_contain_text("idle window")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["report", "wide", "-o"], ["compare", "wide", "narrow", "wide-big-batch", "--html"]],
+    ids=["report", "compare"],
+)
+def test_the_pages_fit_a_phone(demo, page, command):
+    store = f"sqlite:///{demo.place['cwd']}/mlflow.db"
+    CliRunner().invoke(main, [*command, "page.html", "--tracking-uri", store], catch_exceptions=False)
+    page.set_content(Path("page.html").read_text(encoding="utf-8"))
+    check_on_a_phone(page)

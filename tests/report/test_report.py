@@ -11,7 +11,7 @@ import pytest
 from click.testing import CliRunner
 from pytest import approx
 
-from browser import chromium, new_page
+from browser import check_on_a_phone, chromium, new_page
 from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY
 from energy_tracking.analysis.flags import flag
 from energy_tracking.analysis.ledger import Totals
@@ -104,10 +104,10 @@ def test_a_week_on_many_boards_with_many_tasks_stays_under_2_mb():
     page = run_report("week", merge(segments), Path(), series)
     print(f"{len(page.encode()):,} bytes")
     assert len(page.encode()) < 2_000_000
-    assert all(words in page for words in ("Time, days", "2 more boards are not drawn", "950 smaller tasks"))
+    assert all(words in page for words in ("Time, days", "2 more boards are not drawn", "950 more tasks"))
 
 
-def test_in_a_browser_names_stay_text_nothing_is_fetched_and_900_px_suffice():
+def test_in_a_browser_names_stay_text_nothing_is_fetched_and_a_phone_suffices():
     trace = two_loads()
     segment = trace.segment(scope=HOSTILE, flags=flag("tasks_overlap", task=HOSTILE, other="x") | flag("mig"))
     segment = replace(segment, tasks=dict(zip((HOSTILE, "w" * 300), segment.tasks.values(), strict=True)))
@@ -123,12 +123,13 @@ def test_in_a_browser_names_stay_text_nothing_is_fetched_and_900_px_suffice():
         page.set_content(html)
         assert page.locator("h1").inner_text().startswith("</title></svg><script>")
         assert page.locator("h2").all_inner_texts() == [
-            "Power over time", "Energy per step", "Energy by task", "Temperature and clocks",
+            "Power over time", "Energy per call", "Where the energy went", "Temperature and clocks",
             "Hardware", "Software", "Hashes",
         ]  # fmt: skip
         assert page.locator(".notice.bad").inner_text().endswith("track them as one task.")
-        assert (page.locator("svg").count(), page.locator("script").count(), page.outside) == (4, 0, [])
+        assert (page.locator("svg:visible").count(), page.locator("script").count(), page.outside) == (4, 0, [])
         assert page.evaluate("document.documentElement.scrollWidth") <= 900
+        check_on_a_phone(page)
 
 
 @pytest.mark.parametrize(
