@@ -56,7 +56,7 @@ class Keys:
             "energy/sample_mj": _rounded(main.get("idle_adjusted_mj_per_sample")),
             "energy/margin_pct": _rounded(100 * margin_mj / abs(task_mj)) if task_mj else None,
             "energy/total_j": _rounded(record["total_j"]),
-            "energy/sample_total_mj": _rounded(with_idle_mj_per_sample(main)),
+            "energy/unit_mj": _rounded(with_idle_mj_per_sample(main)),
             "energy/samples": main.get("samples"),
             **{f"energy/{name}": _rounded(_footprint(record).get(name)) for name in ("co2_g", "cost")},
         }

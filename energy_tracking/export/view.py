@@ -16,9 +16,10 @@ if TYPE_CHECKING:
 
 KEY = "gpu-energy"
 TAG = f"mlflow.sharedViewState.{KEY}"
-# In pixels: just enough for each name, so that all fit a window of 1280 beside MLflow's assistant.
-METRICS = {"energy/total_j": 128, "energy/sample_total_mj": 168, "energy/samples": 122}
-TAGS = {"energy.source": 112, "energy.quality": 112}
+# In pixels. Beside its assistant, in a window of 1280, MLflow leaves 626 for them all.
+FIXED = {"attributes.`Run Name`": 108, "runDateAndNestInfo": 36}  # the second then shows the status alone
+METRICS = {"energy/total_j": 98, "energy/unit_mj": 99, "energy/samples": 103}
+TAGS = {"energy.source": 92, "energy.quality": 90}
 _OUTDATED = "017a215a0cb0a85d"  # the hash of release 0.1.0's view, by which a bigger batch always loses
 WORKFLOW = "workflowType=machine_learning"  # without it, the UI opens on a page that has no runs
 
@@ -47,8 +48,8 @@ def _state() -> dict[str, object]:
         "orderByKey": "metrics.`energy/total_j`",
         "orderByAsc": True,
         "selectedColumns": list(widths),
-        "columnOrder": list(widths),  # without which the widths are ignored
-        "columnWidths": widths,
+        "columnOrder": [*FIXED, *widths],  # without which the widths are ignored
+        "columnWidths": FIXED | widths,
         "compareRunSections": [{"uuid": KEY, "name": "GPU energy", "display": True, "isReordered": True}],
         "compareRunCharts": [
             {"uuid": f"{KEY}-{number}", "type": "BAR", "metricKey": key, "metricSectionId": KEY}

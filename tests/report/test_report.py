@@ -124,7 +124,7 @@ def test_in_a_browser_names_stay_text_nothing_is_fetched_and_a_phone_suffices():
         assert page.locator("h1").inner_text().startswith("</title></svg><script>")
         assert page.locator("h2").all_inner_texts() == [
             "Power over time", "Energy per call", "Where the energy went", "Temperature and clocks",
-            "Hardware", "Software", "Hashes",
+            "Hardware", "Hashes",
         ]  # fmt: skip
         assert page.locator(".notice.bad").inner_text().endswith("track them as one task.")
         assert (page.locator("svg:visible").count(), page.locator("script").count(), page.outside) == (4, 0, [])

@@ -30,7 +30,9 @@ def command(port: int | None, tracking_uri: str | None) -> None:
         for experiment_id, name in experiments.items():
             click.echo(f"{name}: {view_link(address, experiment_id)}")
         if experiments:
-            click.echo('MLflow drops these columns on reload and Back. Then click Views, and "GPU energy".', err=True)
+            click.echo(
+                'Click "Override saved view" there once, or MLflow drops the columns on reload and Back.', err=True
+            )
         else:
             click.echo(f"No run has energy figures yet: {view_link(address, '0').partition('#')[0]}")
 
