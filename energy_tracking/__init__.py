@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from energy_tracking.callback import EnergyCallback
     from energy_tracking.comparison import compare
     from energy_tracking.experiments.table import load_runs
-    from energy_tracking.frontends.decorator import flush, track_energy
+    from energy_tracking.frontends.decorator import flush, snapshot, track_energy
+    from energy_tracking.frontends.handle import current_call
     from energy_tracking.frontends.protocol import measure
     from energy_tracking.inventory import gpus
     from energy_tracking.profiling.block import profile
@@ -24,11 +25,13 @@ __all__ = [
     "MeasurementError",
     "RepeatError",
     "compare",
+    "current_call",
     "flush",
     "gpus",
     "load_runs",
     "measure",
     "profile",
+    "snapshot",
     "track_energy",
 ]
 
@@ -36,6 +39,8 @@ __all__ = [
 _MODULES = {
     "EnergyCallback": "callback",
     "compare": "comparison",
+    "current_call": "frontends.handle",
+    "snapshot": "frontends.decorator",
     "flush": "frontends.decorator",
     "track_energy": "frontends.decorator",
     "gpus": "inventory",

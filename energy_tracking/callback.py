@@ -39,7 +39,8 @@ FINDERS = tuple(
 class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """Tracks the GPU energy of each batch of fit, validate, test and predict, and logs it to MLflow.
 
-    After each Trainer call, `record` holds the run's figures. The options are described in docs/options.md.
+    After each Trainer call, `record` holds the run's figures, and `last` those of that call alone. The options are
+    described in docs/options.md.
     """
 
     @lists_options
@@ -78,6 +79,11 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     @record.setter
     def record(self, record: Record | None) -> None:
         self._runs.record = record
+
+    @property
+    def last(self) -> Record | None:
+        """Of the last Trainer call alone."""
+        return self._runs.last
 
     @override
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -238,7 +244,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
                 stage.run.destination.remove(exporter)
                 exporter.hand_over_all()
             if record:
-                self._runs.note(trainer, stage.run, record, stage.training_id)
+                self._runs.note(trainer, stage, record)
                 stage.run.enforce_strict()
         except Exception as error:
             absorb(error, "finishing the stage", strict=self._options.strict and not failed)

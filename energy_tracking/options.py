@@ -60,6 +60,7 @@ class IdlePlan:
     settle_s: float = SETTLE_S
     idle_s: float = IDLE_S
     idle_w: float | None = None
+    waits: bool = True  # if not, idle power is taken from moments that happen to be quiet
     by_protocol: bool = False  # for `measure`, whose figures follow the published formula with no correction
 
     @property

@@ -5,26 +5,31 @@ from __future__ import annotations
 import contextlib
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from energy_tracking.analysis.flags import Flags
+from energy_tracking.analysis.recent import Window
+from energy_tracking.capture.account import Account
 from energy_tracking.capture.timeline import Tally
 from energy_tracking.devices import cuda
 from energy_tracking.engine.boards import Boards, check_sensors
 from energy_tracking.engine.calls import Call, Probe
-from energy_tracking.engine.measurement import Measurement
+from energy_tracking.engine.measurement import TICKS_S, Measurement
 from energy_tracking.engine.task import Task, TaskNames
 from energy_tracking.errors import absorb
 from energy_tracking.export.queue import PATIENCE_S, ExportQueue
+from energy_tracking.processing import live
 from energy_tracking.processing.processor import Processor
+from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.segment import Segment
 from energy_tracking.routing.router import Router, open_runs
 from energy_tracking.routing.run import Run
-from energy_tracking.runtime import process
+from energy_tracking.runtime import background, process
 from energy_tracking.runtime.clock import Clock
 
 COLLECT_EVERY_S = 1.0
-SNAPSHOT_WAIT_S = 10.0
+SNAPSHOT_WAIT_S, WINDOW_WAIT_S = 10.0, 1.0
+POLL_S, PREVIEW_SHARE = 0.05, 0.25  # between previews, and the most of a core that they may take
 
 
 class Session:
@@ -35,11 +40,13 @@ class Session:
         self._lock = threading.RLock()  # for everything but `begin` and `end` of a task that is already prepared
         self._names = TaskNames()
         self._exiting = False
+        self._callers: list[None] = []  # one for each thread that is waiting to begin a call
+        self._next_preview_s = 0.0
         self._stop_collecting = clock.repeat(self._collect, "energy-collector")
         process.sigterm.start(self._at_sigterm, self._lock)
 
-    def begin(self, task: Task, run: Run | None = None) -> Call | None:
-        """None if this call is not tracked. With no run, the router chooses one."""
+    def begin(self, task: Task, run: Run | None = None, wait: bool = True) -> Call | None:
+        """None if it is not tracked, or without `wait` is not prepared. With no run, the router chooses one."""
         if cuda.is_capturing():  # a span would time the capture, not the work
             return None
         key = (task.key, run or (open_runs() if task.options.logs else None))
@@ -47,14 +54,30 @@ class Session:
             if task.has_updates:
                 prepared[1].update(task)
             return call
-        if not self._names.admit(task.name):
+        if not (wait and self._names.admit(task.name)):
             return None
-        with self._locked():
+        with self._entered():
             probe, _ = self._processor.probes[key] = self._prepare(task, run)
             call = probe.begin()
             for pipeline in self._processor.pipelines:
-                pipeline.measurement.time_first_mark()
+                pipeline.measurement.time_marks()
             return call
+
+    def admits(self, task: Task) -> bool:
+        return self._names.admit(task.name) and not cuda.is_capturing()
+
+    def preparer(self, task: Task) -> Callable[[], None]:
+        """What another thread may call, so that this one's next `begin` of the task need not wait."""
+        key = (task.key, open_runs() if task.options.logs else None)
+
+        def prepare() -> None:
+            with self._entered():
+                self._processor.probes[key] = self._prepare(task, None)
+                if not task.options.idle.waits:  # a server's calls open no runs, and one of them is always in flight
+                    self._processor.resolve_run(force=True)
+                    self._processor.probes[key] = self._prepare(task, None)
+
+        return prepare
 
     def end(self, call: Call, tally: Tally, raised: bool = False) -> None:
         if cuda.is_capturing():
@@ -64,8 +87,9 @@ class Session:
         self._processor.last_call_raised = raised
         for pipeline in self._processor.pipelines:
             if pipeline.run.provisional and not pipeline.measurement.in_call:
-                with self._lock:
-                    self._processor.resolve_run(force=True)
+                with self._locked_within(0 if background.has_loop() else -1) as has_lock:
+                    if has_lock:
+                        self._processor.resolve_run(force=True)
 
     def prepare(self, task: Task, run: Run, trial: int | None = None) -> Probe | None:
         """Finds the task's devices, hashes its state, and takes the opening idle if none is open."""
@@ -82,11 +106,9 @@ class Session:
         return any(map(process.is_held, [self._lock, *(each.measurement.lock for each in self._processor.pipelines)]))
 
     def snapshot(self, run: Run, label: str) -> None:
-        if self._lock.acquire(timeout=SNAPSHOT_WAIT_S):
-            try:
+        with self._locked_within(SNAPSHOT_WAIT_S) as has_lock:
+            if has_lock:
                 self._processor.snapshot(run, label)
-            finally:
-                self._lock.release()
 
     def close(self, run: Run, failed: bool = False) -> list[Segment]:
         """Closes the run's idle pair, and logs it."""
@@ -99,7 +121,7 @@ class Session:
             self.close(run, failed)
         with self._lock:
             run.end(failed, table)
-        _wait_for_trackers([run])
+        self._wait_for_trackers([run])
 
     def flush(self, interrupted: bool = False, flags: Flags | None = None) -> list[Run]:
         """Finishes every run, and returns them, with the one used latest last."""
@@ -107,8 +129,43 @@ class Session:
             with contextlib.suppress(KeyboardInterrupt):
                 self._processor.close_all(interrupted, flags or {}, self._exiting)
             runs = self._processor.end_runs(interrupted)
-        _wait_for_trackers(runs)
+        self._wait_for_trackers(runs)
         return runs
+
+    def flush_beside_others(self, flags: Flags, reset: bool) -> tuple[list[Run], Record]:
+        """Like `flush`, unless other threads are at work: then it logs the calls that have finished, and no more."""
+        closed = True
+        with self._locked():
+            with contextlib.suppress(KeyboardInterrupt):
+                closed = self._processor.close_if_quiet(flags, reset, lambda: bool(self._callers))
+            runs = self._processor.end_runs(False) if closed else []
+        if not closed:
+            self.clock.sleep(TICKS_S)
+            with self._lock:
+                runs = self._processor.refresh()
+        self._wait_for_trackers(runs)  # which also fetches what other processes have logged
+        record = merge([]) if not runs else runs[-1].record if closed else runs[-1].record_so_far
+        for run in runs if reset else ():
+            run.reset()
+        if reset and closed:
+            self.router.function_runs.clear()
+        return runs if closed else [], record
+
+    def settle(self, account: Account) -> None:
+        """Waits until the call has been given its cost. One fit serves all the calls that have ended by then."""
+        while not account.is_settled and self._processor.pipelines:
+            ended_s = max(end.device_s or self.clock.now() for end in account.ends.values())
+            self.clock.sleep_until(max(ended_s + TICKS_S, self._next_preview_s))
+            with self._lock:
+                spent_s = self.clock.cpu_s()
+                for pipeline in () if account.is_settled else self._processor.pipelines:
+                    pipeline.preview()
+                self._next_preview_s = self.clock.now() + max(POLL_S, (self.clock.cpu_s() - spent_s) / PREVIEW_SHARE)
+
+    def windows(self, since_s: float) -> list[tuple[Segment, Window]]:
+        """For each board. While an idle is being waited for there is no work, and the figures before it serve."""
+        with self._locked_within(WINDOW_WAIT_S) as has_lock:
+            return live.windows(self.boards, self._processor.pipelines if has_lock else [], since_s)
 
     def flush_at_exit(self, interrupted: bool) -> None:
         """A stage that is still on got no hook for its failure, as in Hugging Face's Trainer."""
@@ -132,10 +189,29 @@ class Session:
         return self._processor.prepare(task, run, targets, trial)
 
     @contextlib.contextmanager
+    def _entered(self) -> Iterator[None]:
+        """By a call, to which a `flush` gives way."""
+        self._callers.append(None)
+        try:
+            with self._locked():
+                yield
+        finally:
+            self._callers.pop()
+
+    @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
         with self._lock:
             process.sigterm.listen()
             yield
+
+    @contextlib.contextmanager
+    def _locked_within(self, timeout_s: float) -> Iterator[bool]:
+        has_lock = self._lock.acquire(timeout=timeout_s)
+        try:
+            yield has_lock
+        finally:
+            if has_lock:
+                self._lock.release()
 
     def _at_sigterm(self) -> None:
         in_call = any(pipeline.measurement.in_call for pipeline in self._processor.pipelines)
@@ -143,21 +219,21 @@ class Session:
 
     def _collect(self) -> float:
         """Returns when it is next due."""
-        if not self._exiting and self._lock.acquire(blocking=False):
-            try:
-                self._processor.collect()
-            except Exception as error:
-                absorb(error, "analysing the readings")
-            finally:
-                self._lock.release()
+        try:
+            with self._locked_within(0) as has_lock:
+                if has_lock and not self._exiting:
+                    self._processor.collect()
+        except Exception as error:
+            absorb(error, "analysing the readings")
         return self.clock.now() + COLLECT_EVERY_S
 
-
-def _wait_for_trackers(runs: Sequence[Run]) -> None:
-    deadline_s = time.perf_counter() + PATIENCE_S
-    with contextlib.suppress(KeyboardInterrupt):
-        for run in runs:
-            run.destination.flush(deadline_s)
+    def _wait_for_trackers(self, runs: Sequence[Run]) -> None:
+        deadline_s = time.perf_counter() + PATIENCE_S
+        with contextlib.suppress(KeyboardInterrupt):
+            for run in runs:
+                run.destination.flush(deadline_s)
+            if self._exiting or not any(run.awaits_idle for run in runs):  # a sweep goes on while its reports are drawn
+                self._queue.wait_for_conclusions(time.perf_counter() + PATIENCE_S)
 
 
 clock = Clock()  # for the next session

@@ -33,7 +33,8 @@ __all__ = ["EnergyCallback"]
 class EnergyCallback(TrainerCallback):
     """Tracks the GPU energy of each optimiser step and evaluation batch, per token where the Trainer counts tokens.
 
-    After each Trainer call, `record` holds the run's figures. See docs/other-trackers.md and docs/options.md.
+    After each Trainer call, `record` holds the run's figures, and `last` those of that call alone. See
+    docs/other-trackers.md and docs/options.md.
     """
 
     @lists_options
@@ -50,14 +51,17 @@ class EnergyCallback(TrainerCallback):
         self._evaluating = False
         self._tokens_seen = self._substeps = self._evaluated = 0
         self.record: Record | None = None
+        self.last: Record | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         plain = {"_options": to_keywords(self._options), "record": self.record and dict(self.record)}
+        plain["last"] = self.last and dict(self.last)
         return vars(self) | plain | {"_stage": None, "_last_run": None}  # threads and locks stay behind
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._options, self.record = from_keywords(state["_options"]), state["record"] and Record(state["record"])
+        self.last = Record(state["last"]) if state.get("last") else None
 
     @override
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
@@ -170,7 +174,7 @@ class EnergyCallback(TrainerCallback):
         stage, self._stage, self._evaluated = self._stage, None, 0
         try:
             if stage and (record := stage.finish(failed)):
-                self.record = record
+                self.record, self.last = record, stage.record
                 stage.run.enforce_strict()
         except Exception as error:
             absorb(error, "finishing the stage", strict=self._options.strict and not failed)

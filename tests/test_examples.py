@@ -71,3 +71,8 @@ def test_the_tutorial(store):
     assert (compared.exit_code, reported.exit_code, "narrow is lower than wide" in compared.stdout) == (0, 0, True), (
         compared.output + reported.output
     )
+
+
+def test_sweep(store, run_example):
+    assert " J: {'width'" in run_example("sweep.py")
+    assert [run.data.tags.get("energy.quality") for run in store.runs()] == [None, *["ok"] * 6]

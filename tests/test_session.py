@@ -29,13 +29,13 @@ def two_boards(monkeypatch):
     return *pair, rig.stand_in_for_cuda(patch=monkeypatch.setattr)
 
 
-def test_one_idle_closes_a_run_and_opens_the_next(board, cuda, store, capsys):
+def test_one_idle_closes_a_long_run_and_opens_the_next(board, cuda, store, capsys):
     for _ in range(2):
         with mlflow.start_run():
-            track_energy(name="step", **QUICK)(board.launch)(200, 1.0)
+            track_energy(name="step", **QUICK)(board.run)(200, 31)
     flush()
     assert waits(capsys) == 3
-    assert [run.data.metrics["energy/task_mj"] for run in store.runs()] == approx([200_000] * 2, rel=0.03)
+    assert [run.data.metrics["energy/task_mj"] for run in store.runs()] == approx([6_200_000] * 2, rel=0.03)
 
 
 def test_nobody_waits_for_a_gpu_that_has_been_quiet(board, cuda, capsys):

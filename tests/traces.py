@@ -17,8 +17,8 @@ from energy_tracking.record.segment import Segment
 NO_TELEMETRY = np.empty(0, TELEMETRY)
 
 
-def span(task, start_s, end_s, invocations=1, samples=math.nan, step=math.nan, epoch=math.nan):
-    return (task, start_s, end_s, start_s, end_s, invocations, samples, step, epoch)
+def span(task, start_s, end_s, invocations=1, samples=math.nan, step=math.nan, epoch=math.nan, outer=math.nan):
+    return (task, start_s, end_s, start_s, end_s, invocations, samples, step, epoch, outer)
 
 
 @dataclass

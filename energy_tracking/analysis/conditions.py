@@ -29,8 +29,12 @@ class Conditions:
 class ConditionTracker:
     """Follows one board from block to block."""
 
-    def __init__(self, source: str, settle_s: float | None, quiet_pct: float) -> None:
-        """With no `settle_s`, no idle power is wanted. `quiet_pct` is the board's utilisation when it is idle."""
+    def __init__(self, source: str, settle_s: float | None, quiet_pct: float, lacks_idle: bool) -> None:
+        """With no `settle_s`, no idle power is wanted. `quiet_pct` is the board's utilisation when it is idle.
+
+        On a board that shows no P-state, a pause can only stand in for an idle that it lacks.
+        """
+        self._lacks_idle = lacks_idle
         self.pauses: dict[bool, Idle] = {}  # the latest in each state
         self._source, self._settle_s, self._quiet_pct = source, settle_s, quiet_pct
         self._sums: dict[int, Floats] = {}  # by task: seconds in all, asleep, awake at a known temperature; degrees
@@ -80,7 +84,7 @@ class ConditionTracker:
         work_s = np.sort(np.r_[self._worked_s, time_s[~quiet], ends_s])
         worked_s = work_s[np.searchsorted(work_s, time_s, side="right") - 1]
         self._worked_s = float(work_s[work_s <= until_s].max())
-        settled = np.flatnonzero((time_s > worked_s + settle_s) & ~np.isnan(telemetry["pstate"]))
+        settled = np.flatnonzero((time_s > worked_s + settle_s) & (~np.isnan(telemetry["pstate"]) | self._lacks_idle))
         for run in np.split(settled, 1 + np.flatnonzero((np.diff(settled) > 1) | np.diff(asleep[settled]))):
             if not len(run) or time_s[run[0]] > until_s:
                 continue

@@ -24,7 +24,10 @@ def _columns(*names: str) -> np.dtype[np.void]:
 
 
 STAMP = _columns("time_s", "query_latency_s", "energy_mj", "power_w")
-SPAN = _columns("task", "start_s", "end_s", "host_start_s", "host_end_s", "invocations", "samples", "step", "epoch")
+SPAN = _columns(
+    "task", "start_s", "end_s", "host_start_s", "host_end_s", "invocations", "samples", "step", "epoch", "outer"
+)
+OUTERMOST = -1  # a span's `outer`, which is otherwise the task of the call that it is inside
 TELEMETRY = _columns(
     "time_s",
     "power_w",

@@ -23,8 +23,6 @@ SPOILING = {
     "settle_s, stop its other work, or pass idle_w.",
     "gpu_shared": "Another program was at work on the GPU in {shared} of {readings} readings, and the figures hold its "
     "energy too. Measure on a GPU that nothing else uses.",
-    "tasks_overlap": "{task!r} and {other!r} ran at the same time, and each is charged for all the energy meanwhile. "
-    "Run them one after the other, or track them as one task.",
     "device_changed": "torch's current device changed, and the first was measured.",  # only in stored records
     "clock_untied": "The GPU's clock could not be set against the host's for {untied_s:.0f} s, as its queue was never "
     "empty, so energy may be charged to the wrong task. Unset CUDA_DEVICE_MAX_CONNECTIONS, or go by the total.",
@@ -73,6 +71,10 @@ QUALIFYING = {
     "its end for whole ones.",
     "killed": "A process was killed, or is still running, and up to 30 s of its work are left out. Let it end, or stop "
     "it with SIGTERM.",
+    "tasks_overlap": "{task!r} and {other!r} ran at the same time, and each moment's energy is split evenly among the "
+    "calls in flight. Their sum is measured. For each one's own figure, run them one after the other.",
+    "idle_not_seen": "With wait=False, idle power is learned when the GPU is next quiet for about 5 s. Till then there "
+    "are no figures above idle. Pass idle_w to have them at once.",
     "tasks_unresolved": "The sensor cannot tell {task!r} from the work around it: its margin is {share:.0%} of its "
     "energy. Run it more often, or track a longer block.",
     "not_above_idle": "{task!r} read {energy_mj:.3g} +- {margin_mj:.2g} mJ above idle, which may be nothing. Check "

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -16,11 +17,13 @@ from energy_tracking.analysis.attribution import EDGE_S, Attribution
 from energy_tracking.analysis.conditions import Conditions, ConditionTracker
 from energy_tracking.analysis.curve import Curve
 from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY, Floats, Rows, Stamp, between, covering
+from energy_tracking.analysis.finished import BUSY_S, ENERGY_J, ERROR_J, MEASURED_S, Carry, Finished, SpanKey
 from energy_tracking.analysis.fitter import CONTEXT_S, Fitter
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import BUSY_PCT, Idle
 from energy_tracking.analysis.readout import COUNTER, STALL_S, Readout
 from energy_tracking.analysis.sensor import BRIDGED
+from energy_tracking.analysis.sharing import Sharing
 from energy_tracking.analysis.states import Pieces, by_task
 from energy_tracking.analysis.usage import UsageSums
 
@@ -38,13 +41,15 @@ class Totals:
     samples: float | None = 0.0  # None once an invocation has gone uncounted
     wall_s: float = 0.0
     device_s: float = 0.0
-    busy_s: float = 0.0  # `device_s`, with overlapping invocations counted once
+    busy_s: float = 0.0  # `device_s`, with each moment shared among the calls in flight
     measured_s: float = 0.0  # the part of `busy_s` that the sensor covered, to which the rest refers
     energy_j: float = 0.0
     variance_j2: float = 0.0
     bias_j: float = 0.0
     first: Stamp | None = None
     conditions: Conditions = field(default_factory=Conditions)
+    running_s: float = 0.0  # the part of `busy_s`, and the joules in it, of calls that have yet to be counted
+    running_j: float = 0.0
 
     def count(self, spans: Rows) -> None:
         samples = float(spans["samples"].sum())
@@ -86,18 +91,20 @@ class Ledger:
         self.reading_w = reading_w
         self._block_s, self.settled_s = block_s, opened_s
         self._read_s = 0.0  # of the time that has been fitted, how much the reads went on
-        self._conditions = ConditionTracker(source, settle_s, min(math.ceil(quiet_pct or 0), BUSY_PCT))
+        self._conditions = ConditionTracker(source, settle_s, min(math.ceil(quiet_pct or 0), BUSY_PCT), idle_w is None)
+        self._carry, self._finished = Carry(), list[Finished]()
+        self.paused: Container[SpanKey] = ()  # the spans whose calls go on after a wait
         self._telemetry: list[Rows] = [NO_TELEMETRY]
         self._stamps: list[Rows] = [np.empty(0, STAMP)]
         self._spans: list[Rows] = [NO_SPANS]
         self._readout, self._fitter = Readout(source), Fitter(source, idle_w, power_window_s)
-        self._reset_flags: Flags = {}
+        self._flags: Flags = {}
         self._resume: Stamp | None = None  # where the last block's curve stopped
         self._trailing_j: float | None = None  # since the last span's end; it counts only if another follows
 
     @property
     def flags(self) -> Flags:
-        return self._reset_flags | self._fitter.flags
+        return self._flags | self._fitter.flags
 
     @property
     def period_s(self) -> float | None:
@@ -126,12 +133,22 @@ class Ledger:
             charges += self._settle(self.settled_s + self._block_s, running)
         return charges
 
-    def close(self, closed_s: float) -> list[Charges]:
-        closed_s = max(closed_s, *(spans["end_s"].max(initial=-math.inf) for spans in self._spans))
+    def close(self, closed_s: float, running: Rows = NO_SPANS) -> list[Charges]:
+        """Settles every span that has ended."""
+        return self.settle_until(
+            max(closed_s, *(each["end_s"].max(initial=-math.inf) for each in self._spans)), running
+        )
+
+    def settle_until(self, until_s: float, running: Rows) -> list[Charges]:
         charges = []
-        while self.settled_s + self._block_s + CONTEXT_S <= closed_s:
-            charges += self._settle(self.settled_s + self._block_s, NO_SPANS)
-        return charges + self._settle(closed_s, NO_SPANS)
+        while self.settled_s + self._block_s + CONTEXT_S <= until_s:
+            charges += self._settle(self.settled_s + self._block_s, running)
+        return charges + self._settle(max(until_s, self.settled_s), running)
+
+    def take_finished(self) -> list[Finished]:
+        """One for each block that has settled since the last time."""
+        finished, self._finished = self._finished, []
+        return finished
 
     def _settle(self, end_s: float, running: Rows) -> list[Charges]:
         start_s, self.settled_s = self.settled_s, end_s
@@ -145,7 +162,8 @@ class Ledger:
         spans["end_s"][spans["end_s"] > end_s + CONTEXT_S] = math.inf
         pieces = Pieces.of(spans)
         ended = (pieces.spans["end_s"] > start_s) & (pieces.spans["end_s"] <= end_s)
-        busy_s = pieces.clipped(start_s, end_s).duration_s
+        sharing, costs = Sharing(pieces, start_s, end_s), np.zeros((len(spans), 4))
+        busy_s = costs[:, BUSY_S] = sharing.of(np.asarray)
         around_s = start_s - CONTEXT_S, end_s + CONTEXT_S
         self._conditions.add(between(stamps, *around_s), between(telemetry, *around_s), pieces, start_s, end_s)
         for task, rows in by_task(pieces.task).items():
@@ -155,22 +173,29 @@ class Ledger:
                 self.tasks[task].conditions = self._conditions.of(task)
 
         self._doubt_resets(pieces, end_s)
-        fit = self._fitter.fit(stamps, pieces, start_s, end_s)
+        charges, curve, covered_s = [], None, (start_s, end_s)
         resume, self._resume = self._resume, None
-        if fit is None:
-            return []
-        curve = self._without_reads(fit.curve, stamps, start_s, end_s)
-        curve = curve.continuing(resume) if resume and curve.tick_s[0] <= start_s else curve
-        start_s, end_s = max(start_s, float(curve.tick_s[0])), min(end_s, float(curve.tick_s[-1]))
-        if start_s >= end_s:
-            return []
-        if end_s == self.settled_s and self._readout.source == COUNTER:
-            self._resume = curve.stamp(end_s)
-        pieces = pieces.clipped(start_s, end_s)
-        self._add_to_total(curve, pieces, start_s, end_s)
-        self.usage.add(curve, pieces, start_s, end_s)
-        invocations = pieces.spans["invocations"] * (ended & (pieces.spans["end_s"] <= end_s))
-        return self._charge(fit, curve, pieces, invocations)
+        if fit := self._fitter.fit(stamps, pieces, start_s, end_s):
+            curve = self._without_reads(fit.curve, stamps, start_s, end_s)
+            curve = curve.continuing(resume) if resume and curve.tick_s[0] <= start_s else curve
+            covered_s = max(start_s, float(curve.tick_s[0])), min(end_s, float(curve.tick_s[-1]))
+        if fit and curve and covered_s[0] < covered_s[1]:
+            if covered_s[1] == end_s and self._readout.source == COUNTER:
+                self._resume = curve.stamp(end_s)
+            costs[:, MEASURED_S] = sharing.of(lambda time_s: time_s.clip(*covered_s))
+            costs[:, ENERGY_J] = sharing.of(lambda time_s: curve.energy_j(time_s.clip(*covered_s)))
+            covered = pieces.clipped(*covered_s)
+            self._add_to_total(curve, covered, *covered_s)
+            self.usage.add(curve, covered, *covered_s, costs[:, ENERGY_J], sharing.is_concurrent)
+            invocations = pieces.spans["invocations"] * (ended & (pieces.spans["end_s"] <= covered_s[1]))
+            charges = self._charge(fit, curve, covered, invocations, costs)
+
+        self._carry.add(pieces.spans, costs, start_s, end_s, self.paused)
+        self._finished.append(Finished(pieces.spans[ended], costs[ended], curve, *covered_s))
+        running_sums = self._carry.by_task()
+        for task, totals in self.tasks.items():
+            totals.running_s, totals.running_j = running_sums.get(task, (0.0, 0.0))
+        return charges
 
     def _without_reads(self, curve: Curve, stamps: Rows, start_s: float, end_s: float) -> Curve:
         unstalled_s = np.r_[0, np.cumsum(np.diff(stamps["time_s"]).clip(max=STALL_S))]
@@ -185,22 +210,26 @@ class Ledger:
             time_s, fall_j, error_j = resets.pop(0)
             for task in np.unique(pieces.task[pieces.clipped(time_s - EDGE_S, time_s + EDGE_S).duration_s > 0]):
                 self.tasks[int(task)].variance_j2 += error_j**2
-                self._reset_flags = self._reset_flags or flag("counter_reset", fall_j=fall_j, then=BRIDGED)
+                self._flags = self._flags or flag("counter_reset", fall_j=fall_j, then=BRIDGED)
 
-    def _charge(self, fit: Attribution, curve: Curve, pieces: Pieces, invocations: Floats) -> list[Charges]:
-        duration_s = pieces.duration_s
-        energy_j = curve.energy_j(pieces.end_s) - curve.energy_j(pieces.start_s)
+    def _charge(
+        self, fit: Attribution, curve: Curve, pieces: Pieces, invocations: Floats, costs: Floats
+    ) -> list[Charges]:
+        """Fills in each span's error too."""
+        seconds, energy_j = costs[:, MEASURED_S], costs[:, ENERGY_J]
+        unshared_j = curve.energy_j(pieces.end_s) - curve.energy_j(pieces.start_s)
         charges = []
         for task, rows in by_task(pieces.task).items():
-            inside = rows.start + np.flatnonzero((duration_s[rows] > 0) | (invocations[rows] > 0))
+            inside = rows.start + np.flatnonzero((seconds[rows] > 0) | (invocations[rows] > 0))
             if len(inside):
-                totals = self.tasks[task]
+                totals, shares = self.tasks[task], energy_j[inside] / (unshared_j[rows].sum() or 1)
                 totals.first = totals.first or curve.stamp(float(pieces.start_s[inside[0]]))
-                totals.measured_s += float(duration_s[inside].sum())
+                totals.measured_s += float(seconds[inside].sum())
                 totals.energy_j += float(energy_j[inside].sum())
-                totals.variance_j2 += float(fit.variance_j2[task])
-                totals.bias_j += float(fit.bias_j[task])
-                ticks = duration_s[inside] / (self.period_s or math.inf)
+                totals.variance_j2 += float(fit.variance_j2[task] * shares.sum() ** 2)
+                totals.bias_j += float(fit.bias_j[task] * shares.sum())
+                costs[inside, ERROR_J] = shares * math.sqrt(fit.variance_j2[task] + fit.bias_j[task] ** 2)
+                ticks = seconds[inside] / (self.period_s or math.inf)
                 charges.append(Charges(task, pieces.spans[inside], invocations[inside], energy_j[inside], ticks))
         return charges
 

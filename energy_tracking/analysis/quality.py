@@ -26,7 +26,7 @@ SELDOM_S, MIN_READINGS = 0.2, 3
 
 def idle_faults(before: Idle | None, after: Idle | None, pauses: Sequence[Idle] = (), contexts: int = 0) -> Flags:
     """`contexts` were open during the work."""
-    if before is None and after is None:
+    if not (before or after or pauses):
         return flag("idle_missing")
     if not (used := Idles.of(before, after, pauses).of_work):
         return flag("idle_asleep")

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from energy_tracking.analysis.curve import Curve
-from energy_tracking.analysis.data import Floats, Indices
+from energy_tracking.analysis.data import OUTERMOST, Floats, Indices
 from energy_tracking.analysis.states import Pieces
 
 MAX_STRETCHES = 64  # then neighbours are joined, so a long run has from half as many to this
-OUTERMOST = -1
 
 
 @dataclass(frozen=True)
@@ -33,9 +32,11 @@ class UsageSums:
         self._stretches: defaultdict[int, _Stretches] = defaultdict(_Stretches)
         self._unclaimed_j = 0.0  # since a span last began or ended
 
-    def add(self, curve: Curve, pieces: Pieces, start_s: float, end_s: float) -> None:
-        """`pieces` are clipped to that time."""
-        self._add_nesting(curve, pieces)
+    def add(
+        self, curve: Curve, pieces: Pieces, start_s: float, end_s: float, energy_j: Floats, concurrent: bool
+    ) -> None:
+        """`pieces` are clipped to that time, and `energy_j` is each one's share."""
+        self._add_nesting(pieces, energy_j, concurrent)
         # Each joule goes to the task whose span next begins or ends, so a stall counts wherever it falls.
         time_s = np.r_[pieces.spans["start_s"], pieces.spans["end_s"]]
         edges = np.flatnonzero((time_s > start_s) & (time_s <= end_s))
@@ -56,14 +57,15 @@ class UsageSums:
             usage[names[task]] = Usage(shares, self._stretches[task].scatter_j)
         return usage
 
-    def _add_nesting(self, curve: Curve, pieces: Pieces) -> None:
+    def _add_nesting(self, pieces: Pieces, energy_j: Floats, concurrent: bool) -> None:
         spans = pieces.spans
         rows = np.lexsort((spans["host_start_s"], -spans["end_s"], spans["start_s"]))
-        rows = rows[pieces.duration_s[rows] > 0]
-        tasks, start_s, end_s = pieces.task[rows], pieces.start_s[rows], pieces.end_s[rows]
-        outer = np.r_[tasks, OUTERMOST][_enclosing(start_s, end_s)]
+        rows = rows[energy_j[rows] > 0]
+        tasks, outer = pieces.task[rows], spans["outer"][rows].astype(np.intp) if concurrent else None
+        if outer is None:  # time tells best, as a Trainer's loop ends and begins again inside a block around its epoch
+            outer = np.r_[tasks, OUTERMOST][_enclosing(pieces.start_s[rows], pieces.end_s[rows])]
         pairs, pair = np.unique(np.c_[tasks, outer], axis=0, return_inverse=True)
-        sums_j = np.bincount(pair.ravel(), curve.energy_j(end_s) - curve.energy_j(start_s))
+        sums_j = np.bincount(pair.ravel(), energy_j[rows])
         for (task, outer_task), sum_j in zip(pairs.tolist(), sums_j.tolist(), strict=True):
             self._inside_j[task][outer_task] += sum_j
 

@@ -59,7 +59,7 @@ class Sampler:
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._telemetry_due_s = 0.0
         self._due_s, self._usual_gaps_s, self._brief_gaps_s = clock.now(), read_gaps_s(), sample_gaps_s()
-        self._started_s = self._heard_s = self._judged_s = clock.now()
+        self.started_s = self._heard_s = self._judged_s = clock.now()
         self._slow = False  # the last read was. Each further call might cost as long, so only the counter is read
         self._lock = threading.Lock()
         self.stop = clock.repeat(self._sample, "energy-sampler")
@@ -111,7 +111,7 @@ class Sampler:
         return bool(self._telemetry) and self._telemetry[-1][_COLUMNS.index("own_memory_bytes")] > 0
 
     def wait_for_first_read(self, timeout_s: float) -> None:
-        while not self._telemetry and self.clock.now() < self._started_s + timeout_s:  # which follows a stamp
+        while not self._telemetry and self.clock.now() < self.started_s + timeout_s:  # which follows a stamp
             self.clock.sleep(POLL_S)
 
     def ask_for_telemetry(self) -> None:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 import struct
+import weakref
 from collections import deque
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from energy_tracking.analysis.data import SPAN, Rows
+from energy_tracking.analysis.data import OUTERMOST, SPAN, Rows
+from energy_tracking.analysis.finished import SpanKey
 from energy_tracking.analysis.packing import packed
+from energy_tracking.capture.account import Account
 from energy_tracking.capture.timers import HostTimer, Mark
 
 RESOLVE_EVERY_S = 0.05
@@ -23,19 +26,25 @@ Tally = tuple[float, float, float, float]
 NOTHING: Tally = (0, 0, math.nan, math.nan)
 
 
-class OpenSpan:
-    __slots__ = ("call", "start", "task")
+Spans: TypeAlias = "list[tuple[Timeline, OpenSpan]]"  # one call's, on all its timelines
+_Watcher: TypeAlias = "weakref.ref[Account] | None"
 
-    def __init__(self, task: int, start: Mark | None, call: list[tuple[Timeline, OpenSpan]]) -> None:
-        self.task = task
-        self.call = call  # its spans on all timelines, this one among them
+
+class OpenSpan:
+    __slots__ = ("account", "call", "outer", "outer_call", "paused_from", "start", "task")
+
+    def __init__(self, task: int, start: Mark | None, call: Spans, outer: int, outer_call: Spans | None) -> None:
+        self.task, self.call, self.outer, self.outer_call = task, call, outer, outer_call
         self.start = start  # None while the timeline is paused
+        self.paused_from: Mark | None = None  # the start of the stretch that the last pause cut off
+        self.account: _Watcher = None
 
 
 class Drained(NamedTuple):
     spans: Rows
     running: Rows  # begun and not ended, with an infinite end
     known_until_s: float  # no span will yet turn up that starts or ends before this
+    paused: set[SpanKey]
 
 
 class Timeline:
@@ -56,7 +65,9 @@ class Timeline:
         self.overlap: tuple[int, int] | None = None  # two tasks that ran together with neither inside the other
         self._find_timer: Callable[[], HostTimer | None] | None = find_timer
         self._load = load
-        self._ended: deque[tuple[int, Mark, Mark, Tally]] = deque()
+        self._ended: deque[tuple[int, Mark, Mark, Tally, int, _Watcher]] = deque()
+        self._watched: deque[tuple[weakref.ref[Account], int, float, float]] = deque()
+        self.accounted_s = -math.inf  # watched spans that ended by then have been given their cost
         self._rows = bytearray()
         self._packed: list[Rows] = []
         self._resolve_due_s = 0.0
@@ -67,8 +78,8 @@ class Timeline:
         """When the latest span ended, or now if the device may not have got there."""
         return self._now() if self._latest.device_s is None else self._latest.device_s
 
-    def begin(self, task: int, call: list[tuple[Timeline, OpenSpan]]) -> OpenSpan:
-        span = OpenSpan(task, self._mark(), call)
+    def begin(self, task: int, call: Spans, outer: int = OUTERMOST, outer_call: Spans | None = None) -> OpenSpan:
+        span = OpenSpan(task, self._mark(), call, outer, outer_call)
         call.append((self, span))
         self.open[span] = None
         if self._load:
@@ -76,8 +87,8 @@ class Timeline:
         return span
 
     def end(self, span: OpenSpan, tally: Tally) -> None:
-        if len(self.open) > 1 and (newest := next(reversed(self.open))).task != span.task:
-            self.overlap = (span.task, newest.task)
+        if len(self.open) > 1:
+            self._part_from(span)
         self.cancel(span)
         self.lap(span, tally)
 
@@ -85,10 +96,12 @@ class Timeline:
         """End one invocation and begin the next at the same mark."""
         if span.start is None:  # it ended during a wait, which is charged to no task
             end = HostTimer(self._now).mark()
-            self._ended.append((span.task, end, end, tally))
+            self._ended.append((span.task, end, end, tally, span.outer, None))
             return
         end = self._mark()
-        self._ended.append((span.task, span.start, end, tally))
+        self._ended.append((span.task, span.start, end, tally, span.outer, span.account))
+        if span.account and (account := span.account()):
+            account.ends[self] = end
         span.start = self._latest = end
         if end.host_s > self._resolve_due_s:
             self.resolve()
@@ -104,6 +117,7 @@ class Timeline:
         for span in self.open:
             if span.start:
                 try:
+                    span.paused_from = span.start
                     self.lap(span, NOTHING)
                 finally:
                     span.start = None
@@ -128,6 +142,9 @@ class Timeline:
     def abandon(self) -> None:
         """Forget the spans that the device never finished."""
         self.timer.abandon()
+        for _, _, end, _, _, watcher in self._ended:
+            if end.device_s is None and watcher and (account := watcher()):
+                account.is_whole = False
         self._ended = deque(ended for ended in self._ended if ended[2].device_s is not None)
         self._flatten()
 
@@ -135,14 +152,29 @@ class Timeline:
         self._flatten()
         self._pack()
         spans, self._packed = np.concatenate(self._packed), []
-        starts = [(span.task, span.start) for span in self.open] + [ended[:2] for ended in self._ended]
+        starts = [(span.task, span.start, span.outer) for span in self.open]
+        starts += [(task, start, outer) for task, start, _, _, outer, _ in self._ended]
         running = [
-            (task, start.device_s, math.inf, start.host_s, math.inf, *NOTHING)
-            for task, start in starts
+            (task, start.device_s, math.inf, start.host_s, math.inf, *NOTHING, outer)
+            for task, start, outer in starts
             if start and start.device_s is not None
         ]
         known_until_s = min(self._now(), self.timer.unresolved_since_s)
-        return Drained(spans, np.array(running, SPAN), known_until_s)
+        paused = {(float(span.task), span.paused_from.device_s or 0.0) for span in self.open if span.paused_from}
+        return Drained(spans, np.array(running, SPAN), known_until_s, paused)
+
+    def take_watched(self, until_s: float) -> list[tuple[Account, int, float, float]]:
+        """The task, start and end of each span that has ended by then, and whose account is still kept."""
+        watched = [self._watched.popleft() for _ in range(len(self._watched))]
+        self._watched.extendleft(each for each in reversed(watched) if each[3] > until_s and each[0]())
+        return [
+            (account, task, start_s, end_s)
+            for ref, task, start_s, end_s in watched
+            if end_s <= until_s and (account := ref())
+        ]
+
+    def has_accounted(self, end: Mark) -> bool:
+        return self.accounted_s == math.inf or (end.device_s is not None and end.device_s <= self.accounted_s)
 
     def copy_from(self, other: Timeline, tasks: Collection[int], since_s: float) -> None:
         """For a device that has joined late: those tasks' spans since then, which the other has yet to hand over."""
@@ -156,21 +188,31 @@ class Timeline:
         spans = spans[np.isin(spans["task"], list(tasks)) & (spans["end_s"] > since_s)]
         spans["start_s"] = spans["start_s"].clip(since_s)
         self._packed.append(spans)
-        self._ended += [(task, cut(start), end, tally) for task, start, end, tally in other._ended if task in tasks]
+        self._ended += [(each[0], cut(each[1]), *each[2:]) for each in other._ended if each[0] in tasks]
         for span in other.open:
             if span.task in tasks:
-                span.call.append((self, twin := OpenSpan(span.task, span.start and cut(span.start), span.call)))
-                self.open[twin] = None
+                twin = OpenSpan(span.task, span.start and cut(span.start), span.call, span.outer, span.outer_call)
+                span.call.append((self, twin))
+                self.open[twin], twin.account = None, span.account
         self._latest, self.has_marked = other._latest, True
 
     def retire(self) -> None:
         """Leave the calls that are running."""
         for span in self.open:
             span.call.remove((self, span))
+        self.accounted_s = math.inf
 
     def adopt_timer(self) -> None:
         if self._find_timer and (timer := self._find_timer()):
             self.timer, self._mark, self._find_timer = timer, timer.mark, None
+
+    def _part_from(self, span: OpenSpan) -> None:
+        """A call that outlives the one in which it began ran beside it, and not inside."""
+        for other in self.open:
+            if other.outer_call is span.call:
+                other.outer, other.outer_call = OUTERMOST, None
+            if other.task != span.task and other.outer == span.outer and not self.overlap:
+                self.overlap = (span.task, other.task)
 
     def _mark_once_adopted(self) -> Mark:
         self.adopt_timer()
@@ -184,10 +226,13 @@ class Timeline:
     def _flatten(self) -> None:
         ended, rows = self._ended, self._rows
         while ended:
-            task, start, end, tally = ended[0]
+            task, start, end, tally, outer, watcher = ended[0]
             start_s, end_s = start.device_s, end.device_s
             if start_s is None or end_s is None:
                 break
             ended.popleft()
             # An end can precede its start if the job changed streams in between.
-            rows += _ROW(task, start_s, end_s if end_s > start_s else start_s, start.host_s, end.host_s, *tally)
+            end_s = end_s if end_s > start_s else start_s
+            rows += _ROW(task, start_s, end_s, start.host_s, end.host_s, *tally, outer)
+            if watcher and watcher():
+                self._watched.append((watcher, task, start_s, end_s))

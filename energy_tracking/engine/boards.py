@@ -6,11 +6,12 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from energy_tracking.analysis.flags import flag
+from energy_tracking.analysis.recent import Recent
 from energy_tracking.capture.sampler import Sampler
 from energy_tracking.devices import cuda, rapl, selection
 from energy_tracking.devices.backends import DRIVER_START_S, Search
@@ -19,6 +20,7 @@ from energy_tracking.devices.gpu import Gpu
 from energy_tracking.devices.selection import Target
 from energy_tracking.devices.simulated import SimulatedDevice
 from energy_tracking.errors import MeasurementError, absorb, warn_once
+from energy_tracking.record.segment import Segment
 from energy_tracking.runtime.clock import Clock
 
 FIRST_READ_S = 2.0
@@ -35,6 +37,7 @@ class Held(NamedTuple):
 class Boards:
     def __init__(self, clock: Clock) -> None:
         self.held: list[Held] = []  # the boards on which torch holds memory, where there are several to choose from
+        self.recent: dict[Hashable, tuple[Recent, Segment | None]] = {}  # by meter's key, with its last closed segment
         self._clock = clock
         self._simulated = SimulatedDevice(clock.now)
         self._samplers: dict[Device, Sampler] = {}

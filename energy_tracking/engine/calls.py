@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import Any
 
-from energy_tracking.capture.timeline import OpenSpan, Tally, Timeline
+from energy_tracking.analysis.data import OUTERMOST
+from energy_tracking.capture.account import Account
+from energy_tracking.capture.timeline import Spans, Tally, Timeline
+
+# The call that began last in this thread or asyncio task. It may have ended since, and then its outer one is meant.
+_latest: ContextVar[Call | None] = ContextVar("energy_call", default=None)
 
 
 class Gate:
@@ -15,6 +24,8 @@ class Gate:
         self.after_first_call: Callable[[], None] | None = after_first_call
         self.lock = threading.RLock()  # re-entrant, as the collector can finish a tracked generator at any point
         self.turn = 0
+        self.main_thread = threading.main_thread().ident
+        self.on_main: Call | None = None  # the main thread's latest. Workers inherit no context, but work for it
 
 
 class Probe:
@@ -27,44 +38,77 @@ class Probe:
 
     def begin(self) -> Call | None:
         """None if this probe is out of date."""
-        gate = self._gate
+        gate, thread, outer = self._gate, threading.get_ident(), _latest.get()
+        while outer and not outer.is_open:
+            outer = outer.outer
         with gate.lock:
             if gate.turn != self._turn:
                 return None
-            spans: list[tuple[Timeline, OpenSpan]] = []
+            call, enclosing = Call(gate, self.task, outer, thread), outer
+            if thread != gate.main_thread:
+                enclosing = outer or gate.on_main
+            elif asyncio._get_running_loop() is None:
+                gate.on_main = call
+            while enclosing and not (enclosing.is_open and enclosing.gate is gate):
+                enclosing = enclosing.outer
+            task, spans = (enclosing.task, enclosing.spans) if enclosing else (OUTERMOST, None)
             for timeline in self._timelines:
-                timeline.begin(self.task, spans)
-            return Call(gate, spans)
+                timeline.begin(self.task, call.spans, task, spans)
+        _latest.set(call)
+        return call
 
 
 class Call:
-    __slots__ = ("_gate", "_spans")
+    __slots__ = ("gate", "handle", "is_open", "outer", "spans", "task", "thread")
 
-    def __init__(self, gate: Gate, spans: list[tuple[Timeline, OpenSpan]]) -> None:
-        self._gate, self._spans = gate, spans
+    def __init__(self, gate: Gate, task: int, outer: Call | None, thread: int) -> None:
+        self.gate, self.task, self.outer, self.thread = gate, task, outer, thread
+        self.spans: Spans = []
+        self.is_open = True
+        self.handle: Any = None  # the front end's
+
+    def attach(self, handle: object, account: Account | None) -> None:
+        self.handle = handle
+        if account:
+            with self.gate.lock:
+                for _, span in self.spans:
+                    span.account = weakref.ref(account)
+                    account.is_whole &= span.paused_from is None
 
     def end(self, tally: Tally) -> None:
-        gate = self._gate
+        gate = self.gate
         with gate.lock:
-            for timeline, span in self._spans:
+            self.is_open, self.handle = False, None
+            for timeline, span in self.spans:
                 timeline.end(span, tally)
             if notify := gate.after_first_call:
                 gate.after_first_call = None
                 notify()
 
     def lap(self, tally: Tally) -> None:
-        with self._gate.lock:
-            for timeline, span in self._spans:
+        with self.gate.lock:
+            for timeline, span in self.spans:
                 timeline.lap(span, tally)
 
     def hand_over(self, tally: Tally, successor: Probe) -> None:
         """End one invocation, and begin one of another task at the same mark."""
-        with self._gate.lock:
-            for timeline, span in self._spans:
+        with self.gate.lock:
+            self.task = successor.task
+            for timeline, span in self.spans:
                 timeline.lap(span, tally)
                 span.task = successor.task
 
     def cancel(self) -> None:
-        with self._gate.lock:
-            for timeline, span in self._spans:
+        with self.gate.lock:
+            self.is_open, self.handle = False, None
+            for timeline, span in self.spans:
                 timeline.cancel(span)
+
+
+def enclosing_calls() -> Iterator[Call]:
+    """Those that the caller is inside, the innermost first."""
+    call = _latest.get()
+    while call:
+        if call.is_open:
+            yield call
+        call = call.outer

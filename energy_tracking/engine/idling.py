@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -25,23 +25,23 @@ YOUNG_S = 3.0  # of stamps; fewer can suit a wrong period so well that no error 
 
 
 class Idler:
-    def __init__(self, clock: Clock) -> None:
-        self._clock = clock
-        self._latest: dict[Sampler, tuple[IdlePlan, Idle]] = {}
+    def __init__(self, clock: Clock, sleep_until: Callable[[float], None]) -> None:
+        self._clock, self._sleep_until = clock, sleep_until
+        self._latest: dict[Sampler, tuple[IdlePlan, Idle, float]] = {}  # each with when it last served
 
     def latest(self, samplers: Sequence[Sampler], plan: IdlePlan) -> Idles | None:
         """The idles last measured, if all are recent and were taken to this plan."""
         idles: Idles = {
             sampler: idle
-            for sampler, (its_plan, idle) in self._latest.items()
-            if sampler in samplers and its_plan == plan and self._clock.now() - idle.window.end.time_s < REUSE_S
+            for sampler, (its_plan, idle, served_s) in self._latest.items()
+            if sampler in samplers and its_plan == plan and (self._clock.now() - served_s < REUSE_S or not plan.waits)
         }
         return idles if len(idles) == len(samplers) else None
 
     def already_seen(self, samplers: Sequence[Sampler], plan: IdlePlan, busy_until_s: float) -> Idles | None:
         """The idles in what the samplers have just read, if every board has been quiet for long enough."""
         idles = {sampler: _quiet_idle(sampler, plan, busy_until_s) for sampler in samplers}
-        return self._remember(idles, plan) if all(idles.values()) else None
+        return self.remember(idles, plan) if all(idles.values()) else None
 
     def wait(self, samplers: Sequence[Sampler], plan: IdlePlan, quiet_from_s: float, purpose: str) -> Idles:
         feeds = {sampler: sampler.feed() for sampler in samplers}
@@ -54,17 +54,17 @@ class Idler:
         for moment_s in (end_s - LAST_READING_S, end_s):
             for sampler in samplers:
                 sampler.ask_for_telemetry()
-            self._clock.sleep_until(moment_s)
+            self._sleep_until(moment_s)
         idles: Idles = {}
         for sampler, feed in feeds.items():
             sampler.judge_counter(quiet_from_s)
             stamps, telemetry = feed.drain()
             idle = measure_idle(stamps, telemetry, start_s, end_s, plan.settle_s, sampler.source)
             idles[sampler] = idle and replace(idle, wait=drawn(stamps, quiet_from_s, end_s, sampler.source))
-        return self._remember(idles, plan)
+        return self.remember(idles, plan)
 
-    def _remember(self, idles: Idles, plan: IdlePlan) -> Idles:
-        self._latest |= {sampler: (plan, idle) for sampler, idle in idles.items() if idle}
+    def remember(self, idles: Idles, plan: IdlePlan) -> Idles:
+        self._latest |= {sampler: (plan, idle, self._clock.now()) for sampler, idle in idles.items() if idle}
         return idles
 
 

@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
 import uuid
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from energy_tracking.analysis.finished import Finished
 from energy_tracking.analysis.flags import Flags, flag
+from energy_tracking.analysis.recent import Recent
 from energy_tracking.capture import ranges
 from energy_tracking.capture.sampler import Sampler
 from energy_tracking.devices.selection import Target
+from energy_tracking.engine import accounts
 from energy_tracking.engine.boards import Boards
-from energy_tracking.engine.calls import Gate, Probe
+from energy_tracking.engine.calls import Gate, Probe, enclosing_calls
 from energy_tracking.engine.charts import Collected, Lane
 from energy_tracking.engine.idling import Idles
 from energy_tracking.engine.meter import Meter
@@ -34,6 +38,16 @@ from energy_tracking.runtime.clock import Clock
 
 BACKLOG_S = 1.0  # how long a failed job's queued work is given to finish
 FIRST_MARK_S = 0.002
+TICKS_S = 0.3  # by when the sensor has shown a moment, and been read
+
+
+class Preview(NamedTuple):
+    """What one meter would give if it were closed a moment ago."""
+
+    key: Hashable
+    segment: Segment
+    blocks: list[Finished]  # those that have yet to settle
+    names: list[str]
 
 
 class Measurement:
@@ -57,6 +71,7 @@ class Measurement:
         self._units: dict[str, str] = {}  # by task
         self._tariff: Tariff | None = None
         self._trial: int | None = None
+        self._opened_s = clock.now()
         self._pair_id = uuid.uuid4().hex
 
     @property
@@ -78,6 +93,29 @@ class Measurement:
     @property
     def busy_until_s(self) -> float:
         return max((meter.timeline.busy_until_s for meter in self.meters), default=-math.inf)
+
+    @property
+    def task_names(self) -> set[str]:
+        return {task.name for task in self._tasks.values()}
+
+    @property
+    def is_busy_elsewhere(self) -> bool:
+        """Whether calls are in flight that do not wait for the caller."""
+        own = [call.spans for call in enclosing_calls() if call.thread == threading.get_ident()]
+        with self._gate.lock:
+            return any(
+                not any(span.call is each for each in own) for meter in self.meters for span in meter.timeline.open
+            )
+
+    @property
+    def latest_idles(self) -> Idles:
+        return {meter.sensor: meter.latest_idle for meter in self.meters if meter.sensor}
+
+    def can_share_idles(self, opened_since_s: float, measured_since_s: float) -> bool:
+        """Whether it may close with no idle of its own, and leave the one that opened it to the next."""
+        idles = self.latest_idles.values()
+        fresh = all(idle and idle.window.end.time_s > measured_since_s for idle in idles)
+        return bool(idles) and fresh and self.plan.waits and self._trial is None and self._opened_s > opened_since_s
 
     def add(self, task: Task, trial: int | None = None) -> None:
         """Hashes the task's state, so it comes before the opening idle."""
@@ -114,10 +152,11 @@ class Measurement:
 
     def open(self, meters: Sequence[Meter], idles: Idles) -> None:
         now_s = self._clock.now()
+        self._opened_s = self._opened_s if self.meters else now_s
         for meter in meters:
             meter.open(now_s, idles, self.plan)
 
-    def time_first_mark(self) -> None:
+    def time_marks(self) -> None:
         """Marks are timed as later ones are made. A call around the whole job makes none, and would settle nothing."""
         self._resolve(self._clock.now() + FIRST_MARK_S, gap_s=0)
 
@@ -163,6 +202,11 @@ class Measurement:
             self._gauges[meter].add(
                 harvest.stamps, harvest.telemetry, self._clock.now() if meter in running else ended_s
             )
+            self._account(meter, meter, harvest.blocks)
+            if meter in self._meters.counted:
+                recent, _ = self._boards.recent.setdefault(meter.key, (Recent(), None))
+                for block in harvest.blocks:
+                    recent.add(block, self._names)
         lanes = [Lane(alias, task.name, task.every_n_steps) for alias, task in self._tasks.items()]
         counted = {meter.target.device: harvests[meter] for meter in self._meters.counted}
         return Collected(counted, lanes, worked=any(len(each.spans) for each in drained.values()))
@@ -175,15 +219,31 @@ class Measurement:
     def snapshot(self) -> list[Segment]:
         """Like `progress`, with every call that has been collected. It costs a fit."""
         now_s, meters = self._clock.now(), self._meters.counted
-        return self._unfinished(map(caught_up, self._segments(now_s, {}, meters, settled=True)), meters)
+        twins = [meter.settled_copy(now_s)[0] for meter in meters]
+        return self._unfinished(map(caught_up, self._segments(now_s, {}, meters, twins)), meters)
 
-    def close(self, idles: Idles) -> tuple[Collected, list[Segment]]:
-        """Calls that are still running go on into a new pair, which those idles open."""
+    def preview(self) -> list[Preview]:
+        """Up to the sensor's last tick, as of the last collection. It costs a fit."""
+        now_s, meters = self._clock.now(), self._meters.counted
+        lag_s = TICKS_S + max((sensor.lag_s for sensor in self.sensors), default=0.0)
+        copies = {meter: meter.settled_copy(now_s, lag_s) for meter in self.meters}
+        for meter, (twin, blocks) in copies.items():
+            self._account(meter, twin, blocks)
+        segments = self._segments(now_s, {}, meters, [copies[meter][0] for meter in meters])
+        return [
+            Preview(meter.key, replace(segment, finished=False), copies[meter][1], self._names)
+            for meter, segment in zip(meters, segments, strict=True)
+        ]
+
+    def close(self, idles: Idles, shared: Idles | None = None) -> tuple[Collected, list[Segment]]:
+        """Calls that are still running go on into a new pair, which those idles open, or else the shared ones."""
         with self._gate.lock:  # so that no call ends between the last collection and the close
             for meter in self.meters:
                 meter.timeline.abandon()
             collected = self.collect(now_s := self._clock.now())
             segments = self._segments(now_s, idles, self._meters.counted)
+            for meter, segment in zip(self._meters.counted, segments, strict=True):
+                self._boards.recent[meter.key] = self._boards.recent[meter.key][0], segment
             running = [meter for meter in self.meters if meter.timeline.open]
             names = {list(self._tasks)[span.task] for meter in running for span in meter.timeline.open}
             for meter in self.meters:
@@ -192,8 +252,17 @@ class Measurement:
         self.flags, self._trial, self._pair_id = {}, None, uuid.uuid4().hex
         self._gauges.clear()
         if running:
-            self.open(running, idles)
+            self.open(running, shared or idles)
         return collected, segments
+
+    @property
+    def _names(self) -> list[str]:
+        return [task.name for task in self._tasks.values()]
+
+    def _account(self, meter: Meter, settled: Meter, blocks: Sequence[Finished]) -> None:
+        if blocks:
+            counted = blocks if meter in self._meters.counted else ()
+            accounts.settle(meter.timeline, counted, settled.settled_s, lambda task: settled.baseline(task, self.plan))
 
     def _follow(self) -> None:
         self._boards.look()
@@ -226,7 +295,9 @@ class Measurement:
             for segment, meter in zip(segments, meters, strict=True)
         ]
 
-    def _segments(self, now_s: float, idles: Idles, meters: Sequence[Meter], settled: bool = False) -> list[Segment]:
+    def _segments(
+        self, now_s: float, idles: Idles, meters: Sequence[Meter], twins: Sequence[Meter] = ()
+    ) -> list[Segment]:
         tasks = self._tasks.values()
         checks = {task.name: task.checks for task in tasks if task.checks != Checks()}
         for alias, hashed in self._checks.items():
@@ -251,7 +322,7 @@ class Measurement:
             "aliases": {alias: task.name for alias, task in self._tasks.items() if alias != task.name},
         }
         return [
-            (meter.settled_copy(now_s) if settled else meter).segment(
+            twin.segment(
                 idles,
                 self.plan,
                 list(self._tasks),
@@ -260,7 +331,7 @@ class Measurement:
                 busy_until_s=self._gauges[meter].busy_until_s,
                 **shared,
             )
-            for meter in meters
+            for meter, twin in zip(meters, twins or meters, strict=True)
         ]
 
     def _describe(self) -> None:

@@ -5,17 +5,20 @@ from __future__ import annotations
 import copy
 import math
 import uuid
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from energy_tracking.analysis import quality
+from energy_tracking.analysis.baseline import Baseline
+from energy_tracking.analysis.baseline import Idles as IdlesByState
 from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows, between
+from energy_tracking.analysis.finished import Finished
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import Idle
-from energy_tracking.analysis.ledger import Charges, Ledger
+from energy_tracking.analysis.ledger import NO_SPANS, Charges, Ledger
 from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES
 from energy_tracking.capture.sampler import Feed
 from energy_tracking.capture.timeline import Drained, Timeline
@@ -43,6 +46,7 @@ class Harvest(NamedTuple):
     stamps: Rows
     telemetry: Rows
     trace: TracePart | None
+    blocks: list[Finished]
 
 
 @dataclass
@@ -59,6 +63,8 @@ class _Pair:
     flags: Flags
     peaks: Peaks = field(default_factory=dict)
     joined_late: bool = False
+    running: Rows = field(default_factory=lambda: NO_SPANS)  # as of the last collection
+    known_until_s: float = -math.inf
 
 
 class Meter:
@@ -82,6 +88,22 @@ class Meter:
     def held_memory(self) -> bool:
         """Whether the driver has listed memory of this job's on the board, during this pair."""
         return bool(self._pair and self._pair.peaks.get("own_memory_bytes"))
+
+    @property
+    def key(self) -> Hashable:
+        return self.target.device or self.target.ordinal
+
+    @property
+    def settled_s(self) -> float:
+        return self._pair.ledger.settled_s if self._pair else math.inf
+
+    @property
+    def latest_idle(self) -> Idle | None:
+        """The opening one, or else a pause, if it shows the board as the work found it: awake, with its context."""
+        pair = self._pair
+        if pair is None or (idle := pair.idle_before or next(iter(pair.ledger.pauses), None)) is None:
+            return None
+        return None if idle.asleep or (idle.contexts == 0 and pair.watch.contexts) else idle
 
     @property
     def _is_gpu(self) -> bool:
@@ -124,6 +146,7 @@ class Meter:
         assert pair is not None
         stamps, telemetry = pair.feed.drain() if pair.feed else (np.empty(0, STAMP), np.empty(0, TELEMETRY))
         counted = pair.ledger.add(stamps if self.sensor else stamps[:0], drained.spans, telemetry)
+        pair.running, pair.known_until_s, pair.ledger.paused = drained.running, drained.known_until_s, drained.paused
         if closed_s is None:
             charges = pair.ledger.advance(drained.known_until_s - STAMP_LAG_S, drained.running)
         else:
@@ -140,7 +163,7 @@ class Meter:
                 pair.flags = pair.flags | flag("driver_hanging", silent_s=silent_s)
         stamps, telemetry = (between(rows, pair.opened_s, math.inf) for rows in (counted, telemetry))
         pair.peaks = raised(pair.peaks, telemetry) if self._is_gpu else {}
-        return Harvest(charges, stamps, telemetry, trace if finished else None)
+        return Harvest(charges, stamps, telemetry, trace if finished else None, pair.ledger.take_finished())
 
     def segment(self, idles: Idles, plan: IdlePlan, names: Sequence[str], flags: Flags, **shared: Any) -> Segment:
         """The sums so far. `shared` holds the fields that are the same for all of a measurement's devices."""
@@ -152,8 +175,10 @@ class Meter:
         flags |= quality.too_few_readings(pair.source, pair.ledger.period_s, busy_s)
         if self.sensor and plan.measures:
             flags |= quality.idle_faults(pair.idle_before, idle, pair.ledger.pauses, pair.watch.contexts)
-        if pair.joined_late and idle:
+        if (pair.joined_late and idle) or not plan.waits:
             flags.pop("idle_unpaired", None)  # nobody cut a wait short, and the margin allows for it
+        if not plan.waits and (flags.pop("idle_missing", None) or flags.pop("idle_asleep", None)):
+            flags |= flag("idle_not_seen")
         return Segment(
             id=pair.trace.segment_id,
             device=self._device_info(pair.source),
@@ -175,13 +200,27 @@ class Meter:
             **shared,
         )
 
-    def settled_copy(self, now_s: float) -> Meter:
-        """A meter whose `segment` holds all that has been collected, while this one runs on."""
+    def settled_copy(self, now_s: float, lag_s: float | None = None) -> tuple[Meter, list[Finished]]:
+        """A meter whose `segment` holds all that has been collected, or all up to `lag_s` ago. This one runs on."""
         assert self._pair is not None
         twin = copy.copy(self)
-        twin._pair = replace(self._pair, ledger=copy.deepcopy(self._pair.ledger))
-        twin._pair.ledger.close(now_s)
-        return twin
+        pair = twin._pair = replace(self._pair, ledger=copy.deepcopy(self._pair.ledger))
+        if lag_s is None:
+            pair.ledger.close(now_s, pair.running)
+        else:
+            pair.ledger.settle_until(min(now_s - lag_s, pair.known_until_s), pair.running)
+        return twin, pair.ledger.take_finished()
+
+    def baseline(self, task: int, plan: IdlePlan) -> Baseline | None:
+        """From the idles so far."""
+        assert self._pair is not None
+        if (given_w := self._given_idle_w(plan)) is not None:
+            return Baseline(given_w)
+        ledger = self._pair.ledger
+        if (totals := ledger.tasks.get(task)) is None:
+            return None
+        found = IdlesByState.of(self._pair.idle_before, None, ledger.pauses).baseline(totals.conditions, totals.busy_s)
+        return found and replace(found, power_w=found.power_w - ledger.reading_w)
 
     def close(self) -> None:
         self._pair = None

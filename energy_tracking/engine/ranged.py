@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing_extensions import override
 
 from energy_tracking.capture import ranges
+from energy_tracking.capture.account import Account
 from energy_tracking.capture.timeline import Tally, Timeline
 from energy_tracking.engine.calls import Call, Gate, Probe
 
@@ -33,6 +34,10 @@ class _RangedCall(Call):
 
     def __init__(self, call: Call, marks: ranges.Ranges, name: str) -> None:
         self._call, self._marks, self._range = call, marks, marks.begin(name)
+
+    @override
+    def attach(self, handle: object, account: Account | None) -> None:
+        self._call.attach(handle, account)
 
     @override
     def end(self, tally: Tally) -> None:

@@ -90,6 +90,9 @@ class Exporter(ABC):
     def export(self, batch: Batch) -> None:
         """Sends the metrics, tags, artifacts and status. After an error, they come again."""
 
+    def conclude(self) -> None:  # noqa: B027
+        """Does what is slow, and is not needed to keep the figures, once a run has ended. It must not raise."""
+
     def logged(self) -> Logged:
         return Logged({}, {}, 0)
 

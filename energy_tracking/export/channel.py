@@ -35,6 +35,7 @@ class Channel:
         self.exporter, self.journal = exporter, journal or Journal(exporter.address)
         self.error: ExportError | None = None  # of the queue's last try
         self.stored: dict[str, Segment] = {}  # replaced, never changed: other threads read it
+        self.has_ended = False  # and its exporter has yet to conclude
         self._name = self.journal.folder.name
         self._figures = Figures(keys)
         self._elsewhere = elsewhere
@@ -58,6 +59,11 @@ class Channel:
         except Exception:
             self._in_step, self._figures.logged = False, {}
             raise
+
+    def conclude(self) -> None:
+        if self.has_ended:
+            self.has_ended = False
+            self.exporter.conclude()
 
     def _export(self, batch: Batch) -> None:
         if batch.metrics or batch.tags or batch.artifacts or batch.status:
@@ -101,7 +107,7 @@ class Channel:
             raise
         self._export(Batch(status=batch.status, status_ms=batch.status_ms))
         if batch.ends_run:
-            self._redone = {}
+            self._redone, self.has_ended = {}, True
 
     def _send_figures(self, closed: list[Segment]) -> None:
         try:

@@ -78,8 +78,10 @@ class MlflowExporter(Exporter):
                 client.update_run(run_id, batch.status)
             elif self._address.key and batch.status:
                 client.set_terminated(run_id, batch.status, batch.status_ms)
-        if batch.ends_run:
-            present(self.uri, run_id)
+
+    def conclude(self) -> None:
+        if self.run_id:
+            present(self.uri, self.run_id)
 
     def logged(self) -> Logged:
         with self._connected() as (client, run_id):

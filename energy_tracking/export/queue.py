@@ -26,6 +26,7 @@ class _Backlog:
 
     due_s: dict[Channel, float] = field(default_factory=dict)
     down_since_s: float | None = None
+    ended: list[Channel] = field(default_factory=list)  # which are concluded when nothing is due
 
 
 class ExportQueue:
@@ -60,6 +61,17 @@ class ExportQueue:
                 if not self._changed.wait(until_s - time.perf_counter()):
                     break
             return self.is_written(channel) and channel not in backlog.due_s
+
+    def wait_for_conclusions(self, deadline_s: float) -> None:
+        with self._changed:
+            self._changed.wait_for(
+                lambda: (
+                    not any(
+                        set(each.ended) - {one for one in each.due_s if one.error} for each in self._backlogs.values()
+                    )
+                ),
+                deadline_s - time.perf_counter(),
+            )
 
     def is_written(self, channel: Channel) -> bool:
         return channel not in self._unwritten and self._writing is not channel
@@ -98,8 +110,15 @@ class ExportQueue:
 
     def _send_often(self, backlog: _Backlog) -> None:
         while channel := self._next_due(backlog):
+            if channel in backlog.ended and channel not in backlog.due_s:
+                channel.conclude()
+                with self._changed:
+                    backlog.ended.remove(channel)
+                    self._changed.notify_all()
+                continue
             error = _send_some(channel)
             with self._changed:
+                backlog.ended += [channel] * (channel.has_ended and channel not in backlog.ended)
                 channel.error = error
                 del backlog.due_s[channel]
                 wait_s = 0.0 if error is None else RETRY_S if error.retryable else RETRY_REFUSED_S
@@ -117,6 +136,8 @@ class ExportQueue:
                 if wait_s is not None and wait_s <= 0:
                     backlog.down_since_s = backlog.down_since_s or time.perf_counter()  # until it answers
                     return channel
+                if waiting := [each for each in backlog.ended if each not in backlog.due_s]:
+                    return waiting[0]
                 self._changed.wait(wait_s)
         return None
 

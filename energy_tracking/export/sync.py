@@ -38,6 +38,7 @@ def _send(journal: Journal, tracking_uri: str | None) -> str:
     while journal.has_unsent:
         channel.send_some()
     shutil.rmtree(folder, ignore_errors=True)
+    channel.conclude()
     notes = [
         f"Sent {folder.name} to {channel.exporter}.",
         "Its job was killed, and the run is flagged so." if killed else "",

@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from energy_tracking.frontends.spawning import Outcome, OutcomeFile, is_spawned
+from energy_tracking.frontends.stage import Stage
 from energy_tracking.options import Options
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.resumes import Saved
@@ -18,6 +19,7 @@ class CallbackRuns:
     def __init__(self, state: dict[str, Any] | None = None) -> None:
         self._file, self._pid = OutcomeFile(), os.getpid()
         self._record: Record | None = None
+        self._of_last_call: Record | None = None
         self._training_id: str | None = None
         self._own: dict[Hashable, Run] = {}
         self._last: Run | None = None
@@ -39,6 +41,13 @@ class CallbackRuns:
     def record(self, record: Record | None) -> None:
         self._file.clear()
         self._record = record
+
+    @property
+    def last(self) -> Record | None:
+        if (outcome := self._file.read()) is None:
+            return self._of_last_call
+        segments = outcome.saved.segments
+        return merge([each for each in segments if each.joint == segments[-1].joint])
 
     def saved(self) -> Saved | None:
         """What a checkpoint holds when it is saved between Trainer calls."""
@@ -65,9 +74,10 @@ class CallbackRuns:
             run.restore(earlier.saved.segments)
         return run
 
-    def note(self, trainer: Any, run: Run, record: Record, training_id: str | None) -> None:
+    def note(self, trainer: Any, stage: Stage, record: Record) -> None:
         """A Trainer call has ended."""
-        self._record, self._last = record, run
+        run, training_id = stage.run, stage.training_id
+        self._record, self._last, self._of_last_call = record, run, stage.record
         outcome = self._file.read()
         self._training_id = training_id or (outcome.saved.training_id if outcome else self._training_id)
         if not is_spawned(trainer):

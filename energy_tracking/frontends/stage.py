@@ -17,7 +17,7 @@ from energy_tracking.errors import absorb
 from energy_tracking.frontends.batches import batch_size
 from energy_tracking.frontends.breakdown import PHASES, Breakdown
 from energy_tracking.options import count_samples
-from energy_tracking.record.merge import Record
+from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.resumes import Saved
 from energy_tracking.record.segment import Attempt, Checks
@@ -56,6 +56,8 @@ class Stage:
         self.training_id: str | None = None
         self._session = session.current()
         self.started = False
+        self.record: Record | None = None  # of this Trainer call alone, once it has ended
+        self._earlier: set[str] = set()
         self._resumed: Saved | None = None
         self._loop: str | None = None
         self._outer_loop: str | None = None
@@ -154,6 +156,7 @@ class Stage:
         finally:
             self._session.enter_stage(None)
             self.main.attempt = None  # a function around the Trainer keeps the task for its later pairs
+        self.record = merge([segment for segment in self.run.own_segments if segment.id not in self._earlier])
         return self.run.record
 
     def _start(self) -> None:
@@ -166,6 +169,7 @@ class Stage:
             self.main.attempt = self._resumed.next_attempt(self.training_id)
             self.training_id = self.main.attempt.training_id
             self.run.restore(self._resumed.segments, self.main.attempt)
+        self._earlier = {segment.id for segment in self.run.own_segments}
         self._session.enter_stage(self.run)
         self._session.prepare(self.main, self.run)
 

@@ -6,42 +6,23 @@ import inspect
 import sys
 from collections.abc import AsyncGenerator, Callable, Generator
 from types import AsyncGeneratorType, CoroutineType, GeneratorType, SimpleNamespace
-from typing import Any, Protocol
+from typing import Any, cast
 
-from energy_tracking.capture.timeline import NOTHING, Tally
 from energy_tracking.frontends import compiling
+from energy_tracking.frontends.handle import TrackedCall
+from energy_tracking.frontends.site import RAISED, Site
 
-RAISED = object()  # in place of a result
-
-
-class Site(Protocol):
-    """One tracked function or block."""
-
-    name: str
-
-    def tally(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tally:
-        """What a call with these arguments adds to the task."""
-
-    def begin(self) -> Any:
-        """Starts a call, or one resumption of a generator, and returns what `end` needs."""
-
-    def end(self, begun: Any, tally: Tally, result: object) -> None: ...
+_LAZY = (GeneratorType, CoroutineType, AsyncGeneratorType)
 
 
 class _Untracked:
-    name = ""
-
-    def tally(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tally:
-        return NOTHING
-
-    def begin(self) -> None:
+    def new(self, *_: object) -> None:
         pass
 
-    def end(self, begun: Any, tally: Tally, result: object) -> None:
-        pass
+    begin = end = new
 
 
-_UNTRACKED = _Untracked()
+_UNTRACKED = cast(Site, _Untracked())
 
 
 def wrap(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
@@ -65,87 +46,92 @@ def reach(site: Site) -> Site:
         return _UNTRACKED
     if not compiling.is_watching():
         return site
-    methods = {name: compiling.unwatched(getattr(site, name)) for name in ("tally", "begin", "end")}
-    return SimpleNamespace(name=site.name, **methods)
+    methods = {name: compiling.unwatched(getattr(site, name)) for name in ("new", "begin", "end")}
+    return cast(Site, SimpleNamespace(**methods))
 
 
 def _wrap_function(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        here = reach(site)
-        tally, begun, result = here.tally(args, kwargs), here.begin(), RAISED
+        here, result = reach(site), RAISED
+        here.begin(handle := here.new(args, kwargs))
         try:
             result = function(*args, **kwargs)
         finally:
             lazy = isinstance(result, _LAZY)
-            here.end(begun, tally, None if lazy else result)
-        return _followed(result, site) if lazy and here is not _UNTRACKED else result
+            here.end(handle, None if lazy else result, not lazy)
+        return _followed(result, site, handle) if lazy and handle else result
 
     return wrapper
 
 
-def _wrap_coroutine(function: Callable[..., Any], site: Site, counted: bool = True) -> Callable[..., Any]:
+def _wrap_coroutine(function: Callable[..., Any], site: Site, begun: TrackedCall | None = None) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
-        tally, begun, result = site.tally(args, kwargs) if counted else NOTHING, site.begin(), RAISED
+        await site.begin_async(handle := begun or site.new(args, kwargs))
+        result = RAISED
         try:
             result = await function(*args, **kwargs)
         finally:
             lazy = isinstance(result, _LAZY)
-            site.end(begun, tally, None if lazy else result)
-        return _followed(result, site) if lazy else result
+            site.end(handle, None if lazy else result, not lazy)
+        return _followed(result, site, handle) if lazy else result
 
     return wrapper
 
 
 def _wrap_generator(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        return (yield from _iterate(function(*args, **kwargs), site, reach(site).tally(args, kwargs)))
+        generator, handle = function(*args, **kwargs), reach(site).new(args, kwargs)
+        return (yield from _iterate(generator, site, handle) if handle else generator)
 
     return wrapper
 
 
 def _iterate(
-    generator: Generator[Any, Any, Any], site: Site, tally: Tally, primed: bool = False
+    generator: Generator[Any, Any, Any], site: Site, handle: TrackedCall, primed: bool = False
 ) -> Generator[Any, Any, Any]:
     """One invocation, made of the stretches in which the generator runs. Its consumer's work is not its own."""
     resume: Callable[[Any], Any] = (lambda _: None) if primed else generator.send
-    sent = None
+    sent, _ = None, handle._watch()
     while True:
-        here = reach(site)
-        begun, result = here.begin(), RAISED
+        here, result, is_last = reach(site), RAISED, True
+        here.begin(handle)
         try:
-            result = resume(sent)
+            result, is_last = resume(sent), False
         except StopIteration as stop:
             result = None
             return stop.value
         finally:
-            here.end(begun, tally, result)
-        tally = NOTHING
+            here.end(handle, result, is_last)
         try:
             resume, sent = generator.send, (yield result)
         except GeneratorExit:
+            handle._is_over = True
             generator.close()
             raise
         except BaseException as error:
             resume, sent = generator.throw, error
 
 
-def _wrap_async_generator(function: Callable[..., Any], site: Site, counted: bool = True) -> Callable[..., Any]:
+def _wrap_async_generator(
+    function: Callable[..., Any], site: Site, begun: TrackedCall | None = None
+) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
-        generator, tally = function(*args, **kwargs), site.tally(args, kwargs) if counted else NOTHING
+        generator, handle = function(*args, **kwargs), (begun or site.new(args, kwargs))._watch()
         resume, sent = generator.asend, None
         while True:
-            begun, result = site.begin(), RAISED
+            await site.begin_async(handle)
+            result, is_last = RAISED, True
             try:
-                result = await resume(sent)
+                result, is_last = await resume(sent), False
             except StopAsyncIteration:
                 result = None
                 return
             finally:
-                site.end(begun, tally, result)
-            tally = NOTHING
+                site.end(handle, result, is_last)
             try:
                 resume, sent = generator.asend, (yield result)
             except GeneratorExit:
+                handle._is_over = True
                 await generator.aclose()
                 raise
             except BaseException as error:
@@ -154,19 +140,16 @@ def _wrap_async_generator(function: Callable[..., Any], site: Site, counted: boo
     return wrapper
 
 
-_LAZY = (GeneratorType, CoroutineType, AsyncGeneratorType)
-
-
-def _followed(result: Any, site: Site) -> Any:
+def _followed(result: Any, site: Site, handle: TrackedCall) -> Any:
     """The rest of a call that has returned its work undone, as another decorator around a generator does."""
     if isinstance(result, CoroutineType):
-        return _wrap_coroutine(lambda: result, site, counted=False)()
+        return _wrap_coroutine(lambda: result, site, handle)()
     if isinstance(result, AsyncGeneratorType):
-        return _wrap_async_generator(lambda: result, site, counted=False)()
+        return _wrap_async_generator(lambda: result, site, handle)()
     if inspect.isawaitable(result):  # made by types.coroutine, and a plain generator could not be awaited
         return result
     primed = inspect.getgeneratorstate(result) == inspect.GEN_SUSPENDED
-    followed = _iterate(result, site, NOTHING, primed)
+    followed = _iterate(result, site, handle, primed)
     if primed:  # so that it too can be sent a value at once
         next(followed)
     return followed

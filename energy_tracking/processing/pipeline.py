@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from energy_tracking.distributed.coordinator import Coordinator
 from energy_tracking.engine.charts import Charts, Collected
 from energy_tracking.engine.idling import Idles
-from energy_tracking.engine.measurement import Measurement
+from energy_tracking.engine.measurement import Measurement, Preview
 from energy_tracking.record.chart_data import ChartData
 from energy_tracking.record.segment import Segment
 from energy_tracking.routing.run import Run
@@ -51,9 +51,18 @@ class Pipeline:
         self._log_charts(self.measurement.collect())
         self._log_progress(self.coordinator.gather(self.measurement.snapshot(), label=label))
 
-    def close(self, idles: Idles) -> list[Segment]:
+    def preview(self) -> list[Preview]:
+        self.measurement.time_marks()
+        self._log_charts(self.measurement.collect())
+        return self.measurement.preview()
+
+    def refresh(self) -> None:
+        """Logs the figures of the calls that have finished."""
+        self._log_progress(self.coordinator.gather([each.segment for each in self.preview()]), refresh=True)
+
+    def close(self, idles: Idles, shared: Idles | None = None) -> list[Segment]:
         """Returns this rank's segments."""
-        collected, segments = self.measurement.close(idles)
+        collected, segments = self.measurement.close(idles, shared)
         self._log_charts(collected, closing=True)
         self.run.log_segments(self.coordinator.gather(segments, closing=True), self.measurement.strict_tasks)
         if self.measurement.meters:  # calls that were still running have gone on into a new pair

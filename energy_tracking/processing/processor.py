@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 from energy_tracking import distributed
 from energy_tracking.analysis.flags import Flags
@@ -16,9 +17,10 @@ from energy_tracking.engine.charts import Charts
 from energy_tracking.engine.idling import Idles
 from energy_tracking.engine.measurement import Measurement
 from energy_tracking.engine.meter import Meter
-from energy_tracking.engine.pairing import Pairing
+from energy_tracking.engine.pairing import Pairing, WantedError
 from energy_tracking.engine.task import Task
 from energy_tracking.processing.pipeline import Pipeline
+from energy_tracking.processing.sweep import Sweep
 from energy_tracking.provenance import environment
 from energy_tracking.record.segment import Segment
 from energy_tracking.routing.router import Router
@@ -40,6 +42,7 @@ class Processor:
         self._runs: dict[Run, None] = {}  # that have been used, the latest last
         self.probes: dict[Hashable, tuple[Probe, Measurement]] = {}  # prepared tasks, until their run may change
         self._charts: defaultdict[Run, Charts] = defaultdict(Charts)
+        self._sweep = Sweep()
         self._coordinator = Coordinator()
         self._joint: Pipeline | None = None  # the one that is part of the whole job's
 
@@ -84,16 +87,41 @@ class Processor:
                 pipeline.snapshot(label)
 
     def close(self, run: Run, failed: bool) -> list[Segment]:
-        return self._close([each for each in self.pipelines if each.run is run], failed, run is self._router.stage)
+        pipelines, is_stage = [each for each in self.pipelines if each.run is run], run is self._router.stage
+        return self._close(pipelines, failed, patient=is_stage, share=is_stage and self._sweep.repeats(pipelines))
 
-    def close_all(self, failed: bool, flags: Flags, at_exit: bool) -> None:
+    def close_all(self, failed: bool, flags: Flags, at_exit: bool, sweeping: bool = False) -> None:
         self.resolve_run(force=True)
         for pipeline in self.pipelines:
             pipeline.measurement.flags |= flags
         if self.pipelines:
-            self._close(self.pipelines, failed, patient=at_exit)
+            self._close(self.pipelines, failed, at_exit, share=sweeping and self._sweep.repeats(self.pipelines))
         elif self._joint and self._coordinator.rank == 0:
             self._joint.log_late_ranks(wait=at_exit and not failed)
+        if self._sweep.sensors and not sweeping:
+            if not failed:
+                self._sweep.fill_in(self._pairing.idles_after_work(self._sweep.sensors, self._sweep.plan))
+            self._sweep.give_up()
+
+    def close_if_quiet(self, flags: Flags, sweeping: bool, is_wanted: Callable[[], bool]) -> bool:
+        """Closes nothing if another thread has a call in flight, or comes with one meanwhile. Whether it did close."""
+        if any(each.measurement.is_busy_elsewhere for each in self.pipelines):
+            return False
+        self._pairing.is_wanted = is_wanted if self._coordinator.size == 1 else None  # the other ranks would wait on
+        try:
+            self.close_all(False, flags, at_exit=False, sweeping=sweeping)
+        except WantedError:
+            return False
+        finally:
+            self._pairing.is_wanted = None
+        return True
+
+    def refresh(self) -> list[Run]:
+        """Logs what has finished, and leaves the pairs open. Returns the runs as `end_runs` does."""
+        self.resolve_run(force=True)
+        for pipeline in self.pipelines:
+            pipeline.refresh()
+        return list(self._runs)
 
     def end_runs(self, interrupted: bool) -> list[Run]:
         """Returns all that have been used, the latest last."""
@@ -108,9 +136,9 @@ class Processor:
         self._coordinator.shutdown()
 
     def _switch_to(self, run: Run) -> None:
-        """One idle closes the earlier runs' pairs, and will open the new run's."""
+        """One idle closes the earlier runs' pairs and will open the new run's, unless they are short and share one."""
         if run not in self._runs:
-            self._close([each for each in self.pipelines if not each.run.provisional])
+            self._close([each for each in self.pipelines if not each.run.provisional], share=True)
             for earlier in self._runs:
                 if earlier not in (self._router.stage, *(each.run for each in self.pipelines)):
                     earlier.end(failed=False)
@@ -147,37 +175,55 @@ class Processor:
                 meter.timeline.adopt_timer()  # before the idle, as a CUDA context adds to idle power
             coordinator.wait_to_open()
             idles = self._pairing.opening_idles(meters, measurement.plan, fresh_idle)
+            self._sweep.fill_in(idles)
             coordinator.wait_to_work(measurement.idle_length_s)
             self._pairing.open(measurement, meters, idles)
             self.pipelines = list(dict.fromkeys([*self.pipelines, pipeline]))
             pipeline.opened()
 
-    def _close(self, pipelines: Sequence[Pipeline], failed: bool = False, patient: bool = False) -> list[Segment]:
+    def _close(
+        self, pipelines: Sequence[Pipeline], failed: bool = False, patient: bool = False, share: bool = False
+    ) -> list[Segment]:
         """Ctrl-C is raised again once the figures are logged, on their opening idle."""
         if not pipelines:
             return []
         log.debug("Closing the idle pair of %s", ", ".join(str(each.run) for each in pipelines))
+        share = share and not failed and self._sweep.can_share(pipelines, self._clock.now())
         self.probes.clear()
         idles: dict[Measurement, Idles] = {}
-        cut_short = True
         with self._pairing.paused():
             try:
                 quiet_from_s = self._pairing.finish_work([each.measurement for each in pipelines], failed)
-                idles = {} if failed else self._closing_idles(pipelines, quiet_from_s, patient)
+                idles = {} if failed else self._closing_idles(pipelines, quiet_from_s, patient, share)
                 for each in pipelines:
                     each.coordinator.wait_for_segments(failed, each.measurement.idle_length_s)
-                cut_short = failed
-            finally:
-                segments = [segment for each in pipelines for segment in each.close(idles.get(each.measurement, {}))]
-                self.pipelines = [each for each in self.pipelines if each.measurement.meters]
-                for each in pipelines:
-                    each.coordinator.close(cut_short, each.measurement.idle_length_s)
-                    if each.measurement.meters:
-                        each.coordinator.resume_work()
+            except WantedError:
+                raise
+            except BaseException:
+                self._log_closed(pipelines, idles, cut_short=True, share=False)
+                raise
+            return self._log_closed(pipelines, idles, failed, share)
+
+    def _log_closed(
+        self, pipelines: Sequence[Pipeline], idles: dict[Measurement, Idles], cut_short: bool, share: bool
+    ) -> list[Segment]:
+        segments = []
+        for each in pipelines:
+            measurement, closing = each.measurement, idles.get(each.measurement, {})
+            kept = measurement.latest_idles if share or not (closing or measurement.plan.waits) else {}
+            kept = {sensor: idle and replace(idle, wait=None) for sensor, idle in kept.items()}
+            self._sweep.fill_in(closing)
+            segments += (own := each.close(closing, self._pairing.idler.remember(kept, measurement.plan)))
+            self._sweep.note(each, own, list(kept) if share else [], self._clock.now())
+        self.pipelines = [each for each in self.pipelines if each.measurement.meters]
+        for each in pipelines:
+            each.coordinator.close(cut_short, each.measurement.idle_length_s)
+            if each.measurement.meters:
+                each.coordinator.resume_work()
         return segments
 
     def _closing_idles(
-        self, pipelines: Sequence[Pipeline], quiet_from_s: float, patient: bool
+        self, pipelines: Sequence[Pipeline], quiet_from_s: float, patient: bool, share: bool
     ) -> dict[Measurement, Idles]:
         """States are hashed after them, as a board cools meanwhile."""
         for coordinator in (each.coordinator for each in pipelines if each.coordinator.size > 1):
@@ -186,8 +232,12 @@ class Processor:
         if all(sensor.device.info.kind == "gpu" for each in self.pipelines for sensor in each.measurement.sensors):
             for pipeline in pipelines:  # work for the CPU, so not where that is measured
                 pipeline.run.prepare_report()
+        measurements = [each.measurement for each in pipelines]
         try:
-            return self._pairing.closing_idles([each.measurement for each in pipelines], quiet_from_s)
+            return {} if share else self._pairing.closing_idles(measurements, quiet_from_s)
+        except WantedError:
+            measurements = []
+            raise
         finally:
-            for pipeline in pipelines:
-                pipeline.measurement.hash_states()
+            for measurement in measurements:
+                measurement.hash_states()

@@ -13,12 +13,11 @@ from scipy.special import stdtrit
 
 from energy_tracking.analysis.attribution import EDGE_S
 from energy_tracking.analysis.baseline import Baseline, subtracted_error_j
+from energy_tracking.analysis.finished import MAX_MISSED
 from energy_tracking.analysis.ledger import Totals
 from energy_tracking.analysis.problem import Z_95
 from energy_tracking.record.host import headline
 from energy_tracking.record.segment import Segment
-
-MAX_MISSED = 0.05  # of a task's time. So much goes wholly into its margin, and more spoils its figure
 
 
 @dataclass(frozen=True)
@@ -62,7 +61,7 @@ def task_figures(segments: Sequence[Segment], task: str) -> dict[str, float | No
     parts = _parts(headline(segments), task)
     invocations = sum(part.invocations for part in parts)
     counted = [part.totals[0].samples for part in parts]
-    samples = None if None in counted or not invocations else math.fsum(filter(None, counted))
+    samples = None if None in counted else math.fsum(filter(None, counted)) or None
     measured = [part for part in parts if part.measured]
     adjusted = [part for part in measured if part.baselines]
     on_cuda = [part for part in parts if any(segment.clock == "cuda" for segment in part.segments)]

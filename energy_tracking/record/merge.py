@@ -6,12 +6,14 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from energy_tracking.analysis.finished import MAX_MISSED
 from energy_tracking.analysis.flags import Flags, flag, spoiling
 from energy_tracking.analysis.problem import Z_95
 from energy_tracking.record.boards import board_figures
-from energy_tracking.record.figures import MAX_MISSED, attribution_error_j, task_figures
+from energy_tracking.record.figures import attribution_error_j, task_figures
 from energy_tracking.record.footprint import footprint
 from energy_tracking.record.host import headline, host_sections
+from energy_tracking.record.live import finished_calls
 from energy_tracking.record.names import CHECKPOINT, shown_name
 from energy_tracking.record.peaks import highest
 from energy_tracking.record.ranks import as_one_job, board_of, board_total_j, grouped, joint_checks, rank_flags
@@ -37,7 +39,7 @@ class Record(dict[str, Any]):
 
 
 def merge(segments: Sequence[Segment]) -> Record:
-    resumed, apart = successors(segments), _unaliased(counted(segments))
+    resumed, apart = successors(segments), _unaliased(finished_calls(counted(segments)))
     record = _merged(headline(apart), resumed)
     record |= host_sections(apart, lambda its_own: _merged(its_own, resumed))
     if peaks := highest(segment.peaks for segment in segments):

@@ -104,7 +104,9 @@ class Segment:
 
     @property
     def paired(self) -> Baseline | None:
-        return pair(self.idle_before, self.idle_after) if self.given_idle_w is None else Baseline(self.given_idle_w)
+        if self.given_idle_w is not None:
+            return Baseline(self.given_idle_w)
+        return pair(self.idle_before, self.idle_after) or pair(*self.idles.of_work)
 
     def baseline(self, totals: Totals) -> Baseline | None:
         """What is subtracted from one of its tasks."""
@@ -160,7 +162,7 @@ def updated(earlier: Iterable[Segment], now: Sequence[Segment]) -> list[Segment]
 def fullness(segment: Segment) -> tuple[float, ...]:
     # Not its time alone: the sums at a checkpoint are whole, and those taken a moment later lag by a block.
     invocations = sum(totals.invocations for totals in segment.tasks.values())
-    return segment.finished, invocations, segment.total_j, segment.closed_s
+    return segment.finished, invocations, segment.total_j, segment.closed_s, segment.idle_after is not None
 
 
 def segments_to_json(segments: Iterable[Segment]) -> list[dict[str, Any]]:

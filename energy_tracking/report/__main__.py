@@ -1,4 +1,4 @@
-"""The other end of `draw_apart`."""
+"""The other end of `draw_apart`. It draws one report after another, as its imports take longer than any."""
 
 import json
 import sys
@@ -7,8 +7,11 @@ from pathlib import Path
 from energy_tracking.record.layout import read_record
 from energy_tracking.report.run import run_report
 
-if line := sys.stdin.readline():  # none comes if the job ends with its tracker down
+for line in sys.stdin:
     request = json.loads(line)
     folder = Path(request["folder"])
-    page = run_report(request["name"], read_record(folder / "record.json"), folder, request["series"])
-    sys.stdout.buffer.write(page.encode())
+    try:
+        reply = {"page": run_report(request["name"], read_record(folder / "record.json"), folder, request["series"])}
+    except Exception as error:
+        reply = {"error": f"{type(error).__name__}: {error}"}
+    print(json.dumps(reply), flush=True)

@@ -13,15 +13,13 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import IO, TypeAlias, cast
 
 from energy_tracking.options import setting
 
 Series: TypeAlias = Mapping[str, Sequence[tuple[int, float]]]  # each task's points: a step, and mJ with idle
 
-TIMEOUT_S = 120
-
-_ready: dict[int, subprocess.Popen[bytes]] = {}  # by the process that started it, as a forked child has no claim on it
+_ready: dict[int, subprocess.Popen[str]] = {}  # by the process that started it, as a forked child has no claim on it
 
 
 def is_wanted() -> bool:
@@ -30,7 +28,7 @@ def is_wanted() -> bool:
 
 
 def get_ready() -> None:
-    """Starts the next report's process. Most of its time goes on imports, which a closing idle can hide."""
+    """Starts the reports' process, which ends with ours. A closing idle can hide the time that its imports take."""
     if is_wanted() and os.getpid() not in _ready:
         with contextlib.suppress(OSError):  # `draw_apart` tries again, and says why
             _ready[os.getpid()] = _start()
@@ -39,26 +37,32 @@ def get_ready() -> None:
 def draw_apart(name: str, folder: Path, series: Series) -> bytes:
     """`folder` holds the run's energy/ artifacts."""
     ready = _ready.pop(os.getpid(), None)
-    request = json.dumps({"name": name, "folder": str(folder.absolute()), "series": series})
-    with ready if ready and ready.poll() is None else _start() as process:
-        try:
-            page, errors = process.communicate(f"{request}\n".encode(), TIMEOUT_S)
-        finally:
-            process.kill()
-    if process.returncode:
-        last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
-        raise RuntimeError(last_line or f"the process that draws it ended with {process.returncode}")
-    return page
+    process = ready if ready and ready.poll() is None else _start()
+    requests, replies = cast(IO[str], process.stdin), cast(IO[str], process.stdout)
+    with contextlib.suppress(BrokenPipeError):
+        print(
+            json.dumps({"name": name, "folder": str(folder.absolute()), "series": series}),
+            file=requests,
+            flush=True,
+        )
+    if not (line := replies.readline()):
+        raise RuntimeError(f"the process that draws it ended with {process.wait()}")
+    if _ready.setdefault(os.getpid(), process) is not process:
+        process.communicate()
+    if "error" in (reply := json.loads(line)):
+        raise RuntimeError(reply["error"])
+    return str(reply["page"]).encode()
 
 
-def _start() -> subprocess.Popen[bytes]:
+def _start() -> subprocess.Popen[str]:
     # The package may have been found through the script's folder, and a notebook's backend is not to be had there.
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "MPLBACKEND": "svg"}
     return subprocess.Popen(
         [sys.executable, "-m", "energy_tracking.report"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        text=True,
         cwd=Path(__file__).parents[2],  # which goes first on its path, so not a folder that others may write to
         env=environment,
     )

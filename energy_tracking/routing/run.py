@@ -14,6 +14,7 @@ from energy_tracking.export.keys import FOLDER, reading_key
 from energy_tracking.record.chart_data import ChartData, Reading
 from energy_tracking.record.folder import TRACE
 from energy_tracking.record.host import HOST_KINDS
+from energy_tracking.record.live import since
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import shown_name
 from energy_tracking.record.resumes import Saved
@@ -29,7 +30,9 @@ class Run:
         self.provisional = provisional  # it stands in until the router can name the real one
         self.is_active = False  # from its start until its figures are shown
         self.resumed_invocations: dict[str, int] = {}  # of each task, as a checkpoint held them
+        self.awaits_idle = False  # its closing one, which it shares with the short runs that follow
         self._quiet = quiet
+        self._at_reset: dict[str, Segment] = {}  # what its record leaves out, by id
         self._closed: list[Segment] = []
         self._unfinished: list[Segment] = []
         self._gpus: dict[str, int] = {}  # each board's number in the charts
@@ -46,8 +49,21 @@ class Run:
         return latest([*self._closed, *self.destination.stored.values()])
 
     @property
+    def own_segments(self) -> list[Segment]:
+        """The closed ones that this job has measured or restored."""
+        return self._closed
+
+    @property
     def record(self) -> Record:
-        return merge(self.segments)
+        return merge(since(self.segments, self._at_reset))
+
+    @property
+    def record_so_far(self) -> Record:
+        return merge(since(latest([*self.segments, *self._unfinished]), self._at_reset))
+
+    def reset(self) -> None:
+        """Its record starts anew. What its trackers hold does not."""
+        self._at_reset = {segment.id: segment for segment in latest([*self.segments, *self._unfinished])}
 
     def saved(self, training_id: str | None) -> Saved:
         mlflow = self.destination.mlflow
@@ -104,6 +120,11 @@ class Run:
         self.is_active = True
         self.destination.submit(Batch(segments=list(segments), unfinished=[], fallback=[]))
 
+    def amend(self, segment: Segment) -> None:
+        """One that has closed, now with its closing idle."""
+        self._closed, self.awaits_idle = latest([*self._closed, segment]), False
+        self.destination.submit(Batch(segments=[segment]))
+
     def prepare_report(self) -> None:
         if self.destination.mlflow:
             drawing.get_ready()
@@ -117,7 +138,7 @@ class Run:
         if not self._quiet:
             prefix = "On the simulated GPU: " if record["source"] == "simulated" else ""
             for name, message in record["flags"].items():
-                if name != "no_sensor":  # which was said at the start
+                if name not in ("no_sensor", "idle_unpaired" * self.awaits_idle):  # said at the start, or to be mended
                     warn_once(f"{prefix}{message} Flagged {name}.", key=(self, name))
             console.show(table or record)
 
@@ -125,11 +146,11 @@ class Run:
         """Trackers take it only for a run that the package started."""
         self.destination.submit(Batch(status="FAILED" if failed else "FINISHED", status_ms=round(1000 * time.time())))
 
-    def enforce_strict(self) -> None:
+    def enforce_strict(self, record: Record | None = None) -> None:
         """Raise for the tasks that asked for it and have closed since the last time."""
         if not self._strict:
             return
-        record, strict, self._strict = self.record, self._strict, set()
+        record, strict, self._strict = record or self.record, self._strict, set()
         for name in sorted(shown_name(task, self._names) for task in strict):
             if (figures := record["tasks"].get(name)) is None:
                 continue

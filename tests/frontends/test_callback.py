@@ -307,3 +307,14 @@ def test_saving_a_checkpoint_is_a_task_and_no_part_of_a_step(saving, saves):
     tasks = callback.record["tasks"]
     assert counts(callback) == {"train": 40, "validation": 10, "checkpoint": saves}
     assert [tasks[task]["wall_ms_per_task"] for task in ("train", "checkpoint")] == approx([100, 2000], rel=0.01)
+
+
+def test_last_has_one_trainer_call_alone_and_later_ones_of_a_sweep_wait_for_no_idle(board):
+    callback, trials = EnergyCallback(devices="all", trackers=[]), []
+    for _ in range(4):
+        make_trainer(callback).fit(make_model(lambda *_: board.run(200, 0.1)), batches(20))
+        trials.append((callback.last["total_j"], rig.now()))
+    totals_j, ends_s = zip(*trials, strict=True)
+    assert (*totals_j, callback.record["total_j"] / 4) == approx([535] * 5, rel=0.015)
+    assert (ends_s[-1] - ends_s[0]) / 3 < 2.5
+    assert flush()["quality"] == "ok"

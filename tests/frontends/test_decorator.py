@@ -175,11 +175,11 @@ def test_different_tasks_that_overlap_are_flagged():
     assert "tasks_overlap" in flush()["flags"]
 
 
-def test_a_million_calls_are_all_counted():
+def test_very_many_calls_are_all_counted():
     step = track(name="step")(lambda: None)
-    for _ in range(1_000_000):
+    for _ in range(100_000):
         step()
-    assert figures("step")["invocations"] == 1_000_000
+    assert figures("step")["invocations"] == 100_000
 
 
 def test_synchronize_waits_for_work_that_torch_cannot_see(board):

@@ -1,0 +1,85 @@
+"""`EnergyMiddleware`, for FastAPI, Starlette and other ASGI servers."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Iterable, MutableMapping
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from typing_extensions import Unpack
+
+from energy_tracking.errors import absorb
+from energy_tracking.frontends.site import RAISED, Site
+from energy_tracking.options import Keywords, Options, check_switch, lists_options
+
+__all__ = ["EnergyMiddleware"]
+
+_Scope: TypeAlias = MutableMapping[str, Any]
+
+ANY_ROUTE = "request"  # for an app that shows no routes
+MAX_REMEMBERED = 4096  # paths
+
+
+class EnergyMiddleware:
+    """Tracks each HTTP request, to the end of its reply, as a call of a task that is named for its route's template.
+
+    `exclude` lists the templates to leave out, such as "/health". A handler gives its count of tokens with
+    `current_call().samples = n`. See docs/serving.md and docs/options.md.
+    """
+
+    @lists_options
+    def __init__(
+        self,
+        app: Callable[..., Awaitable[None]],
+        *,
+        exclude: Iterable[str] = (),
+        wait: bool = False,
+        **options: Unpack[Keywords],
+    ) -> None:
+        checked = Options.checked(**options)
+        idle = replace(checked.idle, waits=check_switch("wait", wait))
+        # A request that gives no count, such as one that is refused, has made no tokens.
+        self._options = replace(checked, idle=idle, samples=checked.samples or 0)
+        self._excluded = {exclude} if isinstance(exclude, str) else set(exclude)
+        self._sites: dict[str, Site] = {}
+        self._templates: dict[tuple[str, str], str | None] = {}
+        self.app = app
+
+    async def __call__(self, scope: _Scope, receive: Any, send: Any) -> None:
+        if scope["type"] != "http" or (site := self._site(scope)) is None:
+            return await self.app(scope, receive, send)
+        await site.begin_async(handle := site.new((scope,)))
+        result = RAISED
+        try:
+            await self.app(scope, receive, send)
+            result = None
+        finally:
+            site.end(handle, result)
+
+    def _site(self, scope: _Scope) -> Site | None:
+        if (key := (scope["method"], scope["path"])) not in self._templates:
+            if len(self._templates) >= MAX_REMEMBERED:
+                self._templates.clear()
+            try:
+                routes = getattr(scope.get("app", self.app), "routes", None)
+                self._templates[key] = ANY_ROUTE if routes is None else _template(routes, scope)
+            except Exception as error:
+                absorb(error, "finding a request's route")
+                return None
+        if (template := self._templates[key]) is None or not self._excluded.isdisjoint((template, scope["path"])):
+            return None
+        if template not in self._sites:
+            self._sites[template] = Site(template, self._options, None)
+        return self._sites[template]
+
+
+def _template(routes: Iterable[Any], scope: _Scope) -> str | None:
+    """As Starlette's router will find it. None if no route takes the request."""
+    for route in routes:
+        match, found = route.matches(scope)
+        if match.name == "FULL":
+            path, inner = getattr(route, "path", ""), getattr(route, "routes", None)
+            if not inner:
+                return path or "/"
+            return (rest := _template(inner, {**scope, **found})) and path + rest
+    return None

@@ -1,0 +1,30 @@
+"""A thread for what would hold up an event loop. The loop's own executor is left to the server."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from energy_tracking.runtime import process
+
+T = TypeVar("T")
+
+
+def has_loop() -> bool:
+    """Whether this thread is running asyncio's."""
+    return asyncio._get_running_loop() is not None
+
+
+async def run(work: Callable[[], T]) -> T:
+    return await asyncio.wrap_future(_executor().submit(work)) if has_loop() else work()
+
+
+@functools.cache
+def _executor() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "energy-background")
+
+
+process.after_fork(_executor.cache_clear)
