@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -75,10 +76,11 @@ class EnergyMiddleware:
 
 def _template(routes: Iterable[Any], scope: _Scope) -> str | None:
     """As Starlette's router will find it. None if no route takes the request."""
-    for route in routes:
+    flattened = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)  # for included routers
+    for route in flattened(routes):
         match, found = route.matches(scope)
         if match.name == "FULL":
-            path, inner = getattr(route, "path", ""), getattr(route, "routes", None)
+            path, inner = getattr(route, "path", None) or "", getattr(route, "routes", None)
             if not inner:
                 return path or "/"
             return (rest := _template(inner, {**scope, **found})) and path + rest

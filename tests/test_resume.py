@@ -154,7 +154,7 @@ def test_fit_test_and_a_second_process_make_one_record_in_any_order(store):
         with track_energy(name="export", run_id={run_id!r}, devices="simulated", idle_w=60):
             time.sleep(1)
     """)
-    assert list(store.record()["tasks"]) == ["train", "export"], done.stderr
+    assert list(store.record()["tasks"]) == ["train", "checkpoint", "export"], done.stderr
     trainer.test(Model(), verbose=False)
     assert list(callback.record["tasks"]) == ["train", "export", "test"]
     assert store.record() == callback.record
@@ -175,7 +175,7 @@ def test_forked_loader_workers_leave_the_journal_and_the_run_alone(store):
         torch.ones(40, 2), batch_size=4, num_workers=2, collate_fn=collate, multiprocessing_context="fork"
     )
     pl.Trainer(callbacks=EnergyCallback(**NO_WAIT), max_epochs=2, **QUIET).fit(Model(), loader)
-    assert {task: figures["invocations"] for task, figures in store.record()["tasks"].items()} == {"train": 20}
+    assert {task: figures["invocations"] for task, figures in store.record()["tasks"].items()} == {"train": 20, "checkpoint": 2}
     assert (store.only_run().info.status, journal.folders()) == ("FINISHED", [])
 
 

@@ -12,6 +12,8 @@ from energy_tracking.analysis.ledger import Ledger
 from energy_tracking.analysis.quality import idle_faults
 from energy_tracking.capture.schedule import read_gaps_s, sample_gaps_s
 from energy_tracking.devices.base import DeviceInfo
+from energy_tracking.analysis.flags import spoiling
+from energy_tracking.record.figures import task_figures
 from energy_tracking.record.segment import Segment
 
 NO_TELEMETRY = np.empty(0, TELEMETRY)
@@ -172,3 +174,13 @@ def random_trace(seed, **settings):
     if kind == 0:
         return trace.run(*loads[0])  # a single call
     return trace.cycle({1: loads[:1], 2: loads[:2], 3: loads[::2]}[kind], seconds)
+
+
+def held(seed, source="counter"):
+    """Whether a random trace's margin holds the truth. None if a flag spoils its figure."""
+    period_s, window_s = [(0.02, 0.02), (0.1, 0.025), (0.1, 0.1), (0.1, 1.0), (0.5, 0.5)][seed % 5]
+    readings = {"source": source, "period_s": period_s, "jitter_s": 2e-4, "power_window_s": window_s}
+    trace = random_trace(seed, **{} if source == "counter" else readings)
+    figures = task_figures([segment := trace.segment()], "0")
+    error_mj = abs(figures["idle_adjusted_mj_per_task"] - trace.true_adjusted_mj(0))
+    return None if spoiling(segment.flags) else error_mj <= figures["margin_mj_per_task"]

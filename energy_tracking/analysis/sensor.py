@@ -94,7 +94,7 @@ def _unstalled(stamps: Rows) -> Rows:
 
 def _in_step(pieces: Pieces, period_s: float) -> bool:
     """Whether a task keeps time with the ticks. Brief readings then see one moment of it, and not its mean."""
-    turns = np.exp(2j * np.pi * np.outer(pieces.start_s / period_s, CALLS_A_TICK))
+    turns = np.exp(2j * np.pi * np.outer(pieces.spans["start_s"] / period_s, CALLS_A_TICK))
     tasks = (turns[rows] for rows in by_task(pieces.task).values())
     return any(len(calls) >= MIN_CALLS and np.abs(calls.mean(axis=0)).max() > IN_STEP for calls in tasks)
 

@@ -25,6 +25,7 @@ CERTAINTY = 0.99  # needed to tie a counter value to one tick
 MAX_UNPLACED_S = 0.8  # at the ends of the reads
 CANDIDATES, USUAL_CANDIDATES = 40, 4
 ENOUGH_PAIRS = 400  # of reads, to fit a rhythm by; more only cost time
+TAIL = 5.5  # standard deviations
 GRID = np.linspace(-1, 1, 17)
 
 
@@ -107,9 +108,10 @@ class _Pairs:
     def chances(self, period_s: Floats | float, phase_s: Floats | float, slack_s: float) -> Floats:
         """How likely each pair's answer is, if ticks fall at `phase_s` plus whole periods."""
         blur_s = np.hypot(self.blur_s, slack_s)
-        since_tick_s = (self.middle_s - phase_s) % period_s
-        tick_before_first = ndtr((since_tick_s - self.gap_s / 2) / blur_s[0])
-        next_after_second = ndtr((period_s - since_tick_s - self.gap_s / 2) / blur_s[1])
+        since_tick_s = self.middle_s - phase_s
+        since_tick_s -= period_s * np.floor(since_tick_s / period_s)  # several times quicker than %
+        tick_before_first = _normal_cdf((since_tick_s - self.gap_s / 2) / blur_s[0])
+        next_after_second = _normal_cdf((period_s - since_tick_s - self.gap_s / 2) / blur_s[1])
         still = tick_before_first * next_after_second
         return np.asarray(np.where(self.moved, 1 - still, still))
 
@@ -118,6 +120,13 @@ class _Pairs:
         chances = self.chances(periods_s[:, None], phases_s[:, None], slack_s)
         evidence = np.log(chances + STRAY_CHANCE).sum(axis=1)
         return np.asarray(softmax(evidence + math.log(USUAL_ODDS) * _is_usual(periods_s)))
+
+
+def _normal_cdf(z: Floats) -> Floats:
+    """Most of a fit's time would go on tails that are 0 or 1."""
+    chance, near = (z > 0).astype(float), np.flatnonzero(np.abs(z) < TAIL)
+    chance.ravel()[near] = ndtr(z.ravel()[near])
+    return chance
 
 
 class _Rhythm(NamedTuple):

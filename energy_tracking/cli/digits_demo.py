@@ -21,6 +21,7 @@ from energy_tracking.callback import EnergyCallback
 from energy_tracking.cli.digits import Perceptron, digits
 from energy_tracking.comparison import compare
 from energy_tracking.comparison.text import verdict
+from energy_tracking.runtime.clock import Clock
 from energy_tracking.runtime.virtual_clock import VirtualClock
 
 STORE = "mlflow.db"
@@ -43,8 +44,8 @@ def run_demo(epochs: int) -> None:
             f"Training on the CPU, with a simulated GPU: {no_gpu}. Its clock is simulated too, and follows the "
             "model's arithmetic."
         )
-        session.restart_on(VirtualClock())
-    run_ids = {name: _train(name, epochs, simulated=bool(no_gpu)) for name in CONFIGURATIONS}
+    clock = VirtualClock() if no_gpu else session.clock
+    run_ids = {name: _train(name, epochs, clock, simulated=bool(no_gpu)) for name in CONFIGURATIONS}
     click.echo(f"\nTo see the runs and their reports in MLflow:\n    {_command()} ui")
     click.echo(f"To compare them in full:\n    {_command()} compare --experiment {EXPERIMENT}")
     click.echo(f"To add them up:\n    {_command()} total --experiment {EXPERIMENT}\n")
@@ -58,10 +59,11 @@ def _why_no_gpu() -> str | None:
     return session.current().boards.select((0,))[0].no_sensor
 
 
-def _train(name: str, epochs: int, simulated: bool) -> str:
+def _train(name: str, epochs: int, clock: Clock, simulated: bool) -> str:
     """Returns the run's id."""
     configuration = CONFIGURATIONS[name]
     console.say(f"\n== {name}: {', '.join(f'{key}={value}' for key, value in configuration.items())}")
+    session.restart_on(clock)  # so that each run has idles of its own, and its table is final
     lightning.seed_everything(0, verbose=False)
     logger = MLFlowLogger(EXPERIMENT, run_name=name, tracking_uri=_store())
     logger.log_hyperparams({**configuration, "epochs": epochs})

@@ -33,9 +33,8 @@ def _cost(block: Finished, task: int, start_s: float, end_s: float, baseline: Ba
     if not len(rows := np.flatnonzero(spans["task"] == task)):
         return Cost(seconds, None)
     row = rows[np.argmin(np.abs(spans["start_s"][rows] - start_s) + np.abs(spans["end_s"][rows] - end_s))]
-    cost = (
-        block.costs[row] * seconds / (spans["end_s"][row] - spans["start_s"][row] or 1)
-    )  # it may be packed with others
+    packed_s = spans["end_s"][row] - spans["start_s"][row]  # with others, if it was very short
+    cost = block.costs[row] * seconds / (packed_s or 1)
     if not block.curve or (energy_j := whole_j(cost)) is None:
         return Cost(seconds, None)
     others = 1 - block.costs[row, ENERGY_J] / (block.costs[rows, ENERGY_J].sum() or 1)

@@ -152,6 +152,11 @@ class Store:
         if not is_tracked(run):
             raise InputError(f"Run {name!r} has no energy record. Give a run that was tracked, and has ended.")
         with self.artifacts(run, RECORD) as folder:
+            if not (folder / RECORD).is_file():
+                raise InputError(
+                    f"Could not fetch {FOLDER}/{RECORD} of run {run_id}. Check that the run has ended, and that its "
+                    "artifacts can be reached from here."
+                )
             record = read_record(folder / RECORD, f"The record of run {name!r}")
         return StoredRun(name, record, store=self, run_id=run_id, params=run.data.params)
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 KEY = "gpu-energy"
 TAG = f"mlflow.sharedViewState.{KEY}"
 # In pixels. Beside its assistant, in a window of 1280, MLflow leaves 626 for them all.
-FIXED = {"attributes.`Run Name`": 108, "runDateAndNestInfo": 36}  # the second then shows the status alone
+FIXED = {"attributes.`Run Name`": 106, "runDateAndNestInfo": 36}  # the second then shows the status alone
 METRICS = {"energy/total_j": 98, "energy/unit_mj": 99, "energy/samples": 103}
 TAGS = {"energy.source": 92, "energy.quality": 90}
 _OUTDATED = "017a215a0cb0a85d"  # the hash of release 0.1.0's view, by which a bigger batch always loses

@@ -57,7 +57,7 @@ class Sweep:
             idle = idles.get(sensor)
             if idle is None or idle.window.start.time_s < (segment.busy_until_s or segment.closed_s):
                 self._waiting.append((run, segment, sensor))
-            elif idle.source == segment.source:
+            elif segment.idle_before and idle.source == segment.idle_before.source:
                 flags = {name: message for name, message in segment.flags.items() if name != "idle_unpaired"}
                 flags |= idle_faults(segment.idle_before, idle, segment.pauses)
                 run.amend(replace(segment, idle_after=replace(idle, wait=None), flags=flags))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -23,8 +24,10 @@ class Sheet(NamedTuple):
         table = console.table(self.headings, self.rows) if self.rows else ""
         return "\n".join(filter(None, [self.title, table, self.note]))
 
-    def html(self) -> str:
-        head, body = self._html_row("th", self.headings), "".join(self._html_row("td", row) for row in self.rows)
+    def html(self, labelled: bool = False) -> str:
+        """With `labelled`, each cell holds its heading too, for a narrow page that shows a row as a card."""
+        labels = [f' data-label="{_html_text(heading)}"' * labelled for heading in self.headings]
+        head, body = _html_row("th", self.headings, ()), "".join(_html_row("td", row, labels) for row in self.rows)
         parts = [
             f"<p><b>{_html_text(self.title)}</b></p>" if self.title else "",
             f"<table><thead>{head}</thead><tbody>{body}</tbody></table>" if self.rows else "",
@@ -38,11 +41,6 @@ class Sheet(NamedTuple):
         table = "\n".join([_markdown_row(self.headings), rule, *map(_markdown_row, self.rows)]) if self.rows else ""
         title = f"**{markdown_text(self.title)}**" if self.title else ""
         return "\n\n".join(filter(None, [title, table, *map(markdown_text, self.note.splitlines())]))
-
-    def _html_row(self, tag: str, cells: Iterable[str]) -> str:
-        # A narrow page shows each row as a card, with the headings beside its figures.
-        labelled = zip(map(_html_text, self.headings), map(_html_text, cells), strict=False)
-        return "<tr>" + "".join(f'<{tag} data-label="{label}">{cell}</{tag}>' for label, cell in labelled) + "</tr>"
 
 
 def call(task: str | None) -> str:
@@ -72,6 +70,11 @@ def markdown_text(text: str) -> str:
 def _html_text(text: str) -> str:
     indent = len(text) - len(text.lstrip(" "))
     return "&ensp;" * indent + escape(typeset(text[indent:]))
+
+
+def _html_row(tag: str, cells: Iterable[str], labels: Iterable[str]) -> str:
+    labelled = zip(cells, itertools.chain(labels, itertools.repeat("")), strict=False)
+    return "<tr>" + "".join(f"<{tag}{label}>{_html_text(cell)}</{tag}>" for cell, label in labelled) + "</tr>"
 
 
 def _markdown_row(cells: Iterable[str]) -> str:

@@ -58,7 +58,7 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters |= {"typeset": typeset, "sheet": lambda sheet: Markup(sheet._replace(title="").html())}
+_templates.filters |= {"typeset": typeset, "sheet": lambda sheet: Markup(sheet._replace(title="").html(labelled=True))}
 
 
 def fill(template: str, **content: Any) -> str:

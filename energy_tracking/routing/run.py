@@ -141,6 +141,8 @@ class Run:
                 if name not in ("no_sensor", "idle_unpaired" * self.awaits_idle):  # said at the start, or to be mended
                     warn_once(f"{prefix}{message} Flagged {name}.", key=(self, name))
             console.show(table or record)
+            if self.awaits_idle:
+                console.say("Short runs share their closing idle. It is added at flush() or exit, and lifts idle_unpaired.")
 
     def set_status(self, failed: bool) -> None:
         """Trackers take it only for a run that the package started."""

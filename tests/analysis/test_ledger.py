@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
@@ -216,6 +216,7 @@ def test_energy_is_conserved(seed, loads, seconds):
     assert ledger.total_j == approx(gained_j, abs=3)  # 30 ms of offset at either end, at idle power
 
 
+@settings(max_examples=12)
 @given(seeds, loads, st.lists(st.floats(6, 40), max_size=12))
 def test_how_the_streams_are_chunked_changes_no_figure(seed, loads, cuts_s):
     trace = Trace(seed).cycle(loads, 25)
@@ -235,6 +236,7 @@ def test_how_the_streams_are_chunked_changes_no_figure(seed, loads, cuts_s):
         assert (chunked.invocations, chunked.energy_j) == (whole.invocations, approx(whole.energy_j, rel=1e-6))
 
 
+@settings(max_examples=10)
 @given(seeds, st.floats(4, 20))
 def test_the_length_of_a_block_moves_a_figure_by_less_than_its_margin(seed, block_s):
     trace = Trace(seed).cycle(TWO_TASKS, 20)

@@ -55,7 +55,7 @@ def test_every_key_reaches_a_real_server(server, board, cuda):
     assert metrics["energy/sample_mj"] == approx(500, rel=0.02)
     assert metrics["energy/total_j"] == approx(board.joules(bursts[0][0], bursts[-1][1]).total, rel=0.02)
     assert (metrics["energy_step/invocations"], metrics["energy_step/samples"]) == (120, 960)
-    assert [value for _, value in server.history("energy_step/unadjusted_mj_by_step")] == approx([5370] * 2, rel=0.03)
+    assert [value for _, value in server.history("energy_step/unadjusted_mj_by_step")] == approx([5370] * 3, rel=0.03)
     assert max(value for _, value in server.history("system/energy_gpu_0/power_w")) == approx(267, rel=0.02)
     assert metrics["system/energy_gpu_0/energy_j"] > 400
     assert (tags["energy.gpu_uuid"], tags["energy.source"], tags["energy.quality"]) == (board.uuid, "counter", "ok")

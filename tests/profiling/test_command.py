@@ -56,7 +56,7 @@ def test_a_table_joins_a_run_and_its_report_with_estimates(invoke, table, store,
         assert "estimated mJ" in shown
         assert "simulated mJ above idle" in shown
     assert "=cmd|&lt;script&gt;" in page
-    assert "Energy by task" in page
+    assert "Where the energy went" in page
 
 
 def test_the_tables_are_printed_even_if_they_cannot_be_logged(invoke, table):

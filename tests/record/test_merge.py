@@ -109,9 +109,10 @@ def test_state_is_compared_within_each_stage_and_not_between_them():
 def test_a_record_prints_as_a_table_in_which_names_stay_text():
     assert str(merge([segment({"[bold]step": STEPS})])).splitlines() == [
         "GPU energy on A100",
-        "task       | invocations | mJ above idle | mJ/sample | mJ with idle |    ms",
-        "-----------|-------------|---------------|-----------|--------------|------",
-        "[bold]step |         100 |  20,000 +- 20 |    625.00 |       26,000 | 100.0",
+        "task       | steps | mJ above idle | mJ/sample | mJ with idle |    ms | J in all |  share",
+        "-----------|-------|---------------|-----------|--------------|-------|----------|-------",
+        "[bold]step |   100 |  20,000 +- 20 |    625.00 |       26,000 | 100.0 |    2,600 | 100.0%",
+        "untracked  |       |               |           |              |       |        0 |   0.0%",
         "Total 2,600 J, idle included. Quality: ok.",
     ]
 

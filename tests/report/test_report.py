@@ -109,7 +109,7 @@ def test_a_week_on_many_boards_with_many_tasks_stays_under_2_mb():
 
 def test_in_a_browser_names_stay_text_nothing_is_fetched_and_a_phone_suffices():
     trace = two_loads()
-    segment = trace.segment(scope=HOSTILE, flags=flag("tasks_overlap", task=HOSTILE, other="x") | flag("mig"))
+    segment = trace.segment(scope=HOSTILE, flags=flag("profiled", tool=HOSTILE) | flag("mig"))
     segment = replace(segment, tasks=dict(zip((HOSTILE, "w" * 300), segment.tasks.values(), strict=True)))
     segment = replace(segment, checks={HOSTILE: Checks("ab" * 32)}, device=replace(segment.device, name=HOSTILE))
     telemetry = rows(TELEMETRY, time_s=np.arange(20.0), temperature_c=50, graphics_clock_mhz=1400)
@@ -126,7 +126,7 @@ def test_in_a_browser_names_stay_text_nothing_is_fetched_and_a_phone_suffices():
             "Power over time", "Energy per call", "Where the energy went", "Temperature and clocks",
             "Hardware", "Hashes",
         ]  # fmt: skip
-        assert page.locator(".notice.bad").inner_text().endswith("track them as one task.")
+        assert page.locator(".notice.bad").inner_text().endswith("a run without one.")
         assert (page.locator("svg:visible").count(), page.locator("script").count(), page.outside) == (4, 0, [])
         assert page.evaluate("document.documentElement.scrollWidth") <= 900
         check_on_a_phone(page)
