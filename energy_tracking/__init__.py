@@ -9,6 +9,7 @@ from energy_tracking import errors
 from energy_tracking.errors import EnergyWarning, MeasurementError, RepeatError
 
 if TYPE_CHECKING:
+    from energy_tracking.automatic import autolog
     from energy_tracking.callback import EnergyCallback
     from energy_tracking.comparison import compare
     from energy_tracking.experiments.table import load_runs
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from energy_tracking.frontends.protocol import measure
     from energy_tracking.inventory import gpus
     from energy_tracking.profiling.block import profile
+    from energy_tracking.tuning.bench import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "EnergyWarning",
     "MeasurementError",
     "RepeatError",
+    "autolog",
     "compare",
     "current_call",
     "flush",
@@ -33,11 +36,14 @@ __all__ = [
     "profile",
     "snapshot",
     "track_energy",
+    "tune",
 ]
 
 # Loaded on first use: the callback alone brings seconds of torch and Lightning imports.
 _MODULES = {
     "EnergyCallback": "callback",
+    "autolog": "automatic",
+    "tune": "tuning.bench",
     "compare": "comparison",
     "current_call": "frontends.handle",
     "snapshot": "frontends.decorator",

@@ -19,7 +19,7 @@ from energy_tracking.export.trainer_loggers import TrainerExporter
 from energy_tracking.frontends.callback_runs import CallbackRuns
 from energy_tracking.frontends.pickling import from_keywords, to_keywords
 from energy_tracking.frontends.stage import Stage, guarded
-from energy_tracking.options import Keywords, Options, check_count, check_switch, is_disabled, lists_options
+from energy_tracking.options import Keywords, Options, Wish, check_count, check_switch, is_disabled, lists_options
 from energy_tracking.provenance.hashing import hash_value
 from energy_tracking.record.merge import Record
 from energy_tracking.record.resumes import Saved
@@ -51,9 +51,11 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         hash_predictions: bool = True,
         breakdown: bool = False,
         progress_bar: bool = False,
+        power_limit: float | str | None = None,
+        max_slowdown: float = 0.05,
         **options: Unpack[Keywords],
     ) -> None:
-        self._options = Options.checked(**options)
+        self._options, self._wish = Options.checked(**options), Wish.checked(power_limit, max_slowdown)
         self._every_n_steps = None if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
         self._hash_predictions = check_switch("hash_predictions", hash_predictions)
         self._breakdown = check_switch("breakdown", breakdown)
@@ -64,11 +66,11 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
 
     def __getstate__(self) -> dict[str, Any]:
         # ddp_spawn pickles the callback. Threads and locks stay behind.
-        plain = {"_options": to_keywords(self._options), "_runs": self._runs.state()}
+        plain = {"_options": to_keywords(self._options), "_runs": self._runs.state(), "_wish": tuple(self._wish)}
         return vars(self) | plain | {"_stage": None, "_exporter": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update(state, _wish=Wish(*state.get("_wish", ())))
         self._options, self._runs, self._exporter = from_keywords(state["_options"]), CallbackRuns(state["_runs"]), None
 
     @property
@@ -93,7 +95,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             task = self._main_task(trainer, pl_module, MAIN_TASKS[stage])
             logger = next((logger for logger in trainer.loggers if isinstance(logger, MLFLOW_LOGGERS)), None)
             run = self._runs.route(session.current().router, trainer, logger, task.options)
-            self._stage = Stage(task, run, self._breakdown)
+            self._stage = Stage(task, run, self._breakdown, self._wish)
             if trainer.is_global_zero:
                 targets, logs = self._stage.main.targets or (), self._options.logs
                 self._exporter = TrainerExporter(trainer, targets, loggers=logs, progress_bar=self._progress_bar)
@@ -156,11 +158,10 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         self._live.enter_phase("optimizer")
 
     @override
-    @guarded
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._live.end_batch(batch, trainer.global_step, trainer.current_epoch)
-        if self._exporter:
-            self._exporter.hand_over_points()
+        self._end_training_batch(trainer, batch)
+        if self._stage:
+            self._stage.steer()
 
     @override
     @guarded
@@ -233,6 +234,12 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     def _live(self) -> Stage:
         assert self._stage is not None
         return self._stage
+
+    @guarded
+    def _end_training_batch(self, trainer: Any, batch: Any) -> None:
+        self._live.end_batch(batch, trainer.global_step, trainer.current_epoch)
+        if self._exporter:
+            self._exporter.hand_over_points()
 
     def _finish(self, trainer: Any, failed: bool) -> None:
         stage, self._stage = self._stage, None

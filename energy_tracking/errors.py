@@ -26,6 +26,10 @@ class InputError(ValueError):
     """A file, run or tool that the user named cannot be used. The command line shows the message and exits with 2."""
 
 
+class LimitError(ValueError):
+    """A power limit is outside the board's range. Like any wrong option, it stops the job."""
+
+
 def no_figure(task: str, flags: Mapping[str, str]) -> MeasurementError:
     """The flags' messages give the cause and the remedy."""
     return MeasurementError(" ".join([f"{task!r} has no energy figure.", *flags.values()]))

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import Any, TypeAlias, TypedDict, TypeVar, get_type_hints
+from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar, get_type_hints
 
 from energy_tracking.errors import absorb
 
@@ -21,6 +21,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 SETTLE_S = 3.0
 IDLE_S = 3.0
+AUTO = "auto"
 TRACKERS = ("mlflow", "wandb")
 PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.[0-7])?", re.IGNORECASE)
 _UUID = re.compile(r"(GPU|MIG)-[\w/-]+|[0-9a-f]{8}(-[0-9a-f]+){4}", re.IGNORECASE)
@@ -31,8 +32,8 @@ _DEVICE_CHOICES = (
 )
 
 
-class KeywordsButStrict(TypedDict, total=False):
-    """For `measure`, which has a default of its own for `strict`."""
+class SharedKeywords(TypedDict, total=False):
+    """For `tune`, which counts samples in a way of its own."""
 
     devices: DeviceChoice
     settle_s: float
@@ -41,12 +42,17 @@ class KeywordsButStrict(TypedDict, total=False):
     trackers: TrackerChoice
     run_id: str | None
     scope: str | None
-    samples: Samples
     unit: str | None
-    state: Any
     grams_co2_per_kwh: float | None
     price_per_kwh: float | None
     pue: float | None
+
+
+class KeywordsButStrict(SharedKeywords, total=False):
+    """For `measure`, which has a default of its own for `strict`."""
+
+    samples: Samples
+    state: Any
 
 
 class Keywords(KeywordsButStrict, total=False):
@@ -84,6 +90,21 @@ class Tariff:
                 f"pue={rates['pue']!r} is not valid. Give the site's power over its computers', 1 or more."
             )
         return cls(**given) if given else None
+
+
+class Wish(NamedTuple):
+    """For a Trainer call's power limit."""
+
+    power_limit: float | str | None = None
+    max_slowdown: float = 0.05
+
+    @classmethod
+    def checked(cls, power_limit: object, max_slowdown: object) -> Wish:
+        slowdown = check_slowdown(max_slowdown)
+        return cls(
+            None if power_limit is None else AUTO if is_auto(power_limit) else watts("power_limit", power_limit),
+            slowdown,
+        )
 
 
 @dataclass(frozen=True)
@@ -223,6 +244,23 @@ def check_function(name: str, value: Callable[[Any], object] | None) -> Callable
     if value is not None and not callable(value):
         raise TypeError(f"{name}={value!r} is not valid. Give a function of the call's result, or None.")
     return value
+
+
+def is_auto(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == AUTO
+
+
+def watts(name: str, value: object) -> float:
+    try:
+        return check_amount(name, float(value.strip().rstrip("Ww")) if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        raise ValueError(f'{name}={value!r} is not valid. Give watts, or "auto".') from None
+
+
+def check_slowdown(share: object) -> float:
+    if (checked := check_amount("max_slowdown", share)) >= 1:
+        raise ValueError(f"max_slowdown={share!r} is not valid. Give a share under 1, such as 0.05 for 5%.")
+    return checked
 
 
 def _entries(choice: object) -> list[str]:

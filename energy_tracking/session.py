@@ -11,7 +11,7 @@ from energy_tracking.analysis.flags import Flags
 from energy_tracking.analysis.recent import Window
 from energy_tracking.capture.account import Account
 from energy_tracking.capture.timeline import Tally
-from energy_tracking.devices import cuda
+from energy_tracking.devices import cuda, limits
 from energy_tracking.engine.boards import Boards, check_sensors
 from energy_tracking.engine.calls import Call, Probe
 from energy_tracking.engine.measurement import TICKS_S, Measurement
@@ -42,6 +42,7 @@ class Session:
         self._exiting = False
         self._callers: list[None] = []  # one for each thread that is waiting to begin a call
         self._next_preview_s = 0.0
+        self._hurried: list[Account] = []
         self._stop_collecting = clock.repeat(self._collect, "energy-collector")
         process.sigterm.start(self._at_sigterm, self._lock)
 
@@ -97,6 +98,7 @@ class Session:
             return self._prepare(task, run, trial)[0] if self._names.admit(task.name) else None
 
     def enter_stage(self, run: Run | None) -> None:
+        _stop_chains()
         self.router.stage = run
         self._processor.probes.clear()
 
@@ -125,6 +127,7 @@ class Session:
 
     def flush(self, interrupted: bool = False, flags: Flags | None = None) -> list[Run]:
         """Finishes every run, and returns them, with the one used latest last."""
+        _stop_chains()
         with self._locked():
             with contextlib.suppress(KeyboardInterrupt):
                 self._processor.close_all(interrupted, flags or {}, self._exiting)
@@ -135,6 +138,7 @@ class Session:
     def flush_beside_others(self, flags: Flags, reset: bool) -> tuple[list[Run], Record]:
         """Like `flush`, unless other threads are at work: then it logs the calls that have finished, and no more."""
         closed = True
+        _stop_chains()
         with self._locked():
             with contextlib.suppress(KeyboardInterrupt):
                 closed = self._processor.close_if_quiet(flags, reset, lambda: bool(self._callers))
@@ -161,6 +165,11 @@ class Session:
                 for pipeline in () if account.is_settled else self._processor.pipelines:
                     pipeline.preview()
                 self._next_preview_s = self.clock.now() + max(POLL_S, (self.clock.cpu_s() - spent_s) / PREVIEW_SHARE)
+
+    def hurry(self, accounts: Sequence[Account]) -> bool:
+        """Whether they have their costs. If not, the collector sees to that within a second or two."""
+        self._hurried = [account for account in accounts if not account.is_settled]
+        return not self._hurried
 
     def windows(self, since_s: float) -> list[tuple[Segment, Window]]:
         """For each board. While an idle is being waited for there is no work, and the figures before it serve."""
@@ -214,6 +223,7 @@ class Session:
                 self._lock.release()
 
     def _at_sigterm(self) -> None:
+        limits.put_all_back()
         in_call = any(pipeline.measurement.in_call for pipeline in self._processor.pipelines)
         self.flush_at_exit(interrupted=in_call or not process.is_pool_worker())
 
@@ -223,6 +233,9 @@ class Session:
             with self._locked_within(0) as has_lock:
                 if has_lock and not self._exiting:
                     self._processor.collect()
+                    hurried, self._hurried = self._hurried, []
+                    for pipeline in self._processor.pipelines if hurried else ():
+                        pipeline.measurement.preview()
         except Exception as error:
             absorb(error, "analysing the readings")
         return self.clock.now() + COLLECT_EVERY_S
@@ -237,6 +250,7 @@ class Session:
 
 
 clock = Clock()  # for the next session
+before_flush: list[Callable[[], None]] = []  # each cancels a call that only awaits a next step, which may not come
 _current: Session | None = None
 _creating = threading.Lock()
 
@@ -251,6 +265,11 @@ def current() -> Session:
 
 def existing() -> Session | None:
     return _current
+
+
+def _stop_chains() -> None:
+    for stop in before_flush:
+        stop()
 
 
 def restart_on(other: Clock) -> None:

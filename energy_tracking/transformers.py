@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +14,10 @@ from energy_tracking.devices.selection import Target
 from energy_tracking.engine.boards import check_sensors
 from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb
+from energy_tracking.frontends import compiling
 from energy_tracking.frontends.pickling import from_keywords, to_keywords
 from energy_tracking.frontends.stage import Stage, guarded
-from energy_tracking.options import Keywords, Options, check_count, is_disabled, lists_options
+from energy_tracking.options import Keywords, Options, Wish, check_count, check_switch, is_disabled, lists_options
 from energy_tracking.record.merge import Record
 from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.segment import Checks
@@ -42,9 +44,14 @@ class EnergyCallback(TrainerCallback):
         self,
         *,
         log_every_n_steps: int | None = None,
+        breakdown: bool = False,
+        power_limit: float | str | None = None,
+        max_slowdown: float = 0.05,
         **options: Unpack[Keywords],
     ) -> None:
-        self._options = Options.checked(**options)
+        self._options, self._wish = Options.checked(**options), Wish.checked(power_limit, max_slowdown)
+        self._breakdown = check_switch("breakdown", breakdown)
+        self._forward_hook: Any = None
         self._every_n_steps = None if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
         self._stage: Stage | None = None
         self._last_run: Run | None = None
@@ -55,11 +62,11 @@ class EnergyCallback(TrainerCallback):
 
     def __getstate__(self) -> dict[str, Any]:
         plain = {"_options": to_keywords(self._options), "record": self.record and dict(self.record)}
-        plain["last"] = self.last and dict(self.last)
-        return vars(self) | plain | {"_stage": None, "_last_run": None}  # threads and locks stay behind
+        plain |= {"last": self.last and dict(self.last), "_wish": tuple(self._wish)}
+        return vars(self) | plain | {"_stage": None, "_last_run": None, "_forward_hook": None}  # no threads or locks
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
+        vars(self).update({"_breakdown": False, "_forward_hook": None} | state, _wish=Wish(*state.get("_wish", ())))
         self._options, self.record = from_keywords(state["_options"]), state["record"] and Record(state["record"])
         self.last = Record(state["last"]) if state.get("last") else None
 
@@ -68,6 +75,8 @@ class EnergyCallback(TrainerCallback):
         self._finish(failed=True)  # a call that ended with an error, of which the Trainer tells no callback
         self._tokens_seen, self._substeps = state.num_input_tokens_seen, 0
         self._begin("train", args, state, model)
+        if self._breakdown and self._stage:  # the Trainer tells nobody when the backward pass begins
+            self._forward_hook = model.register_forward_hook(_AfterForward(self._enter_phase))
 
     @override
     @guarded
@@ -77,10 +86,29 @@ class EnergyCallback(TrainerCallback):
     @override
     def on_substep_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         self._substeps += 1
+        self._enter_phase("forward")
 
     @override
-    @guarded
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._enter_phase("forward")
+
+    @override
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._enter_phase("optimizer")
+
+    @override
     def on_step_end(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
+        self._end_step(args, state, control, train_dataloader)
+        if self._stage:
+            self._stage.steer()
+
+    @guarded
+    def _enter_phase(self, phase: str) -> None:
+        assert self._stage is not None
+        self._stage.enter_phase(phase)
+
+    @guarded
+    def _end_step(self, args: Any, state: Any, control: Any, train_dataloader: Any) -> None:
         assert self._stage is not None
         if not _counts_tokens(args):
             size = _samples(train_dataloader, args.train_batch_size, self._substeps + 1, state.epoch.is_integer(), args)
@@ -165,13 +193,21 @@ class EnergyCallback(TrainerCallback):
                 precision="bf16-mixed" if args.bf16 else "16-mixed" if args.fp16 else None,
                 ranks=args.world_size,
             )
-            self._stage = Stage(task, self._last_run, counts_tokens=name == "train" and _counts_tokens(args))
+            self._stage = Stage(
+                task,
+                self._last_run,
+                self._breakdown,
+                self._wish,
+                counts_tokens=name == "train" and _counts_tokens(args),
+            )
             self._evaluating = False
         except Exception as error:
             absorb(error, "setting up", strict=self._options.strict)
 
     def _finish(self, failed: bool) -> None:
         stage, self._stage, self._evaluated = self._stage, None, 0
+        if self._forward_hook:
+            self._forward_hook = self._forward_hook.remove()
         try:
             if stage and (record := stage.finish(failed)):
                 self.record, self.last = record, stage.record
@@ -184,6 +220,18 @@ class EnergyCallback(TrainerCallback):
             return [Target(no_sensor=f"the Trainer runs on {args.device.type}, not on a GPU that can be measured")]
         used = tuple(range(args.n_gpu)) if args.n_gpu > 1 else (args.device.index or 0,)
         return session.current().boards.select(self._options.devices, home=used)
+
+
+class _AfterForward:
+    def __init__(self, enter_phase: Callable[[str], None] | None = None) -> None:
+        self._enter_phase = enter_phase
+
+    def __call__(self, module: Any, *_: object) -> None:
+        if not compiling.is_tracing() and self._enter_phase and module.training:
+            self._enter_phase("backward")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # a copy of the model takes no callback with it
 
 
 def _counts_tokens(args: Any) -> bool:

@@ -18,7 +18,7 @@ from hypothesis import settings
 from mlflow.store.db import utils as mlflow_database
 
 import rig
-from energy_tracking import errors, session
+from energy_tracking import autolog, errors, session
 from jobs.servers import mlflow_server
 from support import Store
 from virtual_clock import VirtualClock
@@ -68,6 +68,7 @@ def fresh_process(tmp_path, monkeypatch, clock):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(errors, "_warned", set())
     yield
+    autolog(disable=True)
     session._stop()
     for thread in [] if isinstance(clock, VirtualClock) else threading.enumerate():
         if thread.name in ("energy-sampler", "energy-analyst"):

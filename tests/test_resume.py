@@ -175,7 +175,10 @@ def test_forked_loader_workers_leave_the_journal_and_the_run_alone(store):
         torch.ones(40, 2), batch_size=4, num_workers=2, collate_fn=collate, multiprocessing_context="fork"
     )
     pl.Trainer(callbacks=EnergyCallback(**NO_WAIT), max_epochs=2, **QUIET).fit(Model(), loader)
-    assert {task: figures["invocations"] for task, figures in store.record()["tasks"].items()} == {"train": 20, "checkpoint": 2}
+    assert {task: figures["invocations"] for task, figures in store.record()["tasks"].items()} == {
+        "train": 20,
+        "checkpoint": 2,
+    }
     assert (store.only_run().info.status, journal.folders()) == ("FINISHED", [])
 
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY
+from energy_tracking.analysis.flags import spoiling
 from energy_tracking.analysis.idle import measure_idle
 from energy_tracking.analysis.ledger import Ledger
 from energy_tracking.analysis.quality import idle_faults
 from energy_tracking.capture.schedule import read_gaps_s, sample_gaps_s
 from energy_tracking.devices.base import DeviceInfo
-from energy_tracking.analysis.flags import spoiling
 from energy_tracking.record.figures import task_figures
 from energy_tracking.record.segment import Segment
 

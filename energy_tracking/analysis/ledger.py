@@ -28,6 +28,7 @@ from energy_tracking.analysis.states import Pieces, by_task
 from energy_tracking.analysis.usage import UsageSums
 
 BLOCK_S = 10.0
+AFTER_WORK_S = np.array([0.15, 0.75])
 MAX_SILENCE_S = 120.0  # for which a block waits for the sensor. A counter loses nothing by not being read
 NO_SPANS: Rows = np.empty(0, SPAN)
 NO_TELEMETRY: Rows = np.empty(0, TELEMETRY)
@@ -87,6 +88,7 @@ class Ledger:
         self.tasks: defaultdict[int, Totals] = defaultdict(Totals)
         self.total_j = 0.0  # from the first span's start to the last one's end, gaps included
         self.usage = UsageSums()
+        self.after_work_w: float | None = None
         self.idle_w = idle_w  # as known at the opening
         self.reading_w = reading_w
         self._block_s, self.settled_s = block_s, opened_s
@@ -240,6 +242,12 @@ class Ledger:
             before_j, during_j, after_j = np.diff(curve.energy_j(moments_s)).tolist()
             self.total_j += during_j if self._trailing_j is None else self._trailing_j + before_j + during_j
             self._trailing_j = after_j
+            tail_s, starts_s = moments_s[2] + AFTER_WORK_S, pieces.spans["start_s"]
+            if (
+                tail_s[1] < min(curve.tick_s[-1], starts_s[starts_s >= moments_s[2]].min(initial=math.inf))
+                and not np.isinf(pieces.spans["end_s"]).any()
+            ):
+                self.after_work_w = float(np.ptp(curve.energy_j(tail_s)) / np.ptp(tail_s))
         elif self._trailing_j is not None:
             self._trailing_j += float(np.ptp(curve.energy_j(np.array([start_s, end_s]))))
 

@@ -17,7 +17,7 @@ from energy_tracking.analysis.packing import packed
 from energy_tracking.capture.account import Account
 from energy_tracking.capture.timers import HostTimer, Mark
 
-RESOLVE_EVERY_S = 0.05
+RESOLVE_EVERY_S, GIVEN_UP_S = 0.05, 3.0
 PACK_EVERY_BYTES = 4096 * SPAN.itemsize  # on the job's thread, which a busy job would not let the analyst keep up with
 _ROW = struct.Struct(f"{len(SPAN.names or ())}d").pack
 
@@ -68,6 +68,7 @@ class Timeline:
         self._ended: deque[tuple[int, Mark, Mark, Tally, int, _Watcher]] = deque()
         self._watched: deque[tuple[weakref.ref[Account], int, float, float]] = deque()
         self.accounted_s = -math.inf  # watched spans that ended by then have been given their cost
+        self._given_up: deque[SpanKey] = deque(maxlen=1000)
         self._rows = bytearray()
         self._packed: list[Rows] = []
         self._resolve_due_s = 0.0
@@ -111,6 +112,12 @@ class Timeline:
         del span.call  # or the two would be a cycle, left to the collector
         if self._load and span.start:
             self._load(-1)
+
+    def give_up(self, span: OpenSpan) -> None:
+        """It is no invocation. If it is old enough to have been charged for, it stays an unfinished one."""
+        if span.start and span.start.device_s is not None and span.start.device_s < self._now() - GIVEN_UP_S:
+            self._given_up.append((float(span.task), span.start.device_s))
+        self.cancel(span)
 
     def pause(self) -> None:
         """Stop charging the open spans, until `resume`."""
@@ -161,7 +168,7 @@ class Timeline:
         ]
         known_until_s = min(self._now(), self.timer.unresolved_since_s)
         paused = {(float(span.task), span.paused_from.device_s or 0.0) for span in self.open if span.paused_from}
-        return Drained(spans, np.array(running, SPAN), known_until_s, paused)
+        return Drained(spans, np.array(running, SPAN), known_until_s, paused.union(self._given_up))
 
     def take_watched(self, until_s: float) -> list[tuple[Account, int, float, float]]:
         """The task, start and end of each span that has ended by then, and whose account is still kept."""

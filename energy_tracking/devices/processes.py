@@ -52,6 +52,11 @@ def others_working(processes: Sequence[Process], utilization_pct: float | None) 
     return 0 if at_rest or not _others(processes, [process.pid for process in processes]) else None
 
 
+def has_other_work(processes: Sequence[Process]) -> bool:
+    """Asked while this job is at rest, so whatever works is another's."""
+    return any((process.sm_pct or 0) >= WORKING_PCT and not _branch(process.pid) for process in processes)
+
+
 def _others(listed: Sequence[Process], pids: Collection[int]) -> int:
     if own := {process.pid for process in listed if _branch(process.pid)}:
         return sum(pid not in own for pid in pids)

@@ -70,10 +70,14 @@ class Call:
     def attach(self, handle: object, account: Account | None) -> None:
         self.handle = handle
         if account:
-            with self.gate.lock:
-                for _, span in self.spans:
-                    span.account = weakref.ref(account)
-                    account.is_whole &= span.paused_from is None
+            self.charge_to(account)
+            account.is_whole &= all(span.paused_from is None for _, span in self.spans)
+
+    def charge_to(self, account: Account | None) -> None:
+        """From its last lap on."""
+        with self.gate.lock:
+            for _, span in self.spans:
+                span.account = weakref.ref(account) if account else None
 
     def end(self, tally: Tally) -> None:
         gate = self.gate
@@ -102,7 +106,7 @@ class Call:
         with self.gate.lock:
             self.is_open, self.handle = False, None
             for timeline, span in self.spans:
-                timeline.cancel(span)
+                timeline.give_up(span)
 
 
 def enclosing_calls() -> Iterator[Call]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import threading
 import uuid
 from collections import defaultdict
@@ -33,7 +34,7 @@ from energy_tracking.provenance import environment
 from energy_tracking.provenance.hashing import hash_state
 from energy_tracking.record.names import shown_name
 from energy_tracking.record.resumes import caught_up
-from energy_tracking.record.segment import Checks, Process, Segment
+from energy_tracking.record.segment import WITHIN, Checks, Process, Segment
 from energy_tracking.runtime.clock import Clock
 
 BACKLOG_S = 1.0  # how long a failed job's queued work is given to finish
@@ -314,6 +315,8 @@ class Measurement:
             "checks": checks,
             "scope": " ".join(dict.fromkeys(self._scopes.values())) or None,
             "units": dict(self._units),
+            "tuning": next((task.tuning for task in tasks if task.tuning), None),
+            "within": os.environ.get(WITHIN),
             "trial": self._trial,
             "tariff": self._tariff,
             "environment": described | {"settings": described["settings"] | precision},

@@ -196,6 +196,7 @@ class Meter:
             usage=pair.ledger.usage.by_name(names),
             pauses=pair.ledger.pauses,
             reading_w=pair.ledger.reading_w,
+            after_work_w=pair.ledger.after_work_w,
             by_protocol=plan.by_protocol,
             **shared,
         )

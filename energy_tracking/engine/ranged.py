@@ -40,6 +40,10 @@ class _RangedCall(Call):
         self._call.attach(handle, account)
 
     @override
+    def charge_to(self, account: Account | None) -> None:
+        self._call.charge_to(account)
+
+    @override
     def end(self, tally: Tally) -> None:
         self._call.end(tally)
         self._marks.end(self._range)

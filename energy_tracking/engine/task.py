@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from energy_tracking.devices.selection import Target
 from energy_tracking.errors import warn_once
@@ -26,6 +27,7 @@ class Task:
     ranks: int | None = None  # that run it together; by default, what the launcher says
     nodes: int | None = None  # likewise
     attempt: Attempt | None = None  # at a training
+    tuning: dict[str, Any] | None = None  # what its search for a power limit found
 
     def __post_init__(self) -> None:
         options = self.options

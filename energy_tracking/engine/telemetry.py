@@ -13,6 +13,7 @@ from energy_tracking.record import boards
 from energy_tracking.record.chart_data import CHARTED_READINGS, Reading
 
 AT_WORK = ("power_limit_w", "power_throttled")  # readings that mean nothing at rest
+MIN_READINGS, MAX_UNCLAIMED = 3, 3600
 TELEMETRY_GAP_SHARE = 0.01  # of the run's age, so a short run gets every reading and a week about 1,000
 
 
@@ -71,12 +72,17 @@ class Gauge:
         self.total_j = 0.0
         self.busy_until_s: float | None = None
         self._odometer = _Odometer()
+        self._began_s = math.inf
+        self._unclaimed: Rows | None = None  # readings since a task last ran, which count if another follows
         self._sums: dict[str, float] = {}
         self._counts: Counter[str] = Counter()
 
     @property
     def means(self) -> dict[str, float]:
-        return {name: total / self._counts[name] for name, total in self._sums.items()}
+        means = {name: total / self._counts[name] for name, total in self._sums.items()}
+        return {
+            name: mean for name, mean in means.items() if name != "working_pct" or self._counts[name] >= MIN_READINGS
+        }
 
     def add(self, stamps: Rows, telemetry: Rows, busy_until_s: float | None) -> None:
         """`busy_until_s` is None if no task has run since the last time."""
@@ -85,7 +91,17 @@ class Gauge:
             self.total_j = max(self.total_j, float(np.interp(busy_until_s, stamps["time_s"], energy_j)))
         self.busy_until_s = busy_until_s or self.busy_until_s
         working = telemetry[telemetry["utilization_pct"] != 0]
-        for name, rows in {**dict.fromkeys(boards.READINGS, telemetry), **dict.fromkeys(AT_WORK, working)}.items():
-            if len(values := rows[name][~np.isnan(rows[name])]):
+        columns = {name: telemetry[name] for name in boards.READINGS} | {name: working[name] for name in AT_WORK}
+        for name, column in (columns | {"working_pct": self._during_work(telemetry, busy_until_s)}).items():
+            if len(values := column[~np.isnan(column)]):
                 self._sums[name] = self._sums.get(name, 0.0) + float(values.sum())
                 self._counts[name] += len(values)
+
+    def _during_work(self, telemetry: Rows, busy_until_s: float | None) -> Floats:
+        """Utilisation between the first task and the latest. A reading looks back, so the first ones are left out."""
+        rows = telemetry if self._unclaimed is None else np.concatenate([self._unclaimed[-MAX_UNCLAIMED:], telemetry])
+        if busy_until_s is not None:
+            self._began_s = min(self._began_s, busy_until_s)
+        claimed = rows["time_s"] <= (busy_until_s or -math.inf)
+        self._unclaimed = rows[~claimed]
+        return rows["utilization_pct"][claimed & (rows["time_s"] > self._began_s)]

@@ -34,6 +34,7 @@ from energy_tracking.record.segment import (
     segments_from_json,
     segments_to_json,
 )
+from energy_tracking.runtime.process import state_folder
 
 HEADER = "journal.json"
 MAX_MEMORY_BYTES = 16 * 2**20  # of entries that are not on disk; beyond this the oldest points and traces go
@@ -47,9 +48,7 @@ _ENTRY = re.compile(r"(\d+)-(\d+)-(.+)")
 
 
 def home() -> Path:
-    state = os.environ.get("XDG_STATE_HOME", "")
-    root = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
-    return Path(root, "energy-tracking", "journal")
+    return state_folder() / "journal"
 
 
 def folders() -> list[Path]:

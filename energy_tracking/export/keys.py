@@ -64,7 +64,7 @@ class Keys:
             values |= {self.figure(task, name): _rounded(figures[name]) for name in FIGURES}
             values |= {self.figure(task, name): figures[name] for name in COUNTS}
         values |= {key: _rounded(value) for key, value in host_metrics(record, self.figure).items()}
-        values |= peak_metrics(record)
+        values |= peak_metrics(record) | tuning_metrics(record.get("tuning"))
         return {key: float(value) for key, value in values.items() if value is not None}
 
     def tags(self, record: Mapping[str, Any]) -> dict[str, str]:
@@ -91,6 +91,14 @@ class Keys:
             choices = itertools.chain([safe], (f"{safe}_{number}" for number in itertools.count(2)))
             self._spellings[task] = next(choice for choice in choices if choice not in taken)
         return self._spellings[task]
+
+
+def tuning_metrics(tuning: Mapping[str, Any] | None) -> dict[str, float]:
+    if not tuning:
+        return {}
+    figures = {"saving_pct": tuning["saving_pct"], "saving_margin_pct": tuning["margin_pct"]}
+    figures |= {"slowdown_pct": tuning["slowdown_pct"], "power_limit_w": tuning["best"]["power_limit_w"]}
+    return {f"energy/{name}": float(f"{value:.5g}") for name, value in figures.items() if value is not None}
 
 
 def reading_key(gpu: int, reading: str) -> str:

@@ -92,6 +92,6 @@ def current_call() -> TrackedCall:
     Outside any, or with tracking disabled, it is one that measures nothing, so `current_call().samples = n` is safe.
     """
     for call in calls.enclosing_calls():
-        if handle := call.handle:
-            return handle._watch()  # type: ignore[no-any-return]
+        if isinstance(handle := call.handle, TrackedCall):
+            return handle._watch()
     return TrackedCall()

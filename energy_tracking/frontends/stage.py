@@ -13,10 +13,11 @@ from typing import Any, TypeVar, cast
 from energy_tracking import session
 from energy_tracking.engine.calls import Call
 from energy_tracking.engine.task import Task
-from energy_tracking.errors import absorb
+from energy_tracking.errors import LimitError, absorb
 from energy_tracking.frontends.batches import batch_size
 from energy_tracking.frontends.breakdown import PHASES, Breakdown
-from energy_tracking.options import count_samples
+from energy_tracking.frontends.limiting import Limiting
+from energy_tracking.options import Wish, count_samples
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.resumes import Saved
@@ -40,19 +41,23 @@ def guarded(hook: Hook) -> Hook:
                 hook(self, *args, **kwargs)
             except Exception as error:
                 self._stage.broken = True
+                if isinstance(error, LimitError):
+                    raise
                 absorb(error, f"running {hook.__name__}", strict=self._options.strict)
 
     return cast(Hook, guarded_hook)
 
 
 class Stage:
-    def __init__(self, main: Task, run: Run, with_breakdown: bool = False, counts_tokens: bool = False) -> None:
+    def __init__(self, main: Task, run: Run, with_breakdown: bool, wish: Wish, counts_tokens: bool = False) -> None:
         """`counts_tokens` is for a Trainer that counts them in the main task, and samples in any other."""
         self.main, self.run, self._unit = main, run, main.options.unit
         if main.options.samples is None:
             self._unit = "sample" if self._unit is None or (counts_tokens and self._unit == "token") else self._unit
             self.main = replace(main, options=replace(main.options, unit="token" if counts_tokens else self._unit))
         self.broken = False
+        self._limiting = Limiting(wish, main.targets or (), main.ranks or 1, trains=main.name == "train")
+        self._samples = math.nan  # of the last batch
         self.training_id: str | None = None
         self._session = session.current()
         self.started = False
@@ -93,6 +98,8 @@ class Stage:
         self._loop, self._call = name, self._session.begin(self._task(name), self.run)
         if self._with_breakdown and name == "train":
             self._start_breakdown()
+        if self._call and name == "train":
+            self._call.charge_to(self._limiting.account)
 
     def start_batch(self) -> None:
         """Of training."""
@@ -113,9 +120,18 @@ class Stage:
             else:
                 samples = batch_size(batch) if size is None else size
             self._call.lap((1, samples, step, epoch))
+            self._samples = samples
         if self._breakdown:
             self._breakdown.end_batch()
         self._in_batch = False
+
+    def steer(self) -> None:
+        """After each training step, even in a stage that is broken, as the other ranks may wait for this one."""
+        limiting, account = self._limiting, self._limiting.account
+        limiting.after_step(self._samples)
+        self.main.tuning = limiting.result
+        if self._call and self._loop == "train" and limiting.account is not account:
+            self._call.charge_to(limiting.account)
 
     def end_loop(self) -> None:
         """What has run since the last batch is part of no batch."""
@@ -150,6 +166,7 @@ class Stage:
         """None if no loop ran."""
         if not self.started:
             return None
+        self._limiting.stop()
         self.end_loop()
         try:
             self._session.finish(self.run, failed)
@@ -171,13 +188,16 @@ class Stage:
             self.run.restore(self._resumed.segments, self.main.attempt)
         self._earlier = {segment.id for segment in self.run.own_segments}
         self._session.enter_stage(self.run)
-        self._session.prepare(self.main, self.run)
+        try:
+            self._session.prepare(self.main, self.run)
+        finally:
+            self._limiting.start()
 
     def _task(self, name: str) -> Task:
         if name == self.main.name:
             return self.main
         options = replace(self.main.options, state=None, unit=self._unit)
-        return replace(self.main, name=name, options=options, checks=Checks(), attempt=None)
+        return replace(self.main, name=name, options=options, checks=Checks(), attempt=None, tuning=None)
 
     def _start_breakdown(self) -> None:
         tasks = {phase: self._task(f"train.{phase}") for phase in PHASES}

@@ -67,6 +67,26 @@ class _Footprint(TypedDict):
     pue: Figure | None
 
 
+class _Finding(TypedDict):
+    kind: str
+    evidence: str
+    saving_j: Amount | None
+    remedy: str
+
+
+class _Best(TypedDict):
+    name: str
+    power_limit_w: Amount | None
+
+
+class _Tuning(TypedDict):
+    best: _Best
+    verdict: str
+    saving_pct: Figure
+    margin_pct: Amount
+    slowdown_pct: Figure
+
+
 class _Section(TypedDict):
     source: Literal["counter", "power_samples", "simulated", "none"]
     quality: str
@@ -83,6 +103,8 @@ class _Record(_Section):
     total_margin_j: NotRequired[Amount | None]
     duration_s: NotRequired[Amount | None]
     waits_j: NotRequired[Figure | None]
+    findings: NotRequired[list[_Finding]]
+    tuning: NotRequired[_Tuning | None]
     boards: NotRequired[list[_Board]]
     footprint: NotRequired[_Footprint | None]
     peaks: NotRequired[dict[str, Figure | None]]

@@ -11,6 +11,7 @@ from energy_tracking.analysis.flags import Flags, flag, spoiling
 from energy_tracking.analysis.problem import Z_95
 from energy_tracking.record.boards import board_figures
 from energy_tracking.record.figures import attribution_error_j, task_figures
+from energy_tracking.record.findings import findings
 from energy_tracking.record.footprint import footprint
 from energy_tracking.record.host import headline, host_sections
 from energy_tracking.record.live import finished_calls
@@ -44,6 +45,8 @@ def merge(segments: Sequence[Segment]) -> Record:
     record |= host_sections(apart, lambda its_own: _merged(its_own, resumed))
     if peaks := highest(segment.peaks for segment in segments):
         record["peaks"] = peaks
+    record["tuning"] = next((segment.tuning for segment in reversed(segments) if segment.tuning), None)
+    record["findings"] = findings(record, headline(apart))
     record["resumes"] = len({(attempt.training_id, attempt.started_unix_s) for attempt in _attempts(segments, resumed)})
     record["segments"] = [segment.id for segment in segments]
     return record

@@ -18,6 +18,7 @@ from energy_tracking.options import Tariff
 from energy_tracking.record.reading import parsed
 
 FORMAT_VERSION = 1
+WITHIN = "ENERGY_TRACKING_WITHIN"
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,9 @@ class Segment:
     by_protocol: bool = False  # if so, paired idle is subtracted as it is, and the corrections only widen the margin
     usage: dict[str, Usage] | None = None  # by task
     units: dict[str, str] = field(default_factory=dict)  # what each task's samples are, where that is known
+    after_work_w: float | None = None  # in the second after its last span, with the clocks still up
+    tuning: dict[str, Any] | None = None  # what a search for a power limit found
+    within: str | None = None  # the task of another process, `energy-tracking run`, that all its tasks are inside
 
     @classmethod
     def from_json(cls, document: Any, origin: object = "The segment") -> Segment:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from energy_tracking.analysis.flags import spoiling
+from energy_tracking.analysis.search import verdict_text
 from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import HOST_KINDS
 from energy_tracking.record.sheet import Sheet, call
@@ -65,8 +66,17 @@ def record_sheet(record: Mapping[str, Any]) -> Sheet:
     table = task_sheet(record, MAX_ROWS)
     return table._replace(
         title=heading(record["source"], [device["name"] for device in devices], _kind(first)),
-        note=_note([table.note, *notes], _host_lines(record, record["task"], first)),
+        note=_note([table.note, *notes], [*_host_lines(record, record["task"], first), *finding_lines(record)]),
     )
+
+
+def finding_lines(record: Mapping[str, Any]) -> list[str]:
+    lines = [verdict_text(record["tuning"])] if record.get("tuning") else []
+    for each in record.get("findings", ()):
+        saving_j, total_j = each["saving_j"], record["total_j"]
+        saving = f"Save up to about {saving_j:,.0f} J ({saving_j / total_j:.0%}). " if saving_j and total_j else ""
+        lines.append(f"{saving}{each['evidence']} {each['remedy']}")
+    return lines
 
 
 def task_sheet(record: Mapping[str, Any], max_rows: int) -> Sheet:

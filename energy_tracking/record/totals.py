@@ -130,7 +130,8 @@ def _inside(segments: Sequence[Segment], task: str, shown: Mapping[str, str]) ->
     for segment in segments:
         if totals := segment.tasks.get(task):
             whole_j += totals.energy_j
-            for alias, share in segment.usage_of(task).inside.items():
+            inside = segment.usage_of(task).inside
+            for alias, share in ({segment.within or "": 1 - sum(inside.values())} | inside).items():
                 if (outer := segment.aliases.get(alias, alias)) != task and outer in shown:
                     inside_j[shown[outer]] += share * totals.energy_j
     return {outer: energy_j / whole_j for outer, energy_j in inside_j.items() if whole_j}

@@ -12,7 +12,7 @@ from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import headline
 from energy_tracking.record.profile_sheets import stored_sheets
 from energy_tracking.record.sheet import call, invocation
-from energy_tracking.record.text import MAX_NAME, heading, number, task_sheet
+from energy_tracking.record.text import MAX_NAME, finding_lines, heading, number, task_sheet
 from energy_tracking.record.totals import with_idle_mj_per_sample
 from energy_tracking.report import charts, sheets
 from energy_tracking.report.drawing import Series
@@ -39,6 +39,7 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
         record=record,
         heading=_heading(record),
         headlines=_headlines(record),
+        findings=finding_lines(record),
         checked=_checked(record),
         call=call(next(iter(series), record["task"])),
         history=history,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from energy_tracking import console
 from energy_tracking.analysis.series import Point
@@ -99,6 +99,10 @@ class Run:
     def log_points(self, task: str, points: Iterable[Point]) -> None:
         self.log_charts(ChartData([(task, point) for point in points]))
 
+    def log_files(self, files: dict[str, Callable[[], bytes]], figures: Mapping[str, float]) -> None:
+        metrics = [Metric(key, value, 0, round(1000 * time.time())) for key, value in figures.items()]
+        self.destination.submit(Batch(metrics, artifacts=files))
+
     def log_tags(self, tags: Mapping[str, str]) -> None:
         self.destination.submit(Batch(tags=dict(tags)))
 
@@ -142,7 +146,9 @@ class Run:
                     warn_once(f"{prefix}{message} Flagged {name}.", key=(self, name))
             console.show(table or record)
             if self.awaits_idle:
-                console.say("Short runs share their closing idle. It is added at flush() or exit, and lifts idle_unpaired.")
+                console.say(
+                    "Short runs share their closing idle. It is added at flush() or exit, and lifts idle_unpaired."
+                )
 
     def set_status(self, failed: bool) -> None:
         """Trackers take it only for a run that the package started."""

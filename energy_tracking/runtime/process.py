@@ -15,6 +15,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from energy_tracking.errors import absorb
@@ -53,6 +54,12 @@ def at_exit(hook: Callable[[], object]) -> None:
                 exec("raise KeyboardInterrupt")
 
     atexit.register(run)
+
+
+def state_folder() -> Path:
+    """For what must outlast the process."""
+    state = os.environ.get("XDG_STATE_HOME", "")
+    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "energy-tracking")
 
 
 def is_failing() -> bool:

@@ -30,6 +30,7 @@ class Job:
 
     def __init__(self, monkeypatch):
         self.steps, self.points, self._patch = 0, [], monkeypatch
+        self._of_other_tests = set(threading.enumerate())
         monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "outage")
         monkeypatch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
         monkeypatch.setattr(queue, "RETRY_S", 0.05)
@@ -50,7 +51,7 @@ class Job:
             session._stop()
         if hung:
             hung.mode("dropping")
-        for thread in threading.enumerate():
+        for thread in set(threading.enumerate()) - self._of_other_tests:
             if thread.name == "energy-exporter":
                 thread.join(30)
 

@@ -6,10 +6,10 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 import pytest
 import torch
 from pytest import approx
-from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import rig
-from energy_tracking import session
+from energy_tracking import autolog, flush, session
 from energy_tracking.transformers import EnergyCallback
 from support import ADJUSTED, NO_WAIT, OFFLINE, energy_warnings, true_mj
 
@@ -121,3 +121,20 @@ def test_when_disabled_it_does_nothing(monkeypatch):
     monkeypatch.setenv("ENERGY_TRACKING_DISABLED", "1")
     trainer_with(callback := EnergyCallback(), eval_strategy="epoch").train()
     assert (callback.record, session.existing()) == (None, None)
+
+
+def test_the_phases_of_a_step_each_get_their_own_time_and_a_given_limit_is_put_back():
+    board, limits_w = rig.add_board("a100-tunable", chosen_limit_w=380), set()
+    callback = EnergyCallback(breakdown=True, power_limit=350, devices="all", **OFFLINE)
+    trainer = trainer_with(callback, lambda _: board.run(200, 0.1), train=24, gradient_accumulation_steps=2)
+    trainer.model.lm_head.weight.register_hook(lambda _: limits_w.add(board["chosen_limit_w"]) or rig.sleep(0.3))
+    trainer.train()
+    tasks = callback.record["tasks"]
+    times_ms = [tasks[f"train.{phase}"]["wall_ms_per_task"] for phase in ("data", "forward", "backward", "optimizer")]
+    assert (times_ms, limits_w, board["chosen_limit_w"]) == (approx([0, 200, 600, 0], abs=2), {350}, 380)
+
+
+def test_autolog_gives_a_trainer_the_callback():
+    autolog(trackers=[], **NO_WAIT)
+    trainer_with(TrainerCallback()).train()
+    assert counts(flush()) == {"train": (12, 44)}

@@ -6,17 +6,36 @@ import json
 
 import click
 
+from energy_tracking.errors import InputError
+
 
 @click.command("doctor")
 @click.option("--device", help="A CUDA ordinal, a UUID or a PCI address. By default, the first GPU that is visible.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def command(device: str | None, as_json: bool) -> None:
+@click.option("--restore", is_flag=True, help="Only put back the power limits that a killed job has left changed.")
+def command(device: str | None, as_json: bool, restore: bool) -> None:
     """Examine a GPU's sensor for about a minute, and say how far to trust it.
 
-    Leave the GPU alone meanwhile. No setting is changed. Exits with 1 if there is no sensor, or it cannot be trusted.
+    Leave the GPU alone meanwhile. Exits with 1 if there is no sensor, or it cannot be trusted.
+    Without --restore, no setting is changed.
     """
+    from energy_tracking.devices import limits
+    from energy_tracking.devices.base import DeviceError
     from energy_tracking.doctor import examine
 
+    left = [note for note in limits.notes() if note.is_orphaned]
+    for note in left:
+        if not restore:
+            cause = f"A job that was killed has left the power limit of {note.uuid} changed from {note.found_w:g} W."
+            click.echo(f"{cause} Run `energy-tracking doctor --restore`.", err=as_json)
+            continue
+        try:
+            note.put_back()
+        except DeviceError as error:
+            raise InputError(f"The power limit of {note.uuid} was not put back: {error}.") from error
+        click.echo(f"Put the power limit of {note.uuid} back to {note.found_w:g} W.")
+    if restore:
+        return None if left else click.echo("No job has left a power limit changed.")
     diagnosis = examine(device)
     click.echo(json.dumps(diagnosis.to_json(), indent=1, allow_nan=False) if as_json else diagnosis.sheet().text())
     raise SystemExit(not diagnosis.usable)

@@ -37,6 +37,7 @@ from energy_tracking.options import IDLE_S, SETTLE_S, TRACKERS, Options, check_t
 @click.option("--run-name", help="Of the run.")
 @click.option("--experiment", help="Of a new MLflow run. A command that sets one needs the same here.")
 @click.option("--join/--no-join", default=True, show_default=True, help="Whether the command's MLflow joins the run.")
+@click.option("--autolog", is_flag=True, help="Track each training step of a Python command too, in the same run.")
 @click.option("--record", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="A file for the record.")
 @click.argument("arguments", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
@@ -46,6 +47,7 @@ def command(
     run_name: str | None,
     experiment: str | None,
     join: bool,
+    autolog: bool,
     record: Path | None,
     **given: Any,
 ) -> None:
@@ -69,7 +71,7 @@ def command(
         with child.owning_stdout():
             from energy_tracking.frontends.command.measuring import measure_command
 
-            outcome = measure_command(child, options, name, repeat, tags, join)
+            outcome = measure_command(child, options, name, repeat, tags, join, autolog)
     except MeasurementError as error:
         raise InputError(str(error).replace("Pass strict=False", "Leave out --strict")) from error
     except CannotStart as error:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import math
+import os
 import signal
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from energy_tracking import console, session
 from energy_tracking.analysis.series import Point
@@ -18,6 +21,7 @@ from energy_tracking.record.figures import task_figures
 from energy_tracking.record.host import headline
 from energy_tracking.record.merge import Record
 from energy_tracking.record.names import stored_name
+from energy_tracking.record.segment import WITHIN
 from energy_tracking.routing.router import Caller
 from energy_tracking.routing.run import Run
 
@@ -32,7 +36,7 @@ class Outcome:
 
 
 def measure_command(
-    child: Child, options: Options, name: str, repeat: int, tags: dict[str, str], join: bool
+    child: Child, options: Options, name: str, repeat: int, tags: dict[str, str], join: bool, autolog: bool
 ) -> Outcome:
     """An execution that fails is the last. Raises MeasurementError under `strict`, before the command has run."""
     current = session.current()
@@ -49,7 +53,8 @@ def measure_command(
             with contextlib.suppress(KeyboardInterrupt):
                 run.start()
                 run.log_tags(tags)
-                executions.run(repeat, _joining(run) if join else {})
+                variables = _joining(run) if join else {}
+                executions.run(repeat, variables | (_autologging(child, task, run) if autolog else {}))
         finally:
             codes = executions.codes
             # Cut short between executions, it ends as the signal would have ended it.
@@ -79,7 +84,7 @@ class _Executions:
             self._session.end(call, (1, count_samples(self._task.options, (), {}), math.nan, math.nan))
             stopped = code != 0 or self._child.stopped_by is not None
             segments = self._session.close(self._run, failed=stopped)
-            if code == 1 and variables:
+            if code == 1 and "MLFLOW_RUN_ID" in variables:
                 console.say(
                     "energy-tracking: if the command failed in mlflow.start_run, it sets an experiment or a store of "
                     "its own. Pass the same --experiment, or --no-join."
@@ -97,3 +102,16 @@ def _joining(run: Run) -> dict[str, str]:
     if (found := run.destination.mlflow_run(TRACKER_START_S)) is None:
         return {}
     return dict(zip(("MLFLOW_TRACKING_URI", "MLFLOW_RUN_ID"), found, strict=True))
+
+
+def _autologging(child: Child, task: Task, run: Run) -> dict[str, str]:
+    """The variables with which each Python process of the command calls `autolog` at its start."""
+    startup, options = Path(__file__).parents[2] / "automatic" / "startup", task.options
+    keywords = {name: getattr(options.idle, name) for name in ("settle_s", "idle_s", "idle_w")} | {
+        "devices": options.devices
+    }
+    variables = {"PYTHONPATH": os.pathsep.join(filter(None, [str(startup), child.environment.get("PYTHONPATH")]))}
+    if found := run.destination.mlflow_run(TRACKER_START_S):
+        keywords |= {"run_id": found[1], "trackers": ["mlflow"]}
+        variables |= {"MLFLOW_TRACKING_URI": found[0], "ENERGY_TRACKING_REPORT": "0", WITHIN: task.name}  # we draw it
+    return variables | {"ENERGY_TRACKING_AUTOLOG": json.dumps({"trackers": []} | keywords)}

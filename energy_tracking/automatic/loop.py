@@ -1,0 +1,79 @@
+"""A plain PyTorch loop, as a chain of calls from one optimiser step to the next."""
+
+from __future__ import annotations
+
+import math
+import sys
+import threading
+import weakref
+from typing import Any
+
+from energy_tracking import session
+from energy_tracking.engine.calls import Call, enclosing_calls
+from energy_tracking.engine.task import Task
+from energy_tracking.errors import absorb
+from energy_tracking.options import Options, count_samples, is_disabled
+
+MAX_OTHER_STEPS = 50  # by other optimisers in a row, after which the one that was followed is taken to be done
+
+
+class Loop:
+    """It follows one optimiser, as a loop with several still goes round once."""
+
+    def __init__(self, options: Options) -> None:
+        self._task = Task("train", options)
+        self._followed: weakref.ref[Any] | None = None
+        self._other_steps = 0
+        self._call: Call | None = None
+        self._lock = threading.Lock()
+        session.before_flush.append(self.stop)
+
+    def after_step(self, optimizer: Any) -> None:
+        try:
+            if not (is_disabled() or _is_inner_step()) and self._follows(optimizer):
+                self._step()
+        except Exception as error:
+            absorb(error, "tracking an optimiser step", strict=self._task.options.strict)
+
+    def stop(self) -> None:
+        """What has run since the last step is part of no step."""
+        if call := self._take_call():
+            call.cancel()
+
+    def close(self) -> None:
+        self.stop()
+        session.before_flush.remove(self.stop)
+
+    def _follows(self, optimizer: Any) -> bool:
+        followed = self._followed() if self._followed else None
+        self._other_steps = 0 if followed is optimizer else self._other_steps + 1
+        if followed is None or self._other_steps > MAX_OTHER_STEPS:
+            self._followed, self._other_steps = weakref.ref(optimizer), 0
+            self.stop()
+        return not self._other_steps
+
+    def _step(self) -> None:
+        current = session.current()
+        if current.router.stage or any(call.handle is not self for call in enclosing_calls()):
+            return self.stop()  # a callback or a decorator is tracking this already
+        if call := self._take_call():
+            current.end(call, (1, count_samples(self._task.options, (), {}), math.nan, math.nan))
+        if call := current.begin(self._task):
+            call.attach(self, None)
+            self._call = call
+
+    def _take_call(self) -> Call | None:
+        with self._lock:
+            call, self._call = self._call, None
+        return call
+
+
+def _is_inner_step() -> bool:
+    """An optimiser that calls its base class's `step`, or another optimiser's, passes torch's hooks twice."""
+    frame, steps = sys._getframe(), 0
+    for _ in range(12):
+        steps += frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        if (outer := frame.f_back) is None:
+            break
+        frame = outer
+    return steps > 1

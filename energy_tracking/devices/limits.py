@@ -1,0 +1,162 @@
+"""The only module that writes to a board. It sets power limits, and sees to it that each is put back.
+
+Before a limit is changed, the one that was found is noted on disk, and a watchdog is started: this module, run as a
+program. If the job dies with no chance to put the limit back, the watchdog does. If that dies too, `doctor` finds the
+note.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+import pynvml
+
+from energy_tracking.devices.base import DeviceError
+from energy_tracking.errors import LimitError
+from energy_tracking.runtime import process
+
+WATCH_S = 0.05
+
+_held: list[Limiter] = []
+
+
+class Note(NamedTuple):
+    uuid: str
+    found_w: float
+    pid: int
+    started_s: float  # of that process, as its id may be given to another
+
+    @property
+    def path(self) -> Path:
+        return process.state_folder() / "limits" / f"{self.uuid}.json"
+
+    @property
+    def is_orphaned(self) -> bool:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            owner = psutil.Process(self.pid)
+            return abs(owner.create_time() - self.started_s) > 2 or owner.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    def put_back(self) -> None:
+        _set(self.uuid, self.found_w)
+        self.path.unlink(missing_ok=True)
+
+
+class Limiter:
+    """One limit for some NVIDIA boards. It changes nothing until `set`. Whatever goes wrong is a DeviceError."""
+
+    def __init__(self, uuids: Sequence[str]) -> None:
+        earlier, us = {note.uuid: note for note in notes()}, psutil.Process()
+        self._notes, self._is_noted = list[Note](), False
+        self.lowest_w, self.highest_w = 0.0, float("inf")
+        for uuid in uuids:
+            if uuid in earlier and not earlier[uuid].is_orphaned:
+                raise DeviceError(f"process {earlier[uuid].pid} is already setting the GPU's limit")
+            with _board(uuid) as handle:
+                lowest_mw, highest_mw = pynvml.nvmlDeviceGetPowerManagementLimitConstraints(handle)
+                found_w = pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000
+            self.lowest_w, self.highest_w = max(self.lowest_w, lowest_mw / 1000), min(self.highest_w, highest_mw / 1000)
+            self._notes.append(
+                Note(uuid, earlier[uuid].found_w if uuid in earlier else found_w, us.pid, us.create_time())
+            )
+        self.found_w = max(note.found_w for note in self._notes)
+
+    def check(self, limit_w: float) -> None:
+        if not self.lowest_w <= limit_w <= self.highest_w:
+            raise LimitError(
+                f"A power limit of {limit_w:g} W is outside the GPU's range. Give {self.lowest_w:g} to "
+                f"{self.highest_w:g} W."
+            )
+
+    def try_permission(self) -> None:
+        for note in self._notes:
+            _set(note.uuid, note.found_w)
+
+    def set(self, limit_w: float | None) -> None:
+        """None is the limit that each board had."""
+        if not self._is_noted and limit_w is not None:
+            self._note()
+        for note in self._notes if self._is_noted else ():
+            _set(note.uuid, note.found_w if limit_w is None else limit_w)
+
+    def put_back(self) -> None:
+        if self._is_noted:
+            self._is_noted = False
+            _held.remove(self)
+            for note in self._notes:
+                with contextlib.suppress(DeviceError):  # the note stays, for the watchdog and for `doctor`
+                    note.put_back()
+
+    def _note(self) -> None:
+        try:
+            for note in self._notes:
+                note.path.parent.mkdir(parents=True, exist_ok=True)
+                note.path.write_text(json.dumps(note._asdict()))
+            subprocess.Popen(
+                [sys.executable, "-m", __name__, str(os.getpid())],
+                cwd=Path(__file__).parents[2],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,  # so that a signal to the job's process group spares it
+            )
+        except OSError as error:
+            raise DeviceError(f"the present limit cannot be noted ({error}). Set XDG_STATE_HOME") from error
+        self._is_noted = True
+        _held.append(self)
+
+
+def notes() -> list[Note]:
+    found = []
+    for path in sorted((process.state_folder() / "limits").glob("*.json")):
+        with contextlib.suppress(OSError, ValueError, TypeError):  # one that is half written has changed nothing
+            found.append(Note(**json.loads(path.read_text())))
+    return found
+
+
+def put_all_back() -> None:
+    for limiter in list(_held):
+        limiter.put_back()
+
+
+def _set(uuid: str, limit_w: float) -> None:
+    with _board(uuid) as handle:
+        pynvml.nvmlDeviceSetPowerManagementLimit(handle, round(1000 * limit_w))
+
+
+@contextlib.contextmanager
+def _board(uuid: str) -> Iterator[Any]:
+    try:
+        pynvml.nvmlInit()
+        yield pynvml.nvmlDeviceGetHandleByUUID(uuid)
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_NO_PERMISSION:
+            raise DeviceError("that takes root, and in a container --cap-add=SYS_ADMIN too") from error
+        raise DeviceError(f"the driver does not let {uuid} be limited ({error})") from error
+
+
+def _watch(pid: int) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to all of a job's processes
+    while watched := [note for note in notes() if note.pid == pid]:
+        for note in watched:
+            if note.is_orphaned:
+                note.put_back()
+        time.sleep(WATCH_S)
+
+
+process.at_exit(put_all_back)
+process.after_fork(_held.clear)
+
+if __name__ == "__main__":
+    _watch(int(sys.argv[1]))

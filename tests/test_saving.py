@@ -1,0 +1,187 @@
+"""Findings, `tune`, the callback's search, and the limit that is always put back."""
+
+import os
+import signal
+
+import lightning.pytorch as pl
+import psutil
+import pytest
+import torch
+from click.testing import CliRunner
+from lightning.pytorch.strategies import DDPStrategy
+from pytest import approx
+
+import jobs
+import rig
+import tunings
+from energy_tracking import EnergyCallback, MeasurementError, flush, session, track_energy, tune
+from energy_tracking.cli import main
+from energy_tracking.devices import limits
+from support import energy_warnings
+
+
+@pytest.fixture
+def board():
+    return rig.add_board("a100-tunable", chosen_limit_w=380)
+
+
+def fit(callback, step, steps, **options):
+    class Model(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.ones(1))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+        def training_step(self, batch, index):
+            step()
+            return self.weight.sum()
+
+    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+    pl.Trainer(callbacks=[callback], max_epochs=2, logger=False, **quiet, **options).fit(Model(), range(steps // 2))
+    return callback.record
+
+
+def kinds(record):
+    return [finding["kind"] for finding in record["findings"]]
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["between steps", "inside them"])
+def test_a_starved_gpu_is_the_first_finding_with_what_a_mended_loader_saves(board, inside):
+    records = []
+    for stall_s in (0.04, 0):
+        step = track_energy(name="train", trackers=[])(lambda wait_s: (rig.sleep(wait_s), board.run(200, 0.06)))
+        for _ in range(150):
+            rig.sleep(stall_s * (not inside)), step(stall_s * inside)
+        records.append(flush()), session._stop()
+    starved, fed = records
+    assert (kinds(starved), kinds(fed)) == (["waiting_for_data"], ["try_power_limit"])
+    assert starved["findings"][0]["saving_j"] == approx(starved["total_j"] - fed["total_j"], rel=0.1)
+    assert "The GPU stood idle for 4" in str(starved).splitlines()[-1]
+
+
+def test_evaluation_checkpoints_and_an_unused_board_are_found_the_largest_first(board, monkeypatch):
+    rig.add_board("a100")
+    cuda = rig.stand_in_for_cuda(patch=monkeypatch.setattr)
+    cuda.place_model(0), cuda.place_model(1)
+    for name, watts, seconds in [("train", 200, 1)] * 12 + [("evaluate", 200, 4), ("checkpoint", 0, 4)]:
+        track_energy(name=name, trackers=[])(board.run if watts else lambda _, s: rig.sleep(s))(watts, seconds)
+    record = flush()
+    assert kinds(record) == ["evaluation", "unused_boards", "checkpoints", "try_power_limit"]
+    assert [each["saving_j"] for each in record["findings"][:2]] == approx([4 * (284 + 67), 20 * 67.3], rel=0.03)
+
+
+@pytest.mark.parametrize("share", [1, 0], ids=["compute-bound", "memory-bound"])
+def test_tune_comes_near_the_best_saving_and_says_it_truly(board, share):
+    board.set(chosen_limit_w=0)
+    work, started_s = (230, 0.05, share), rig.now()
+    result = tune({"step": lambda: board.run(*work)}, power_limits="auto", max_slowdown=0.05, trackers=[])
+    assert (rig.now() - started_s < 90, board["chosen_limit_w"], result["verdict"]) == (True, 400, "lower")
+    saving_pct, slowdown_pct = tunings.true_change(board, work, result["best"]["power_limit_w"])
+    assert (result["saving_pct"], slowdown_pct < 5.5) == (approx(saving_pct, abs=result["margin_pct"]), True)
+    assert saving_pct > tunings.best_saving_pct(board, work, 0.05) - 2
+
+
+def test_candidates_are_judged_per_sample_and_logged_and_one_that_fails_is_listed(board, store, recwarn):
+    def too_big():
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    board.set(may_set=0)
+    candidates = {"32": lambda: board.run(200, 0.05), "512": too_big, "128": lambda: board.run(200, 0.15)}
+    result = tune(candidates, samples={"32": 32, "128": 128, "512": 512}, power_limits=[200])
+    assert (result["best"], result["saving_pct"]) == ({"name": "128", "power_limit_w": 380}, approx(25, abs=0.5))
+    assert [row["status"] for row in result["candidates"]] == ["best", "baseline", "failed"]
+    (warning,) = energy_warnings(recwarn)
+    assert "takes root" in warning
+    parent, *nested = store.runs()
+    assert [run.data.tags["mlflow.parentRunId"] for run in nested] == [parent.info.run_id] * 3
+    assert parent.data.metrics["energy/saving_pct"] == approx(25, abs=0.5)
+    with open(store.client.download_artifacts(parent.info.run_id, "energy/tuning.html", "."), encoding="utf-8") as page:
+        assert "Pareto front" in page.read()
+
+
+def test_equal_candidates_keep_the_first():
+    result, _ = tunings.random_case(0, equal=True)
+    assert (result["best"]["name"], result["verdict"], result["saving_pct"]) == ("a", "cannot_tell", 0)
+    assert "No saving was proved" in str(result)
+
+
+def test_a_limit_outside_the_range_is_refused_before_anything_is_set(board):
+    with pytest.raises(ValueError, match="100 to 400 W"):
+        tune({"step": lambda: board.run(200, 0.1)}, power_limits=[200, 50], trackers=[])
+    with pytest.raises(ValueError, match="100 to 400 W"):
+        fit(EnergyCallback(power_limit=500, devices="all", trackers=[]), lambda: None, 2, accelerator="cpu")
+    assert board["setter_calls"] == 0
+
+
+def test_with_no_sensor_tune_raises():
+    with pytest.raises(MeasurementError, match="no working GPU"):
+        tune({"step": lambda: rig.sleep(0.1)})
+
+
+def test_a_board_with_another_jobs_work_is_left_alone(board, recwarn):
+    board.add_process(4_000_001, 2**30, sm_percent=60)
+    fit(EnergyCallback(power_limit=200, devices="all", trackers=[]), lambda: board.run(200, 0.1), 4, accelerator="cpu")
+    assert (board["setter_calls"], "another job" in energy_warnings(recwarn)[0]) == (0, True)
+
+
+def test_the_callback_searches_with_no_pause_keeps_the_best_limit_and_logs_the_saving(board, cuda, store):
+    work, bursts, limits_w = (230, 0.1, 1), [], []
+    step = lambda: (bursts.append(board.launch(*work)), limits_w.append(board["chosen_limit_w"]))  # noqa: E731
+    found = fit(EnergyCallback(power_limit="auto"), step, 900, strategy=cuda.strategy())["tuning"]
+    assert sum(end_s - start_s for start_s, end_s in bursts) == approx(bursts[-1][1] - bursts[0][0], rel=0.001)
+    assert (set(limits_w[-50:]), board["chosen_limit_w"]) == ({found["best"]["power_limit_w"]}, 380)
+    saving_pct, slowdown_pct = tunings.true_change(board, work, limits_w[-1])
+    assert (found["saving_pct"], slowdown_pct < 5.5) == (approx(saving_pct, abs=found["margin_pct"]), True)
+    assert store.only_run().data.metrics["energy/saving_pct"] > tunings.best_saving_pct(board, work, 0.05) - 2
+
+
+def two_ranks():
+    jobs.use_virtual_clock()
+    board = rig.boards()[rank := int(os.environ["LOCAL_RANK"])]
+    limits_w = []
+    step = lambda: (board.run(230, 0.25), limits_w.append(board["chosen_limit_w"]))  # noqa: E731
+    callback = EnergyCallback(power_limit="auto", devices=board.uuid, idle_w=67, trackers=[])
+    fit(callback, step, 80, accelerator="cpu", devices=2, strategy=DDPStrategy())
+    jobs.note(f"limits-{rank}", limits_w)
+
+
+@pytest.mark.real_time
+def test_all_ranks_use_one_limit():
+    boards = [rig.add_board("a100-tunable", chosen_limit_w=380) for _ in range(2)]
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": jobs.free_port(), "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
+    for job in [jobs.Job(two_ranks, **place, LOCAL_RANK=rank, RANK=rank) for rank in range(2)]:
+        job.ends_with(0)
+    (first,), (second,) = (jobs.notes(f"limits-{rank}") for rank in range(2))
+    assert (first == second, len(set(first)) > 3, [each["chosen_limit_w"] for each in boards]) == (
+        True,
+        True,
+        [380] * 2,
+    )
+
+
+def limited_job(ending):
+    def step():
+        jobs.note("limit", rig.boards()[0]["chosen_limit_w"])
+        if ending == "both killed":
+            for watchdog in psutil.Process().children():
+                watchdog.kill()
+        os.kill(os.getpid(), signal.SIGKILL if ending == "both killed" else ending) if ending else 1 / 0
+        rig.sleep(0.2)
+
+    fit(EnergyCallback(power_limit="250 W", devices="all", idle_w=67, trackers=[]), step, 50, accelerator="cpu")
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("ending", [None, signal.SIGINT, signal.SIGTERM, signal.SIGKILL, "both killed"], ids=str)
+def test_the_limit_that_was_found_is_put_back_however_the_job_ends(board, ending):
+    jobs.Job(limited_job, ending).process.wait(jobs.TIMEOUT_S)
+    assert jobs.notes("limit")[0] == 250
+    if ending == "both killed":
+        assert board["chosen_limit_w"] == 250
+        assert "left the power limit" in CliRunner().invoke(main, ["doctor", "--device", "7"]).stdout
+        assert "back to 380 W" in CliRunner().invoke(main, ["doctor", "--restore"]).stdout
+    if ending == signal.SIGKILL:
+        jobs.wait_until(lambda: not limits.notes())
+    assert (board["chosen_limit_w"], limits.notes()) == (380, [])
