@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import shutil
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -15,6 +17,16 @@ import torch
 from energy_tracking import flush, track_energy
 
 Work = Callable[[], object]
+
+
+@contextlib.contextmanager
+def apart() -> Iterator[None]:
+    """A folder for whatever a meter writes, and silence."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        os.environ["XDG_STATE_HOME"] = folder
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            yield
 
 
 class Joules(NamedTuple):

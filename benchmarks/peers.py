@@ -6,17 +6,14 @@ On simulated boards, and where there is a GPU, on a real model too. Run it with 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib.util
-import io
 import itertools
 import math
 import multiprocessing
 import os
 import statistics
-import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "OMP_NUM_THREADS": "1", "ENERGY_TRACKING_REPORT": "0"}
@@ -25,7 +22,7 @@ import torch
 
 from energy_tracking import console
 from jobs import REALISTIC, STEP_S, STEP_W, RealJob, Scene, SimulatedJob, Truth
-from meters import METERS, Joules, Ours, Untracked
+from meters import METERS, Joules, Ours, Untracked, apart
 
 EPOCH_STEPS = 250
 WINDOWS = {"a step": 1, "an epoch": EPOCH_STEPS}
@@ -51,18 +48,8 @@ class Outcome(NamedTuple):
     truth: Truth | None
 
 
-@contextlib.contextmanager
-def _apart() -> Iterator[None]:
-    """A folder for whatever a meter writes, and silence."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        os.environ["XDG_STATE_HOME"] = folder
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            yield
-
-
 def run(case: Case) -> Outcome:
-    with _apart():
+    with apart():
         job = RealJob(case.seed) if case.real else SimulatedJob(case.seed, case.scene)
         meter = METERS[case.meter]() if case.meter else Untracked()
         window = meter.around(lambda: [job.step() for _ in range(case.steps_a_window)])
@@ -87,7 +74,7 @@ def call_cost(real: bool) -> float:
             time.sleep(0.02)
         return (time.process_time() - used_s) / calls
 
-    with _apart():
+    with apart():
         RealJob(0) if real else SimulatedJob(0, Scene())
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         floor_s = cpu_s(lambda: (start.record(), end.record(), start.query(), end.query()))

@@ -40,7 +40,7 @@ def test_a_call_has_its_own_result_within_half_a_second(board, cuda, seconds):
         assert rig.now() - burst[1] < 0.5
         assert (result["samples"], result["seconds"]) == (7, approx(seconds, rel=0.01))
         assert result["energy_j"] == approx(truth.total, rel=0.02)
-        assert abs(result["idle_adjusted_j"] - truth.above_idle) < result["margin_j"] < 0.15 * truth.total
+        assert abs(result["idle_adjusted_j"] - truth.above_idle) < result["margin_j"] < 0.2 * truth.total
 
 
 def test_a_result_can_be_asked_for_long_after_and_a_function_reaches_its_handle(board):

@@ -20,6 +20,7 @@ LIMITED_CANDIDATES, LIMITS_GAIN = 3, 0.25  # how many are tried at other limits,
 PROOF_PAIRS = 6
 LEAST_NOISE = 0.002  # of a ratio between two trials
 LEAST_MARGIN = 0.003  # for what interleaving does not cancel
+BLEED = 0.015  # of a difference, which the tick between two trials smears
 SLOWDOWN_SLACK = 0.005
 
 
@@ -148,7 +149,7 @@ class Search:
             return 0.0, 2 * self._noise().energy_j
         ratios = [each.energy_j for each in self._proof]
         spread = float(stdtrit(len(ratios) - 1, 0.975)) * statistics.stdev(ratios) / math.sqrt(len(ratios))
-        return 1 - statistics.fmean(ratios), math.hypot(spread, LEAST_MARGIN)
+        return 1 - statistics.fmean(ratios), math.hypot(spread, LEAST_MARGIN, BLEED * (1 - statistics.fmean(ratios)))
 
     def _noise(self) -> Cost:
         """The standard deviation of one round's ratio."""
@@ -186,7 +187,8 @@ def verdict_text(result: dict[str, Any]) -> str:
     if result["verdict"] != "lower":
         return f"No saving was proved, to within {result['margin_pct']:.1f}%, so {best} is kept."
     pace = f"{abs(result['slowdown_pct']):.1f}% {'more' if result['slowdown_pct'] >= 0 else 'less'} time"
-    return f"{best} saves {result['saving_pct']:.1f} +- {result['margin_pct']:.1f}% of the energy per sample, and takes {pace}."
+    saving = f"{result['saving_pct']:.1f} +- {result['margin_pct']:.1f}%"
+    return f"{best} saves {saving} of the energy per sample, and takes {pace}."
 
 
 def _mean(costs: Sequence[Cost]) -> Cost:

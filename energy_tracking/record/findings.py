@@ -119,7 +119,7 @@ def _straggler(record: _Record) -> Iterator[Finding]:
         lag, board = max(lags, key=lambda each: each[0])
         yield Finding(
             "straggler",
-            f"The GPU of rank {board['ranks'][0]} ({board['uuid']}) was {lag:.0%} slower than the others, which waited.",
+            f"{board['uuid']}, of rank {board['ranks'][0]}, was {lag:.0%} slower than the others, which waited.",
             lag * sum(each["total_j"] or 0 for each in others),
             "Check its cooling and power limit, and that the ranks get equal work.",
         )
@@ -131,7 +131,7 @@ def _power_limit(record: _Record, boards: Sequence[Sequence[Segment]]) -> Iterat
     if is_nvidia and not record["tuning"] and max(busy_pct, default=0) >= BUSY_PCT:
         yield Finding(
             "try_power_limit",
-            f"The GPU was {max(busy_pct):.0f}% busy, and a busy one often saves more energy than time at a lower limit.",
+            f"The GPU was {max(busy_pct):.0f}% busy, so a lower power limit may save energy for little time.",
             None,
             'Pass power_limit="auto" to EnergyCallback, or power_limits="auto" to tune.',
         )

@@ -111,3 +111,10 @@ def test_sums_at_a_checkpoint_make_up_the_last_tick_but_not_a_lost_sensor():
         return caught_up(replace(whole, tasks={"train": short}, total_j=short.energy_j)).total_j
 
     assert (made_up_j(9.9), made_up_j(5)) == (approx(2600), 1300)
+
+
+def test_a_straggler_is_a_finding_with_what_the_others_drew_while_it_lagged():
+    readings = [{"graphics_clock_mhz": mhz, "utilization_pct": 100} for mhz in (1400, 1400, 1050)]
+    (finding,) = merge([segment(rank, 3, readings=each) for rank, each in enumerate(readings)])["findings"]
+    assert (finding["kind"], finding["saving_j"]) == ("straggler", approx(0.25 * 2 * 2600))
+    assert "of rank 2" in finding["evidence"]
