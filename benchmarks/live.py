@@ -121,14 +121,15 @@ async def serve():
         board.joules(steps[0][0] - 0.02, steps[-1][0]).total,
     )
     return (
-        f"The routes' shares are {shares_j / record['total_j']:.2%} of the total, which is {record['total_j'] / true_j:.2%} of "
-        f"the truth. Joules per token are at most {max(errors):.2%} off in {len(errors)} snapshots. The event loop was "
+        f"The routes' shares are {shares_j / record['total_j']:.2%} of the total, which is "
+        f"{record['total_j'] / true_j:.2%} of the truth. "
+        f"Joules per token are at most {max(errors):.2%} off in {len(errors)} snapshots. The event loop was "
         f"at most {1000 * max(lateness_s):.0f} ms late, the first call and the flushes included."
     )
 
 
 def server():
-    importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
+    mlflow.search_experiments()  # making a new store imports enough to set off a full garbage collection
     return asyncio.run(serve())
 
 
@@ -150,7 +151,7 @@ def cost(requests):
     bare.routes = app.routes
     added_s, calls = asyncio.run(both()), flush()["tasks"]["/items/{number}"]["invocations"]
     peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return f"{calls - 1:,} requests, each to a new path: {1e6 * added_s:.0f} us of CPU added to each, and a peak of {peak_mb:.0f} MB."
+    return f"{calls - 1:,} requests to new paths: {1e6 * added_s:.0f} us of CPU added to each, peak {peak_mb:.0f} MB."
 
 
 def run(part, *arguments):

@@ -34,7 +34,8 @@ class OpenSpan:
     __slots__ = ("account", "call", "outer", "outer_call", "paused_from", "start", "task")
 
     def __init__(self, task: int, start: Mark | None, call: Spans, outer: int, outer_call: Spans | None) -> None:
-        self.task, self.call, self.outer, self.outer_call = task, call, outer, outer_call
+        self.task, self.call = task, call
+        self.outer, self.outer_call = outer, outer_call
         self.start = start  # None while the timeline is paused
         self.paused_from: Mark | None = None  # the start of the stretch that the last pause cut off
         self.account: _Watcher = None
@@ -90,7 +91,9 @@ class Timeline:
     def end(self, span: OpenSpan, tally: Tally) -> None:
         if len(self.open) > 1:
             self._part_from(span)
-        self.cancel(span)
+        del self.open[span], span.call  # or the call and its spans would be a cycle, left to the collector
+        if self._load and span.start:
+            self._load(-1)
         self.lap(span, tally)
 
     def lap(self, span: OpenSpan, tally: Tally) -> None:
@@ -108,16 +111,12 @@ class Timeline:
             self.resolve()
 
     def cancel(self, span: OpenSpan) -> None:
-        del self.open[span]
-        del span.call  # or the two would be a cycle, left to the collector
-        if self._load and span.start:
-            self._load(-1)
-
-    def give_up(self, span: OpenSpan) -> None:
         """It is no invocation. If it is old enough to have been charged for, it stays an unfinished one."""
         if span.start and span.start.device_s is not None and span.start.device_s < self._now() - GIVEN_UP_S:
             self._given_up.append((float(span.task), span.start.device_s))
-        self.cancel(span)
+        del self.open[span], span.call
+        if self._load and span.start:
+            self._load(-1)
 
     def pause(self) -> None:
         """Stop charging the open spans, until `resume`."""

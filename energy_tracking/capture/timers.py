@@ -14,6 +14,7 @@ ANCHOR_WIDTH_S = 0.0003  # how tightly host reads must bracket an anchor
 MAX_DRIFT = 1e-4  # between a GPU's clock and the host's
 STALE_ANCHOR_S = 10.0  # by when the clocks may be a millisecond apart
 BACKLOG_S = 1.0  # how long an anchor is then waited for
+FRESH = 4  # the latest marks, which even an idle GPU may not have reached
 MAX_MISSES = 10  # of such waits in a row
 
 
@@ -100,12 +101,21 @@ class CudaTimer(HostTimer):
         if pending and self._now() > self._anchor_due_s:
             self._renew_anchor()
         with sparing_captures():
-            while pending and pending[0].event.query():
-                mark = pending[0]
-                anchor = mark.anchor
-                device_s = anchor.host_s + anchor.event.elapsed_time(mark.event) * anchor.s_per_ms
+            # A stream's events complete in order, so one query of a late one spares those of all before it.
+            reached = len(pending) - FRESH if len(pending) > FRESH and pending[-FRESH].event.query() else 0
+            while pending and (reached > 0 or pending[0].event.query()):
+                anchor, event = (mark := pending[0]).anchor, mark.event
+                try:
+                    device_s = anchor.host_s + anchor.event.elapsed_time(event) * anchor.s_per_ms
+                except RuntimeError:
+                    if reached <= 0:
+                        raise
+                    reached = 0  # it is on another stream, which has not got there
+                    continue
                 mark.device_s = device_s if device_s > mark.host_s else mark.host_s  # never before it was recorded
-                self._pool.append(pending.popleft().event)
+                self._pool.append(event)
+                pending.popleft()
+                reached -= 1
 
     def synchronize(self) -> None:
         # Not the whole device, which no thread may wait for while any other captures a graph.

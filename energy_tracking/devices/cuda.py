@@ -25,7 +25,11 @@ def is_rocm() -> bool:
 
 
 def is_capturing() -> bool:
-    return (cuda := started()) is not None and bool(cuda.is_current_stream_capturing())
+    try:  # twice in every tracked call, so without the detour through `started`
+        cuda = sys.modules["torch"].cuda
+    except (KeyError, AttributeError):
+        return False
+    return cuda.is_initialized() and cuda.is_current_stream_capturing()  # type: ignore[no-any-return]
 
 
 def current_ordinal() -> int | None:

@@ -15,6 +15,7 @@ from energy_tracking.capture.timeline import Spans, Tally, Timeline
 
 # The call that began last in this thread or asyncio task. It may have ended since, and then its outer one is meant.
 _latest: ContextVar[Call | None] = ContextVar("energy_call", default=None)
+_running_loop = asyncio._get_running_loop
 
 
 class Gate:
@@ -41,17 +42,17 @@ class Probe:
         gate, thread, outer = self._gate, threading.get_ident(), _latest.get()
         while outer and not outer.is_open:
             outer = outer.outer
+        call = Call(gate, self.task, outer, thread)
+        if thread != gate.main_thread:
+            outer = outer or gate.on_main
+        while outer and not (outer.is_open and outer.gate is gate):
+            outer = outer.outer
+        task, spans = (outer.task, outer.spans) if outer else (OUTERMOST, None)
         with gate.lock:
             if gate.turn != self._turn:
                 return None
-            call, enclosing = Call(gate, self.task, outer, thread), outer
-            if thread != gate.main_thread:
-                enclosing = outer or gate.on_main
-            elif asyncio._get_running_loop() is None:
+            if thread == gate.main_thread and _running_loop() is None:
                 gate.on_main = call
-            while enclosing and not (enclosing.is_open and enclosing.gate is gate):
-                enclosing = enclosing.outer
-            task, spans = (enclosing.task, enclosing.spans) if enclosing else (OUTERMOST, None)
             for timeline in self._timelines:
                 timeline.begin(self.task, call.spans, task, spans)
         _latest.set(call)
@@ -62,7 +63,8 @@ class Call:
     __slots__ = ("gate", "handle", "is_open", "outer", "spans", "task", "thread")
 
     def __init__(self, gate: Gate, task: int, outer: Call | None, thread: int) -> None:
-        self.gate, self.task, self.outer, self.thread = gate, task, outer, thread
+        self.gate, self.task = gate, task
+        self.outer, self.thread = outer, thread
         self.spans: Spans = []
         self.is_open = True
         self.handle: Any = None  # the front end's
@@ -106,7 +108,7 @@ class Call:
         with self.gate.lock:
             self.is_open, self.handle = False, None
             for timeline, span in self.spans:
-                timeline.give_up(span)
+                timeline.cancel(span)
 
 
 def enclosing_calls() -> Iterator[Call]:

@@ -31,12 +31,18 @@ def tracking_uri() -> str:
 
 
 def active_run_id() -> str | None:
-    fluent = sys.modules.get(_FLUENT)
-    run = fluent.active_run() if fluent and hasattr(fluent, "active_run") else None
-    if run is None and fluent and threading.current_thread() is not threading.main_thread():
+    return str(run.info.run_id) if (run := active_run()) else None
+
+
+def active_run() -> Any:
+    try:
+        run = (fluent := sys.modules[_FLUENT]).active_run()
+    except (KeyError, AttributeError):  # it has not been imported, or not to the end
+        return None
+    if run is None and threading.current_thread() is not threading.main_thread():
         # MLflow keeps one active run a thread, and has no public way to see the run that a worker was started under.
         run = getattr(fluent, "_get_latest_active_run", lambda: None)()
-    return str(run.info.run_id) if run else None
+    return run
 
 
 def last_ended_run_id() -> str | None:

@@ -1,9 +1,12 @@
-"""The trackers beside MLflow. Each name in `options.TRACKERS` is a module here that has one `RunExporter`."""
+"""The trackers beside MLflow. Each name in `options.TRACKERS` is that of its library, and of a module here that has
+one `RunExporter`.
+"""
 
 from __future__ import annotations
 
 import functools
 import importlib
+import sys
 from collections.abc import Hashable
 
 from energy_tracking import options
@@ -17,4 +20,9 @@ def exporters() -> dict[str, type[RunExporter]]:
 
 
 def active_runs() -> tuple[Hashable, ...]:
-    return tuple([exporter.active_run() for exporter in exporters().values()])
+    """Asked at every tracked call. A tracker whose library has not been imported has no run."""
+    runs: tuple[Hashable, ...] = ()
+    for name in options.TRACKERS:
+        if name in sys.modules and name != "mlflow":
+            runs += (exporters()[name].active_run(),)
+    return runs

@@ -57,7 +57,7 @@ def _wrap_function(function: Callable[..., Any], site: Site) -> Callable[..., An
         try:
             result = function(*args, **kwargs)
         finally:
-            lazy = isinstance(result, _LAZY)
+            lazy = type(result) in _LAZY
             here.end(handle, None if lazy else result, not lazy)
         return _followed(result, site, handle) if lazy and handle else result
 

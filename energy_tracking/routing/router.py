@@ -177,7 +177,7 @@ class Router:
 
 def open_runs() -> Hashable:
     """Changes whenever a decorated call's run may have. It is asked at every call."""
-    return mlflow_runs.active_run_id(), registry.active_runs()
+    return mlflow_runs.active_run(), registry.active_runs()
 
 
 def _open_runs(options: Options, trainer: Any) -> dict[str, Hashable | None]:

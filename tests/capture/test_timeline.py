@@ -91,3 +91,16 @@ def test_a_pause_is_cut_out_of_an_open_span():
     (rest,) = timeline.drain().spans
     assert (rest["task"], rest["invocations"]) == (7, 1)
     assert rest["start_s"] > paused_s
+
+
+def test_a_mark_on_a_busy_stream_waits_though_later_ones_on_another_are_reached(board, cuda):
+    timer = CudaTimer(rig.now, torch.cuda, 0)
+    _, end_s = board.launch(100, 0.15)
+    behind = timer.mark()
+    with torch.cuda.stream(torch.cuda.Stream(0)):
+        for _ in range(8):
+            timer.mark()
+    rig.sleep(0.01), timer.resolve()
+    assert behind.device_s is None
+    rig.sleep(0.2), timer.resolve()
+    assert behind.device_s == approx(end_s, abs=0.001)
