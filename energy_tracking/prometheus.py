@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 
 from energy_tracking import session
@@ -34,18 +33,19 @@ class EnergyCollector(Collector):
     """
 
     def __init__(self) -> None:
-        self._values: Counter[tuple[str, ...]] = Counter()
+        self._values: dict[tuple[str, ...], float] = {}
 
     def describe(self) -> Iterator[CounterMetricFamily]:
         return (CounterMetricFamily(name, text, labels=labels) for name, (text, labels) in FAMILIES.items())
 
     def collect(self) -> Iterator[CounterMetricFamily]:
         try:
-            self._values |= _read()  # the larger of each: a later fit may revise the last moments, and no counter falls
+            # A later fit may revise the last moments, and a counter must never fall.
+            self._values |= {key: max(value, self._values.get(key, 0)) for key, value in _read().items()}
         except Exception as error:
             absorb(error, "reading the counters for Prometheus")
         families = {family.name: family for family in self.describe()}
-        for (name, *labels), value in self._values.items():
+        for (name, *labels), value in list(self._values.items()):
             families[name].add_metric(labels, value)
         return iter(families.values())
 

@@ -61,7 +61,7 @@ class EnergyCallback(TrainerCallback):
         self.last: Record | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        plain = {"_options": to_keywords(self._options), "record": self.record and dict(self.record)}
+        plain: dict[str, Any] = {"_options": to_keywords(self._options), "record": self.record and dict(self.record)}
         plain |= {"last": self.last and dict(self.last), "_wish": tuple(self._wish)}
         return vars(self) | plain | {"_stage": None, "_last_run": None, "_forward_hook": None}  # no threads or locks
 

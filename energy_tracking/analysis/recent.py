@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from energy_tracking.analysis.ledger import Totals
 BIN_S = 0.5
 KEPT_S, MAX_ROWS = 3600.0, 100_000  # what is older stays only in the sums of all time
 BOARD = 0  # in place of a task
+COLUMNS = "time_s task calls samples uncounted wall_s device_s busy_s measured_s energy_j error_j".split()  # noqa: SIM905
+_TIMELESS = np.array([name != "time_s" for name in COLUMNS])
 
 
 class Window(NamedTuple):
@@ -26,12 +29,12 @@ class Window(NamedTuple):
 
 
 class Recent:
-    """A row is a time, a task, and then the sums that `_rows` lists."""
+    """A row has `COLUMNS`. The board's own rows have only a time, seconds and joules."""
 
     def __init__(self) -> None:
         self._tasks: dict[str, int] = {}
         self._parts: list[Floats] = []
-        self._older: Floats = np.empty((0, 11))
+        self._older: Floats = np.empty((0, len(COLUMNS)))
         self._until_s = -math.inf
 
     def add(self, block: Finished, names: Sequence[str]) -> None:
@@ -40,24 +43,25 @@ class Recent:
         while len(self._parts) > 1 and (
             sum(map(len, self._parts)) > MAX_ROWS or self._parts[0][:, 0].max(initial=0) < block.end_s - KEPT_S
         ):
-            self._older = _summed(np.r_[self._older, self._parts.pop(0)] * np.r_[0, np.ones(10)])
+            self._older = _summed(np.r_[self._older, self._parts.pop(0)] * _TIMELESS)
 
     def window(self, since_s: float, unsettled: Iterable[tuple[Finished, Sequence[str]]]) -> Window:
         """`unsettled` are later blocks, which count here but are not kept."""
         older = [self._older] * (since_s == -math.inf)
         rows = np.concatenate([self._older[:0], *older, *self._parts, *(self._rows(*each) for each in unsettled)])
         rows = rows[rows[:, 0] > since_s]
-        sums = {int(row[1]): row[2:].tolist() for row in _summed(rows * np.r_[0, np.ones(10)])}
+        sums = {int(row[1]): row[2:].tolist() for row in _summed(rows * _TIMELESS)}
         *_, covered_s, total_j, _ = sums.get(BOARD, [0.0] * 9)
         end_s = float(rows[:, 0].max(initial=0)) + BIN_S / 2
         window = Window(end_s - covered_s, end_s, total_j, {}, {})
         for name, task in self._tasks.items():
             if task in sums:
-                calls, samples, uncounted, *amounts, error_j = sums[task]
+                calls, samples, uncounted, wall_s, device_s, busy_s, measured_s, energy_j, error_j = sums[task]
                 window.samples[name] = samples
-                window.tasks[name] = Totals(
-                    int(calls), None if uncounted else samples, *amounts, 0.0, error_j, Stamp(window.start_s, 0.0)
+                totals = Totals(
+                    int(calls), None if uncounted else samples, wall_s, device_s, busy_s, measured_s, energy_j
                 )
+                window.tasks[name] = replace(totals, bias_j=error_j, first=Stamp(window.start_s, 0.0))
         return window
 
     def _rows(self, block: Finished, names: Sequence[str]) -> Floats:
@@ -76,9 +80,9 @@ class Recent:
         if not block.curve or (start_s := max(block.start_s, self._until_s)) >= block.end_s:  # as with two runs at once
             return _summed(rows)
         edge_s = BIN_S * np.arange(start_s // BIN_S, block.end_s // BIN_S + 2)
-        board, inside_s = np.zeros((len(edge_s) - 1, 11)), edge_s.clip(start_s, block.end_s)
-        board[:, 0], board[:, 8] = edge_s[1:] - BIN_S / 2, np.diff(inside_s)
-        board[:, 9] = np.diff(block.curve.energy_j(inside_s))
+        board, inside_s = np.zeros((len(edge_s) - 1, len(COLUMNS))), edge_s.clip(start_s, block.end_s)
+        board[:, 0], board[:, COLUMNS.index("measured_s")] = edge_s[1:] - BIN_S / 2, np.diff(inside_s)
+        board[:, COLUMNS.index("energy_j")] = np.diff(block.curve.energy_j(inside_s))
         return _summed(np.r_[rows, board])
 
 

@@ -41,7 +41,7 @@ def autolog(
     every_n_steps = (
         log_every_n_steps if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
     )
-    keywords = {"breakdown": check_switch("breakdown", breakdown), "log_every_n_steps": every_n_steps}
+    keywords: dict[str, Any] = {"breakdown": check_switch("breakdown", breakdown), "log_every_n_steps": every_n_steps}
     keywords |= {"power_limit": power_limit, "max_slowdown": max_slowdown, **options}
     while _undo:
         _undo.pop()()

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import logging
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -37,7 +37,7 @@ class Held(NamedTuple):
 class Boards:
     def __init__(self, clock: Clock) -> None:
         self.held: list[Held] = []  # the boards on which torch holds memory, where there are several to choose from
-        self.recent: dict[Hashable, tuple[Recent, Segment | None]] = {}  # by meter's key, with its last closed segment
+        self.recent: dict[object, tuple[Recent, Segment | None]] = {}  # by meter's key, with its last closed segment
         self._clock = clock
         self._simulated = SimulatedDevice(clock.now)
         self._samplers: dict[Device, Sampler] = {}

@@ -45,7 +45,7 @@ TICKS_S = 0.3  # by when the sensor has shown a moment, and been read
 class Preview(NamedTuple):
     """What one meter would give if it were closed a moment ago."""
 
-    key: Hashable
+    key: object
     segment: Segment
     blocks: list[Finished]  # those that have yet to settle
     names: list[str]

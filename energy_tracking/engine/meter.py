@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import uuid
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -90,7 +90,7 @@ class Meter:
         return bool(self._pair and self._pair.peaks.get("own_memory_bytes"))
 
     @property
-    def key(self) -> Hashable:
+    def key(self) -> object:
         return self.target.device or self.target.ordinal
 
     @property
@@ -177,8 +177,8 @@ class Meter:
             flags |= quality.idle_faults(pair.idle_before, idle, pair.ledger.pauses, pair.watch.contexts)
         if (pair.joined_late and idle) or not plan.waits:
             flags.pop("idle_unpaired", None)  # nobody cut a wait short, and the margin allows for it
-        if not plan.waits and (flags.pop("idle_missing", None) or flags.pop("idle_asleep", None)):
-            flags |= flag("idle_not_seen")
+        if not plan.waits and (lacking := flags.keys() & {"idle_missing", "idle_asleep"}):
+            flags = {name: flags[name] for name in flags.keys() - lacking} | flag("idle_not_seen")
         return Segment(
             id=pair.trace.segment_id,
             device=self._device_info(pair.source),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from energy_tracking.analysis.ledger import Totals
 from energy_tracking.record.ranks import board_of
@@ -47,7 +48,7 @@ def _less(segment: Segment, earlier: Segment) -> Segment:
         before = _finished(earlier.tasks.get(task, Totals()))
         if totals.invocations > before.invocations or totals.running_s:
             samples = None if totals.samples is None else totals.samples - (before.samples or 0)
-            sums = {name: max(0, getattr(totals, name) - getattr(before, name)) for name in _SUMS}
+            sums: dict[str, Any] = {name: max(0, getattr(totals, name) - getattr(before, name)) for name in _SUMS}
             first = totals.first and replace(totals.first, time_s=earlier.busy_until_s or earlier.closed_s)
             tasks[task] = replace(totals, samples=samples, first=first, **sums)
     # Nested tasks hold the same joules, and those of tasks side by side add up.
