@@ -4,6 +4,7 @@ The parts are sweep, server and cost. Zeus is beside it where it is installed.
 """
 
 import asyncio
+import gc
 import importlib.util
 import multiprocessing
 import os
@@ -129,7 +130,8 @@ async def serve():
 
 
 def server():
-    mlflow.search_experiments()  # making a new store imports enough to set off a full garbage collection
+    mlflow.search_experiments()
+    gc.collect()  # which the imports so far have made due. It takes 0.3 s, in whichever thread next allocates
     return asyncio.run(serve())
 
 

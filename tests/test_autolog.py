@@ -84,6 +84,7 @@ def test_an_unchanged_script_has_its_steps_inside_the_commands_total(board, stor
         [*run, sys.executable, ROOT / "tests/jobs/unchanged.py", "loop", "41"], capture_output=True, text=True
     )
     assert (done.returncode, done.stdout.count("the site has one too")) == (0, 2), done.stderr
+    assert "\n  train " in done.stderr  # in the command's table
     record = store.record()
     train, command = record["tasks"]["train"], record["tasks"]["command"]
     assert (train["invocations"], train["parent"], train[ADJUSTED]) == (40, "command", approx(10_000, rel=0.02))

@@ -71,8 +71,13 @@ class Destination:
     def mlflow_run(self, timeout_s: float) -> tuple[str, str] | None:
         """The tracking URI and the id of a run that was started. None if it has none, or its store does not answer."""
         if self.mlflow and self.mlflow.run_id is None:
-            self._queue.flush(self._channels[0], time.perf_counter() + timeout_s)
+            self.catch_up(timeout_s)
         return (self.mlflow.uri, self.mlflow.run_id) if self.mlflow and self.mlflow.run_id else None
+
+    def catch_up(self, timeout_s: float) -> None:
+        """So that `stored` holds what other processes have logged."""
+        if self.mlflow:
+            self._queue.flush(self._channels[0], time.perf_counter() + timeout_s)
 
     def _where_unsent(self, channel: Channel) -> str:
         cause = channel.error.cause if channel.error else "no answer"

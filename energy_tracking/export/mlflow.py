@@ -20,6 +20,7 @@ from energy_tracking.export import mlflow_runs, mlflow_store
 from energy_tracking.export.base import RUNNING, Address, Batch, Exporter, ExportError, Logged
 from energy_tracking.export.keys import FOLDER
 from energy_tracking.export.presentation import present
+from energy_tracking.export.stored import no_progress_bar
 from energy_tracking.export.uris import public_uri, without_secrets
 from energy_tracking.record.folder import SEGMENTS, UNFINISHED, read_segments
 from energy_tracking.record.segment import Segment
@@ -95,7 +96,8 @@ class MlflowExporter(Exporter):
             for name in (SEGMENTS, UNFINISHED):
                 files = client.list_artifacts(run_id or own_run_id, folder := f"{FOLDER}/{name}")
                 if any(Path(file.path).stem not in known and file.file_size != len("[]") for file in files):
-                    fetched = client.download_artifacts(run_id or own_run_id, folder, download)
+                    with no_progress_bar():
+                        fetched = client.download_artifacts(run_id or own_run_id, folder, download)
                     Path(fetched).rename(Path(download, name))  # stores differ in where they put it
             for file in Path(download).glob("*/*.json"):
                 if file.stem in known:

@@ -55,6 +55,8 @@ def measure_command(
                 run.log_tags(tags)
                 variables = _joining(run) if join else {}
                 executions.run(repeat, variables | (_autologging(child, task, run) if autolog else {}))
+                if autolog:
+                    run.destination.catch_up(TRACKER_START_S)
         finally:
             codes = executions.codes
             # Cut short between executions, it ends as the signal would have ended it.
