@@ -50,9 +50,15 @@ class EnergyMiddleware:
         if scope["type"] != "http" or (site := self._site(scope)) is None:
             return await self.app(scope, receive, send)
         await site.begin_async(handle := site.new((scope,)))
+
+        async def send_and_end(message: _Scope) -> None:
+            await send(message)
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                site.end(handle, None)  # background tasks are no part of the request
+
         result = RAISED
         try:
-            await self.app(scope, receive, send)
+            await self.app(scope, receive, send_and_end)
             result = None
         finally:
             site.end(handle, result)

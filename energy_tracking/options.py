@@ -290,8 +290,9 @@ def _trackers(choice: object) -> tuple[str, ...]:
     names = [name.lower() for name in _entries(choice)]
     if any(name not in TRACKERS for name in names) or (isinstance(choice, str) and not names):
         raise ValueError(f"trackers={choice!r} is not valid. Give a list from {list(TRACKERS)}, or [] to log nowhere.")
-    if "wandb" in names and importlib.util.find_spec("wandb") is None:
-        raise ValueError('trackers names "wandb", which is not installed. Run: pip install "energy-tracking[wandb]"')
+    for name in names:
+        if name != "mlflow" and importlib.util.find_spec(name) is None:
+            raise ValueError(f'trackers names "{name}", which is not installed. Run: pip install {name}')
     return tuple(dict.fromkeys(names))
 
 

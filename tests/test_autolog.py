@@ -89,3 +89,10 @@ def test_an_unchanged_script_has_its_steps_inside_the_commands_total(board, stor
     train, command = record["tasks"]["train"], record["tasks"]["command"]
     assert (train["invocations"], train["parent"], train[ADJUSTED]) == (40, "command", approx(10_000, rel=0.02))
     assert record["total_j"] == approx(command["energy_j"], rel=0.01)
+
+
+def test_a_second_phase_with_a_new_optimiser_is_followed(board, optimizers):
+    for optimizer in optimizers:
+        for _ in range(20):
+            board.run(200, 0.05), optimizer.step()
+    assert counts() == {"train": 19 + 16}

@@ -212,3 +212,8 @@ def test_the_runs_of_a_sweep_share_their_idles_and_get_the_closing_one_later(boa
 def test_a_reset_starts_a_new_record(board):
     records = [track(name="trial")(board.run)(200, 2) and flush(reset=True) for _ in range(3)]
     assert [each["total_j"] for each in records] == approx([2 * (200 + IDLE_W)] * 3, rel=0.015)
+
+
+def test_a_window_in_which_no_call_finished_still_has_its_energy(board, recwarn):
+    track(name="step")(board.run)(200, 1), rig.sleep(30)
+    assert (snapshot(last_s=10)["total_j"], energy_warnings(recwarn)) == (approx(10 * IDLE_W, rel=0.03), [])

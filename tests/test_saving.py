@@ -115,6 +115,20 @@ def test_a_limit_outside_the_range_is_refused_before_anything_is_set(board):
     assert board["setter_calls"] == 0
 
 
+def test_an_idle_power_of_nothing_breaks_no_finding(board):
+    for _ in range(12):
+        track_energy(name="step", idle_w=0, trackers=[])(board.run)(200, 0.5)
+    rig.sleep(2)
+    assert kinds(flush()) == ["try_power_limit"]
+
+
+def test_a_search_takes_no_board_above_the_limit_that_it_had(board):
+    other = rig.add_board("a100-tunable", chosen_limit_w=250)
+    (limiter := limits.Limiter([board.uuid, other.uuid])).set(300, may_raise=False)
+    assert (board["chosen_limit_w"], other["chosen_limit_w"]) == (300, 250)
+    assert (limits.Limiter([board.uuid]).found_w, limiter.found_w, board["chosen_limit_w"]) == (380, 380, 380)
+
+
 def test_with_no_sensor_tune_raises():
     with pytest.raises(MeasurementError, match="no working GPU"):
         tune({"step": lambda: rig.sleep(0.1)})

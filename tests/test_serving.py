@@ -16,6 +16,7 @@ from fastapi import APIRouter, FastAPI
 from fastapi.responses import StreamingResponse
 from prometheus_client import CollectorRegistry
 from pytest import approx
+from starlette.background import BackgroundTask
 
 import rig
 from energy_tracking import current_call, flush, track_energy
@@ -43,7 +44,7 @@ def app(board):
                 raise ZeroDivisionError
             current_call().samples = 4
 
-        return StreamingResponse(tokens())
+        return StreamingResponse(tokens(), background=BackgroundTask(rig.sleep, 0 if fail else 0.1))
 
     for each, path in ((app, "/health"), (inner, "/users/{name}")):
         each.get(path)(lambda: "ok")
@@ -87,7 +88,7 @@ def test_the_counters_follow_the_finished_calls_and_outlast_a_flush(app, board):
         )
         flush()
     labels = {"uuid": board.uuid, "name": board.name, "source": "counter"}
-    assert registry.get_sample_value("energy_board_joules_total", labels) == approx(joules + 67, rel=0.03)
+    assert registry.get_sample_value("energy_board_joules_total", labels) == approx(joules + 80, rel=0.03)
 
 
 @pytest.mark.real_time

@@ -6,6 +6,7 @@ import math
 import sys
 import threading
 import weakref
+from collections import Counter
 from typing import Any
 
 from energy_tracking import session
@@ -14,7 +15,7 @@ from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb
 from energy_tracking.options import Options, count_samples, is_disabled
 
-MAX_OTHER_STEPS = 50  # by other optimisers in a row, after which the one that was followed is taken to be done
+MAX_OTHER_STEPS = 3  # by one other optimiser, after which the one that was followed is taken to be done
 
 
 class Loop:
@@ -23,7 +24,7 @@ class Loop:
     def __init__(self, options: Options) -> None:
         self._task = Task("train", options)
         self._followed: weakref.ref[Any] | None = None
-        self._other_steps = 0
+        self._other_steps: Counter[int] = Counter()  # since its last, by their ids
         self._call: Call | None = None
         self._lock = threading.Lock()
         session.before_flush.append(self.stop)
@@ -46,11 +47,14 @@ class Loop:
 
     def _follows(self, optimizer: Any) -> bool:
         followed = self._followed() if self._followed else None
-        self._other_steps = 0 if followed is optimizer else self._other_steps + 1
-        if followed is None or self._other_steps > MAX_OTHER_STEPS:
-            self._followed, self._other_steps = weakref.ref(optimizer), 0
+        self._other_steps[id(optimizer)] += 1
+        if followed is not optimizer:
+            if followed is not None and self._other_steps[id(optimizer)] <= MAX_OTHER_STEPS:
+                return False
+            self._followed = weakref.ref(optimizer)
             self.stop()
-        return not self._other_steps
+        self._other_steps.clear()
+        return True
 
     def _step(self) -> None:
         current = session.current()

@@ -56,6 +56,7 @@ class Limiter:
     """One limit for some NVIDIA boards. It changes nothing until `set`. Whatever goes wrong is a DeviceError."""
 
     def __init__(self, uuids: Sequence[str]) -> None:
+        put_all_back()  # what a Trainer call has left that failed, and told no callback
         earlier, us = {note.uuid: note for note in notes()}, psutil.Process()
         self._notes, self._is_noted = list[Note](), False
         self.lowest_w, self.highest_w = 0.0, float("inf")
@@ -80,14 +81,16 @@ class Limiter:
 
     def try_permission(self) -> None:
         for note in self._notes:
-            _set(note.uuid, note.found_w)
+            with _board(note.uuid) as handle:
+                pynvml.nvmlDeviceSetPowerManagementLimit(handle, pynvml.nvmlDeviceGetPowerManagementLimit(handle))
 
-    def set(self, limit_w: float | None) -> None:
-        """None is the limit that each board had."""
+    def set(self, limit_w: float | None, may_raise: bool = True) -> None:
+        """None is the limit that each board had. A search must not take a board above that."""
         if not self._is_noted and limit_w is not None:
             self._note()
         for note in self._notes if self._is_noted else ():
-            _set(note.uuid, note.found_w if limit_w is None else limit_w)
+            wanted_w = note.found_w if limit_w is None else limit_w
+            _set(note.uuid, wanted_w if may_raise else min(wanted_w, note.found_w))
 
     def put_back(self) -> None:
         if self._is_noted:
@@ -122,7 +125,7 @@ def notes() -> list[Note]:
     for path in sorted((process.state_folder() / "limits").glob("*.json")):
         with contextlib.suppress(OSError, ValueError, TypeError):  # one that is half written has changed nothing
             found.append(Note(**json.loads(path.read_text())))
-    return found
+    return [note for note in found if note.started_s > psutil.boot_time()]  # a restart resets every limit
 
 
 def put_all_back() -> None:
@@ -148,11 +151,11 @@ def _board(uuid: str) -> Iterator[Any]:
 
 def _watch(pid: int) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to all of a job's processes
-    while watched := [note for note in notes() if note.pid == pid]:
-        for note in watched:
-            if note.is_orphaned:
-                note.put_back()
+    while (watched := [note for note in notes() if note.pid == pid]) and not watched[0].is_orphaned:
         time.sleep(WATCH_S)
+    for note in watched:
+        with contextlib.suppress(DeviceError):  # one board that is lost must not keep the others limited
+            note.put_back()
 
 
 process.at_exit(put_all_back)

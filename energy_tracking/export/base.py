@@ -108,6 +108,8 @@ class Exporter(ABC):
 class RunExporter(Exporter):
     """For a tracker that `trackers=` can name, and whose library keeps a run open in the job's process."""
 
+    lightning_logger = ""  # the name of Lightning's class for it, which then gets no second copy of the points
+
     def __init__(self, run: Any, ours: bool) -> None:
         self.run, self.ours = run, ours  # ours: from `start_run`
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from energy_tracking.devices.selection import Target
 from energy_tracking.errors import absorb
+from energy_tracking.export import registry
 from energy_tracking.export.base import Batch, Exporter, Metric
 from energy_tracking.export.keys import SERIES, is_reading
 
@@ -20,7 +21,8 @@ class TrainerExporter(Exporter):
     quiet = True
 
     def __init__(self, trainer: Any, targets: Sequence[Target], *, loggers: bool, progress_bar: bool) -> None:
-        others = [logger for logger in trainer.loggers if not is_a(logger, "MLFlowLogger", "WandbLogger")]
+        served = ["MLFlowLogger", *(exporter.lightning_logger for exporter in registry.exporters().values())]
+        others = [logger for logger in trainer.loggers if not is_a(logger, *served)]
         self._trainer, self._loggers = trainer, others if loggers else []
         self._progress_bar = progress_bar
         self._simulated = any(target.device and target.device.info.source == "simulated" for target in targets)

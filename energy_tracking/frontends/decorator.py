@@ -135,7 +135,8 @@ class Tracking:
         return handle
 
     def __exit__(self, raised: object = None, *_: object) -> None:
-        handle = next(reversed(self._blocks)) if len(self._blocks) == 1 else self._innermost()
+        handle, *others = list(self._blocks)
+        handle = self._innermost() if others else handle
         self._blocks.pop(handle).end(handle, None if raised is None else RAISED)
 
     async def __aenter__(self) -> TrackedCall:

@@ -122,7 +122,7 @@ class Limiting:
         try:
             if self._limiter and limit_w != self._limit_w:
                 self._limit_w = limit_w
-                self._limiter.set(limit_w)
+                self._limiter.set(limit_w, may_raise=not self._searches)
         except DeviceError as error:
             warn_once(f"The power limit could not be set: {error}. The job runs on.", key="power limit")
 

@@ -45,7 +45,10 @@ def findings(record: _Record, segments: Sequence[Segment]) -> list[dict[str, Any
 
 def _waiting(record: _Record, boards: Sequence[Sequence[Segment]]) -> Iterator[Finding]:
     tasks = record["tasks"]
-    if max(figures["invocations"] for figures in tasks.values()) < MIN_STEPS or "tasks_overlap" in record["flags"]:
+    if (
+        max((figures["invocations"] for figures in tasks.values()), default=0) < MIN_STEPS
+        or "tasks_overlap" in record["flags"]
+    ):
         return
     saving_s = tasks.get(CHECKPOINT, {}).get("busy_s", 0.0)  # which has a finding of its own
     saving_j, shares = 0.0, []
@@ -154,7 +157,7 @@ def _waiting_w(own: Sequence[Segment]) -> float | None:
     idle = next(filter(None, map(last.baseline, last.tasks.values())), None)
     if idle is None or last.after_work_w is None:
         return idle.power_w if idle else last.after_work_w
-    return last.after_work_w if 1 <= last.after_work_w / idle.power_w <= 1.5 else idle.power_w
+    return last.after_work_w if idle.power_w <= last.after_work_w <= 1.5 * idle.power_w else idle.power_w
 
 
 def _gaps(own: Sequence[Segment]) -> tuple[float, float]:

@@ -124,7 +124,7 @@ class _Bench:
                 trials = []
                 for setting in settings:
                     with self._or_failed(setting.name):
-                        trials.append(self._trial(setting))
+                        trials.append(self._trial(setting, may_raise=limits.range_w is None))
                     if setting.name in self._failed:
                         return None
                 self._session.settle(trials[-1].account)
@@ -161,10 +161,10 @@ class _Bench:
         self.close(failed=False, table=result)
         return result
 
-    def _trial(self, setting: Setting) -> Trial:
+    def _trial(self, setting: Setting, may_raise: bool) -> Trial:
         (subject, samples), trial = self._subjects[setting.name], Trial()
         if self.limiter:
-            self.limiter.set(setting.power_limit_w)
+            self.limiter.set(setting.power_limit_w, may_raise)
         for seconds, account in ((LEAD_IN_S, None), (TRIAL_S, trial.account)):
             repeats = math.ceil(seconds / self._call_s[setting.name])
             if (call := self._session.begin(self._tasks[setting.name], self._run)) is None:
