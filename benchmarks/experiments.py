@@ -47,10 +47,7 @@ if __name__ == "__main__":
         mlflow.MlflowClient(uri := f"sqlite:///{name}/mlflow.db").search_experiments()
         true_j, started_s = fill(Path(name), int(sys.argv[1]) if sys.argv[1:] else 5000), time.perf_counter()
         figures = total(Store(uri), "Default", Tariff())
-        print(
-            f"total: {figures['runs']:,} runs in {time.perf_counter() - started_s:.0f} s, {figures['total_j'] / true_j:.2%} of their sum"
-        )
-        started_s = time.perf_counter()
-        print(
-            f"load_runs: {len(load_runs('Default', tracking_uri=uri)):,} rows in {time.perf_counter() - started_s:.0f} s"
-        )
+        summed_s, share = time.perf_counter(), figures["total_j"] / true_j
+        print(f"total: {figures['runs']:,} runs in {summed_s - started_s:.0f} s, {share:.2%} of their sum")
+        rows = load_runs("Default", tracking_uri=uri)
+        print(f"load_runs: {len(rows):,} rows in {time.perf_counter() - summed_s:.0f} s")
