@@ -9,6 +9,8 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from energy_tracking.errors import warn_once
+
 _FLUENT = "mlflow.tracking.fluent"
 
 
@@ -17,6 +19,15 @@ def load() -> Any:
     if "mlflow" not in sys.modules:  # we are the ones to bring it in, so it must not report its use
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     return importlib.import_module("mlflow")
+
+
+def can_load() -> bool:
+    try:
+        load()
+    except ImportError as error:
+        warn_once(f"MLflow cannot be imported ({error}), so figures are shown and not logged. Run: pip install mlflow")
+        return False
+    return True
 
 
 def tracking_uri() -> str:

@@ -101,7 +101,7 @@ class Router:
         if options.uses("mlflow"):
             active_id, logger = mlflow_runs.active_run_id() or caller.active_run_id, caller.logger
         uri = logger.experiment.tracking_uri if logger else None
-        if options.run_id:
+        if options.run_id and mlflow_runs.can_load():
             return self._in_mlflow(options.run_id, uri), "run_id names it"
         if stage:
             return stage, "the call is inside a Trainer call or a cell that logs there"
@@ -117,6 +117,8 @@ class Router:
             return self._by_id.setdefault(opened, self.unlogged()), "that is open, and no MLflow run is asked for"
         if caller.starts == "if_named" and not options.trackers:
             return self.unlogged(), "no run is open, and trackers asks for none"
+        if options.uses("mlflow") and not mlflow_runs.can_load():
+            return caller.own_runs.setdefault(options.trackers, self.unlogged()), "MLflow cannot be imported"
         if caller.starts == "later" and options.trackers in (None, ("mlflow",)) and "mlflow" not in caller.own_runs:
             return self._provisional_run(options), "no run is open yet, but the call may open one"
         return self._own_run(options, caller), "no run is open"
