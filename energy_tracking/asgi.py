@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from dataclasses import replace
@@ -10,8 +11,10 @@ from typing import Any, TypeAlias
 from typing_extensions import Unpack
 
 from energy_tracking.errors import absorb
+from energy_tracking.frontends.decorator import flush
 from energy_tracking.frontends.site import RAISED, Site
 from energy_tracking.options import Keywords, Options, check_switch, lists_options
+from energy_tracking.runtime import background
 
 __all__ = ["EnergyMiddleware"]
 
@@ -47,6 +50,8 @@ class EnergyMiddleware:
         self.app = app
 
     async def __call__(self, scope: _Scope, receive: Any, send: Any) -> None:
+        if scope["type"] == "lifespan":
+            return await self.app(scope, receive, functools.partial(_flush_at_shutdown, send))
         if scope["type"] != "http" or (site := self._site(scope)) is None:
             return await self.app(scope, receive, send)
         await site.begin_async(handle := site.new((scope,)))
@@ -78,6 +83,13 @@ class EnergyMiddleware:
         if template not in self._sites:
             self._sites[template] = Site(template, self._options, None)
         return self._sites[template]
+
+
+async def _flush_at_shutdown(send: Any, message: _Scope) -> None:
+    """uvicorn ends by raising its signal again, so no exit hook runs."""
+    if message["type"].startswith("lifespan.shutdown"):
+        await background.run(flush)
+    await send(message)
 
 
 def _template(routes: Iterable[Any], scope: _Scope) -> str | None:

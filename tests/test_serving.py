@@ -14,6 +14,7 @@ import httpx
 import pytest
 from fastapi import APIRouter, FastAPI
 from fastapi.responses import StreamingResponse
+from fastapi.testclient import TestClient
 from prometheus_client import CollectorRegistry
 from pytest import approx
 from starlette.background import BackgroundTask
@@ -75,6 +76,14 @@ def test_a_stream_is_tracked_to_its_end_and_one_that_fails_keeps_its_energy_and_
     figures = flush()["tasks"]["/stream"]
     assert (figures["invocations"], figures["samples"], figures["unit"]) == (2, 4, "token")
     assert figures[UNADJUSTED] == approx(2 * 268_600, rel=0.02)
+
+
+def test_the_run_is_logged_when_the_server_shuts_down(board, store):
+    (app := FastAPI()).add_middleware(EnergyMiddleware)
+    app.get("/work")(lambda: board.run(200, 1))
+    with TestClient(app) as client:
+        client.get("/work")
+    assert (store.only_run().info.status, store.record()["total_j"]) == ("FINISHED", approx(268, rel=0.02))
 
 
 def test_the_counters_follow_the_finished_calls_and_outlast_a_flush(app, board):

@@ -21,14 +21,6 @@ FIGURES = (
 )
 COUNTS = ("invocations", "samples", "state_unchanged")
 HASHES = ("state_before", "state_after", "predictions")
-READINGS = (
-    "power_w",
-    "temperature_c",
-    "graphics_clock_mhz",
-    "memory_clock_mhz",
-    "utilization_pct",
-    "memory_used_bytes",
-)
 SETTINGS = ("seed", "precision", "deterministic", "git")
 BOARD_TAGS = {"gpu": "name", "gpu_uuid": "uuid", "driver": "driver", "power_limit_w": "power_limit_w"}
 FOLDER, RECORD, REPORT = "energy", "record.json", "report.html"  # of a run's artifacts

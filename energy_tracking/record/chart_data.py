@@ -8,18 +8,9 @@ from typing import NamedTuple
 
 from energy_tracking.analysis.series import Point
 from energy_tracking.devices.base import DeviceInfo
+from energy_tracking.devices.gpu import CHARTED
 
-CHARTED_READINGS = (
-    "power_w",
-    "temperature_c",
-    "graphics_clock_mhz",
-    "memory_clock_mhz",
-    "utilization_pct",
-    "memory_used_bytes",
-    "own_memory_bytes",
-    "own_sm_pct",
-    "own_memory_controller_pct",
-)
+CHARTED_READINGS = (*CHARTED, "own_memory_bytes", "own_sm_pct", "own_memory_controller_pct")
 
 
 class Reading(NamedTuple):
