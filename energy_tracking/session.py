@@ -13,7 +13,7 @@ from energy_tracking.capture.account import Account
 from energy_tracking.capture.timeline import Tally
 from energy_tracking.devices import cuda, limits
 from energy_tracking.engine.boards import Boards, check_sensors
-from energy_tracking.engine.calls import Call, Probe
+from energy_tracking.engine.calls import Call, Probe, forget_calls
 from energy_tracking.engine.measurement import TICKS_S, Measurement
 from energy_tracking.engine.task import Task, TaskNames
 from energy_tracking.errors import absorb
@@ -296,6 +296,7 @@ def _stop() -> None:
 def _forget() -> None:
     global _current, _creating
     _current, _creating = None, threading.Lock()
+    forget_calls()
 
 
 process.when_main_ends(_flush_at_exit)

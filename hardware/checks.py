@@ -51,7 +51,7 @@ def transformer(machine: machines.Machine, folder: Path) -> Outcome:
     if error_pct is None:
         return Outcome("failed", f"There is no figure. Quality: {record['quality']}.", figures)
     return Outcome(
-        _verdict(abs(error_pct) <= MAX_ERROR_PCT and slowdown_pct <= MAX_SLOWDOWN_PCT and not record["spoiled"]),
+        _verdict(abs(error_pct) <= MAX_ERROR_PCT and abs(slowdown_pct) <= MAX_SLOWDOWN_PCT and not record["spoiled"]),
         f"{figures['step_mj']:,.0f} mJ a step with idle, {error_pct:+.2f}% from the counter's window over "
         f"{figures['steps']:,} steps. Slowdown: {slowdown_pct:+.2f}%. Quality: {record['quality']}.",
         figures,

@@ -216,4 +216,6 @@ def test_a_reset_starts_a_new_record(board):
 
 def test_a_window_in_which_no_call_finished_still_has_its_energy(board, recwarn):
     track(name="step")(board.run)(200, 1), rig.sleep(30)
-    assert (snapshot(last_s=10)["total_j"], energy_warnings(recwarn)) == (approx(10 * IDLE_W, rel=0.03), [])
+    record = snapshot(last_s=10)
+    assert (record["duration_s"], energy_warnings(recwarn)) == (approx(10, abs=0.3), [])
+    assert record["total_j"] == approx(record["duration_s"] * IDLE_W, rel=0.01)

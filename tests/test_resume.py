@@ -156,7 +156,7 @@ def test_fit_test_and_a_second_process_make_one_record_in_any_order(store):
     """)
     assert list(store.record()["tasks"]) == ["train", "checkpoint", "export"], done.stderr
     trainer.test(Model(), verbose=False)
-    assert list(callback.record["tasks"]) == ["train", "export", "test"]
+    assert list(callback.record["tasks"]) == ["train", "checkpoint", "export", "test"]
     assert store.record() == callback.record
     assert store.only_run().data.metrics["energy/total_j"] == approx(callback.record["total_j"], rel=1e-4)
     assert callback.record["total_j"] > 1.4 * 200

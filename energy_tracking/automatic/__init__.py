@@ -36,23 +36,27 @@ def autolog(
     A plain loop is the task `train`, from one `optimizer.step()` to the next. What has a callback or a decorator of
     its own is left to that. `disable=True` undoes it. The options are described in docs/options.md.
     """
-    global _turn
+    if check_switch("disable", disable):
+        return _disable()
     checked, _ = Options.checked(**options), Wish.checked(power_limit, max_slowdown)
     every_n_steps = (
         log_every_n_steps if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
     )
     keywords: dict[str, Any] = {"breakdown": check_switch("breakdown", breakdown), "log_every_n_steps": every_n_steps}
     keywords |= {"power_limit": power_limit, "max_slowdown": max_slowdown, **options}
-    while _undo:
-        _undo.pop()()
-    _turn += 1
-    if check_switch("disable", disable):
-        return
+    _disable()
     _undo.append(_take_callbacks_back)
     for namespace in ("lightning.pytorch", "pytorch_lightning"):
         _when_imported(f"{namespace}.trainer.trainer", _patch, LIGHTNING_CALLS, "callback", keywords)
     _when_imported("transformers.trainer", _patch, HUGGING_FACE_CALLS, "transformers", keywords)
     _when_imported("torch.optim.optimizer", _hook_optimizers, checked)
+
+
+def _disable() -> None:
+    global _turn
+    _turn += 1
+    while _undo:
+        _undo.pop()()
 
 
 def _when_imported(name: str, hook: Callable[..., None], *arguments: Any) -> None:

@@ -118,3 +118,8 @@ def enclosing_calls() -> Iterator[Call]:
         if call.is_open:
             yield call
         call = call.outer
+
+
+def forget_calls() -> None:
+    """Those of a session that has ended, or of a parent process, enclose nothing."""
+    _latest.set(None)

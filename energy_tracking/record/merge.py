@@ -67,6 +67,7 @@ def _merged(segments: Sequence[Segment], resumed: Container[str]) -> Record:
     notable = {
         name: figures
         for name, figures in tasks.items()
+        if name != CHECKPOINT  # which is brief, and rightly idle
         if name == main or _is_phase(name) or (figures["energy_j"] or 0) >= MINOR_SHARE * (total_j or 0)
     }
     flags = _figure_flags(notable, {name: _blur(stored[names[name]], names[name], tasks[name]) for name in notable})
@@ -193,7 +194,7 @@ def _figure_flags(tasks: Mapping[str, Mapping[str, Any]], blurs: Mapping[str, fl
         flags["tasks_unresolved"] += f" Nor can it tell {', '.join(map(repr, others))}." if others else ""
     for name, figures in reversed(list(tasks.items())):
         energy_mj, margin_mj = figures["idle_adjusted_mj_per_task"], figures["margin_mj_per_task"]
-        may_idle = _is_phase(name) or name == CHECKPOINT  # as it waits for data, or for the disk
-        if energy_mj is not None and energy_mj <= margin_mj and name not in unresolved and not may_idle:
+        # A phase that waits for data is rightly idle.
+        if energy_mj is not None and energy_mj <= margin_mj and name not in unresolved and not _is_phase(name):
             flags |= flag("not_above_idle", task=name, energy_mj=energy_mj, margin_mj=margin_mj)
     return flags

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import concurrent.futures.thread  # noqa: F401 (registers the pools' exit hook now, so that ours runs before it)
 import contextlib
+import ctypes
 import faulthandler
 import logging
 import multiprocessing
@@ -102,6 +103,7 @@ class _SigtermWatcher:
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._signalled = False
+        self._handler = -1  # faulthandler's address
 
     def start(self, flush: Callable[[], object], lock: AbstractContextManager[object]) -> None:
         """`lock` is held from the flush until the process is dead."""
@@ -110,13 +112,15 @@ class _SigtermWatcher:
             os.set_blocking(self._writer, False)
             self._thread = threading.Thread(target=self._watch, args=(flush, lock), name="energy-sigterm", daemon=True)
             self._thread.start()
+            self._handler = -1
             self.listen()
 
     def listen(self) -> None:
         """Needed again after a handler of the job's, or Lightning's, has come and gone."""
-        if self._is_needed:
+        if self._is_needed and _native_handler() != self._handler:  # a signal between the next two lines would kill
             faulthandler.unregister(signal.SIGTERM)
             faulthandler.register(signal.SIGTERM, self._writer, all_threads=False)
+            self._handler = _native_handler()
 
     def pause(self) -> None:
         if self._is_needed:  # or else this would remove the job's handler
@@ -157,6 +161,11 @@ class _SigtermWatcher:
                 absorb(error, "logging at SIGTERM")
             _die()
         deadline.cancel()  # a native library's handler has kept the process alive
+
+
+def _native_handler() -> int:
+    """Its address. `signal.getsignal` knows only of those that were set from Python."""
+    return int(ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))(signal.SIGTERM))
 
 
 def _die() -> None:
