@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 
 # Some tests wait on other processes, so more workers than cores pays.
 test: $(INSTALLED)
-	$(BIN)/pytest -n 4 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup
 
 test-oldest: $(OLDEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n 2 --dist loadgroup $(END_TO_END)

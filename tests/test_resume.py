@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import signal
 import sys
+import time
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -109,7 +110,8 @@ def test_a_resume_finds_the_lost_steps_in_the_journal_of_a_job_that_was_killed(s
         rig.sleep(0.05)
         if step == 35:  # the journal as SIGKILL would leave it
             session.current().snapshot(session.current().router.stage, "now")
-            rig.sleep(0.5)
+            for pipeline in session.current()._processor.pipelines:  # the journal's thread is on the real clock
+                pipeline.run.destination.flush(time.perf_counter() + 60)
             shutil.copytree(journal.home(), "left")
 
     fit(EnergyCallback(**NO_WAIT), work, epochs=2)
