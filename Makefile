@@ -18,7 +18,7 @@ test: $(INSTALLED)
 	$(BIN)/pytest -n 3 --dist loadgroup
 
 test-oldest: $(OLDEST)
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n 2 --dist loadgroup $(END_TO_END)
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n 3 --dist loadgroup $(END_TO_END)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

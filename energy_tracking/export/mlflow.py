@@ -93,11 +93,12 @@ class MlflowExporter(Exporter):
 
     def segments(self, known: Container[str], run_id: str | None = None) -> list[Segment]:
         with self._connected() as (client, own_run_id), tempfile.TemporaryDirectory() as download:
+            stored = mlflow_store.files_of(client, run_id or own_run_id)
             for name in (SEGMENTS, UNFINISHED):
-                files = client.list_artifacts(run_id or own_run_id, folder := f"{FOLDER}/{name}")
+                files = stored.list_artifacts(folder := f"{FOLDER}/{name}")
                 if any(Path(file.path).stem not in known and file.file_size != len("[]") for file in files):
                     with no_progress_bar():
-                        fetched = client.download_artifacts(run_id or own_run_id, folder, download)
+                        fetched = stored.download_artifacts(folder, download)  # type: ignore[no-untyped-call]
                     Path(fetched).rename(Path(download, name))  # stores differ in where they put it
             for file in Path(download).glob("*/*.json"):
                 if file.stem in known:

@@ -16,6 +16,7 @@ from energy_tracking.export.uris import database_file, without_secrets
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+    from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 OUTAGE_CODES = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCEEDED")
 OUTAGE_STATUSES = (429, 500, 502, 503, 504)
@@ -45,6 +46,11 @@ def connect(uri: str) -> MlflowClient:
         with contextlib.suppress(OSError):
             lock.unlink()  # safe, as the store is whole by now
     return client
+
+
+def files_of(client: MlflowClient, run_id: str) -> ArtifactRepository:
+    """Where `log_artifact` writes. MLflow 3.1's own list and download ask the global store, not the client's."""
+    return client._tracking_client._get_artifact_repo(run_id)
 
 
 def experiment_named(client: MlflowClient, name: str) -> str:

@@ -54,7 +54,7 @@ def add_report(store: Store, run_id: str, record: Mapping[str, Any], page: str) 
 
 
 def _draw_report(store: Store, run_id: str) -> None:
-    if f"{FOLDER}/{RECORD}" in [file.path for file in store.client.list_artifacts(run_id, FOLDER)]:
+    if f"{FOLDER}/{RECORD}" in store.files(run_id):
         with tempfile.TemporaryDirectory(prefix="energy-") as download:
             folder = store.download(run_id, FOLDER, download)
             record, name = read_record(folder / RECORD), store.client.get_run(run_id).info.run_name or run_id

@@ -147,6 +147,10 @@ class Store:
                 if self.client.search_runs([each.experiment_id], "tags.energy.source LIKE '%'", max_results=1)
             }
 
+    def files(self, run_id: str) -> list[str]:
+        """The paths of what stands in the run's energy folder."""
+        return [file.path for file in mlflow_store.files_of(self.client, run_id).list_artifacts(FOLDER)]
+
     def opened(self, run: Run) -> StoredRun:
         run_id, name = run.info.run_id, run.info.run_name or run.info.run_id
         if not is_tracked(run):
@@ -167,7 +171,7 @@ class Store:
             yield Path(url2pathname(uri.path) if uri.scheme else run.info.artifact_uri, FOLDER)
             return
         with self.asking(f"list the artifacts of run {run.info.run_id}"):
-            paths = [file.path for file in self.client.list_artifacts(run.info.run_id, FOLDER)]
+            paths = self.files(run.info.run_id)
         with tempfile.TemporaryDirectory(prefix="energy-") as folder:
             for name in (name for name in names if f"{FOLDER}/{name}" in paths):
                 self.download(run.info.run_id, f"{FOLDER}/{name}", folder).rename(Path(folder, name))
@@ -186,7 +190,7 @@ class Store:
     def download(self, run_id: str, artifact: str, into: str) -> Path:
         try:
             with no_progress_bar():
-                return Path(self.client.download_artifacts(run_id, artifact, into))
+                return Path(mlflow_store.files_of(self.client, run_id).download_artifacts(artifact, into))  # type: ignore[no-untyped-call]
         except Exception as error:
             raise InputError(
                 f"Could not fetch {artifact} of run {run_id} ({mlflow_store.cause(error, self.uri)}). Check that the "

@@ -71,7 +71,7 @@ def log_profile(profile: Profile, run: tuple[str, str], raw_report: Path | None)
             store.client.log_text(run_id, text, f"{folder}/{name}")
         if raw_report:
             store.client.log_artifact(run_id, str(raw_report), folder)
-        if f"{FOLDER}/{RECORD}" in [file.path for file in store.client.list_artifacts(run_id, FOLDER)]:
+        if f"{FOLDER}/{RECORD}" in store.files(run_id):
             present(uri, run_id)
         else:
             store.client.log_text(run_id, _page(profile), f"{FOLDER}/{REPORT}")

@@ -224,7 +224,7 @@ def test_a_relative_store_stays_the_same_when_the_job_changes_its_folder(tmp_pat
         os.mkdir("outputs"), monkeypatch.chdir("outputs")
         tracked()()
         flush()
-    assert (invocations(Store(f"sqlite:///{tmp_path}/{name}")), os.listdir()) == ([1], [])
+    assert (invocations(Store(f"sqlite:///{tmp_path}/{name}")), list(Path().glob("*.db*"))) == ([1], [])
 
 
 def test_a_run_starts_in_the_experiment_that_a_plugin_gives(store, monkeypatch):

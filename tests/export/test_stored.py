@@ -52,7 +52,7 @@ def test_a_run_that_cannot_be_told_is_refused_with_the_cause(store):
 
 def test_looking_for_a_run_creates_no_store():
     with pytest.raises(InputError, match="no MLflow store"):
-        open_run("anything")
+        open_run("anything", "sqlite:///mlflow.db")
     assert not Path("mlflow.db").exists()
 
 

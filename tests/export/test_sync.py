@@ -181,6 +181,7 @@ def test_two_syncs_at_once_make_one_run(store, gateway, job, monkeypatch):
     with ThreadPoolExecutor(2) as pool:
         said = list(pool.map(syncing.sync, [folder] * 2, [store.uri] * 2))
     assert sorted("was sent meanwhile" in each for each in said) == [False, True]
+    mlflow.set_tracking_uri(store.uri)  # where MLflow 3.1 looks for the files that the check reads
     job.check_whole(store)
 
 
