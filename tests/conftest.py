@@ -19,6 +19,7 @@ from mlflow.store.db import utils as mlflow_database
 
 import rig
 from energy_tracking import autolog, errors, session
+from energy_tracking.report import drawing
 from jobs.servers import mlflow_server
 from support import Store
 from virtual_clock import VirtualClock
@@ -73,6 +74,8 @@ def fresh_process(tmp_path, monkeypatch, clock):
     for thread in [] if isinstance(clock, VirtualClock) else threading.enumerate():
         if thread.name in ("energy-sampler", "energy-analyst"):
             thread.join(0.3)
+    while drawing._ready:
+        drawing._ready.popitem()[1].communicate()
     while mlflow.active_run():
         mlflow.end_run()
     mlflow.set_tracking_uri(None)
