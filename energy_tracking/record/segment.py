@@ -154,7 +154,7 @@ def latest(segments: Iterable[Segment]) -> list[Segment]:
     fullest: dict[str, Segment] = {}
     for segment in segments:
         fullest[segment.id] = max(segment, fullest.get(segment.id, segment), key=fullness)
-    return sorted(fullest.values(), key=lambda each: each.unix_s(each.opened_s))
+    return sorted(fullest.values(), key=lambda each: (each.unix_s(each.opened_s), each.rank))
 
 
 def updated(earlier: Iterable[Segment], now: Sequence[Segment]) -> list[Segment]:

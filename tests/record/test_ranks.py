@@ -10,7 +10,7 @@ from energy_tracking.analysis.ledger import Totals
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.record.merge import merge
 from energy_tracking.record.resumes import Saved, caught_up
-from energy_tracking.record.segment import Attempt, Checks, Process, Segment
+from energy_tracking.record.segment import Attempt, Checks, Process, Segment, latest
 from support import ADJUSTED, UNADJUSTED
 
 
@@ -118,3 +118,7 @@ def test_a_straggler_is_a_finding_with_what_the_others_drew_while_it_lagged():
     (finding,) = merge([segment(rank, 3, readings=each) for rank, each in enumerate(readings)])["findings"]
     assert (finding["kind"], finding["saving_j"]) == ("straggler", approx(0.25 * 2 * 2600))
     assert "of rank 2" in finding["evidence"]
+
+
+def test_ranks_that_open_at_one_instant_are_in_one_order_however_they_arrive():
+    assert [each.rank for each in latest([segment(1), segment(0)])] == [0, 1]
