@@ -2,6 +2,9 @@ import os
 
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every child process would compile the package again
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [f"{os.path.dirname(__file__)}/startup", os.getenv("PYTHONPATH")])
+)
 
 import contextlib
 import functools
@@ -55,6 +58,7 @@ def fresh_process(tmp_path, monkeypatch, clock):
     # Walking all that torch and MLflow hold would stop every thread for up to a second, in the midst of a tracked call.
     gc.collect()
     gc.freeze()
+    gc.enable()
     rig.remove_boards()
     environment = dict(os.environ)
     for name in list(os.environ):

@@ -1,5 +1,4 @@
 import functools
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from pytest import approx
 
 import rig
 from energy_tracking import EnergyCallback, autolog, flush, track_energy
+from jobs import command_line
 from support import ADJUSTED, ROOT
 
 
@@ -79,11 +79,10 @@ def test_an_unchanged_script_has_its_steps_inside_the_commands_total(board, stor
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("print('the site has one too')")
     monkeypatch.setenv("PYTHONPATH", f"site:{ROOT}/tests/rig")
-    run = [sys.executable, "-c", "from energy_tracking.cli import main; main()", "run", "--autolog", "--idle-w", "67.3"]
-    done = subprocess.run(
-        [*run, sys.executable, ROOT / "tests/jobs/unchanged.py", "loop", "41"], capture_output=True, text=True
+    done = command_line(
+        "run", "--autolog", "--idle-w", 67.3, sys.executable, ROOT / "tests/jobs/unchanged.py", "loop", 41
     )
-    assert (done.returncode, done.stdout.count("the site has one too")) == (0, 2), done.stderr
+    assert (done.returncode, done.stdout.count("the site has one too")) == (0, 1), done.stderr
     assert "\n  train " in done.stderr  # in the command's table
     record = store.record()
     train, command = record["tasks"]["train"], record["tasks"]["command"]

@@ -19,6 +19,7 @@ from playwright.sync_api import expect
 
 from browser import PATIENCE_MS, check_on_a_phone, chromium, new_page
 from energy_tracking.cli import main
+from jobs import command_line
 from support import Store
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the demo measures it")
@@ -31,9 +32,13 @@ COLUMNS = ("energy/total_j", "energy/unit_mj", "energy/samples", "energy.source"
 @pytest.fixture(scope="module")
 def demo(tmp_path_factory):
     folder = tmp_path_factory.mktemp("demo")
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("ENERGY_", "MLFLOW_"))}
-    place = {"cwd": folder, "env": environment | {"XDG_STATE_HOME": str(folder / "state")}, "text": True}
-    done = subprocess.run([*COMMAND, "demo", "--epochs", "4"], capture_output=True, timeout=600, **place)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setenv("XDG_STATE_HOME", str(folder / "state"))
+        for name in [name for name in os.environ if name.startswith(("ENERGY_", "MLFLOW_TRACKING_"))]:
+            patch.delenv(name)
+        place = {"cwd": folder, "env": dict(os.environ), "text": True}
+        done = command_line("demo", "--epochs", 4)
     assert done.returncode == 0, done.stderr
     runs = Store(f"sqlite:///{folder}/mlflow.db").runs()
     return SimpleNamespace(output=done.stdout, progress=done.stderr, runs=runs, place=place)

@@ -9,12 +9,13 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import warnings
 from pathlib import Path
 
 import rig
-from energy_tracking import session
+from energy_tracking import cli, session
 from energy_tracking.runtime.clock import Clock
 from virtual_clock import VirtualClock
 
@@ -134,6 +135,24 @@ class _Fork(multiprocessing.get_context("fork").Process):
 
     def send_signal(self, number):
         os.kill(self.pid, number)
+
+
+def command_line(*arguments, stdin="", **variables):
+    """Runs `energy-tracking` in a forked process, as `subprocess.run` would in a new one."""
+
+    def run():
+        for number, file in enumerate((given, printed)):
+            os.dup2(file.fileno(), number)
+        sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
+        cli.main([str(argument) for argument in arguments], "energy-tracking")
+
+    with tempfile.TemporaryFile("w+") as given, tempfile.TemporaryFile("w+") as printed:
+        given.write(stdin), given.seek(0)
+        job = Job(run, **variables)
+        if (code := job.process.wait()) is None:
+            job.kill()
+        printed.seek(0)
+        return subprocess.CompletedProcess(arguments, code, printed.read(), job.output)
 
 
 def ranks(size, *arguments):

@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from energy_tracking.cli import main
 from energy_tracking.errors import InputError
 from energy_tracking.profiling.tools import find_tool
+from jobs import command_line
 from support import ROOT
 
 INSTALLED = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "energy-tracking", "nsight").expanduser()
@@ -57,7 +58,7 @@ def invoke():
 
 @pytest.fixture
 def profilers_left(tmp_path, monkeypatch):
-    """Gives the profilers' processes that this test has caused, and that still run."""
+    """Gives the profilers' processes that this test has caused, and that still run. None may outlast it."""
     monkeypatch.setenv("STARTED_BY_TEST", str(tmp_path))
 
     def left():
@@ -65,36 +66,36 @@ def profilers_left(tmp_path, monkeypatch):
         ours = [each for each in processes if (each.info["environ"] or {}).get("STARTED_BY_TEST") == str(tmp_path)]
         return [each for each in ours if each.info["name"].startswith(("nsys", "ncu"))]
 
-    return left
+    yield left
+    for process in (remaining := left()):
+        process.kill()
+    assert not remaining
 
 
 @pytest.fixture
 def start(profilers_left):
-    """Starts `energy-tracking profile` on a Python program. When the test ends, no profiler may be left."""
+    """Starts `energy-tracking profile` on a Python program."""
     started = []
 
     def start(*arguments, program):
-        Path("program.py").write_text(textwrap.dedent(program))
-        command = [*CLI, "profile", *map(str, arguments), "--", sys.executable, "program.py"]
         streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        command = [*CLI, *_profiling(program, arguments)]
         started.append(subprocess.Popen(command, text=True, start_new_session=True, **streams))
         return started[-1]
 
     yield start
-    left = profilers_left()
-    for process in [*started, *left]:
+    for process in started:
         process.kill()
-    assert not left
 
 
 @pytest.fixture
-def run(start):
-    def run(*arguments, program, stdin=""):
-        process = start(*arguments, program=program)
-        stdout, stderr = process.communicate(stdin, timeout=400)
-        return subprocess.CompletedProcess(arguments, process.returncode, stdout, stderr)
+def run(profilers_left):
+    return lambda *arguments, program, stdin="": command_line(*_profiling(program, arguments), stdin=stdin)
 
-    return run
+
+def _profiling(program, arguments):
+    Path("program.py").write_text(textwrap.dedent(program))
+    return ["profile", *map(str, arguments), "--", sys.executable, "program.py"]
 
 
 @pytest.fixture
