@@ -22,15 +22,16 @@ def packed(spans: Rows) -> Rows:
     crowded = ((np.bincount(cell, minlength=1) >= CROWD) & (overlaps == 0))[cell]
     if not crowded.any():
         return spans
-    together = np.concatenate([np.delete(spans, brief[crowded]), _joined(spans[brief[crowded]], cell[crowded])])
-    return together[np.argsort(together["end_s"], kind="stable")]
+    # With named columns, `take` is many times faster than an index.
+    together = np.concatenate([np.delete(spans, brief[crowded]), _joined(spans.take(brief[crowded]), cell[crowded])])
+    return together.take(np.argsort(together["end_s"], kind="stable"))
 
 
 def _joined(spans: Rows, cell: Indices) -> Rows:
     """One for each task in each cell. They lie end to end, in the middle of the time that the cell's spans took."""
     edges = np.flatnonzero(np.diff(cell, prepend=-1, append=-1))
     middle_s = (spans["start_s"][edges[:-1]] + spans["end_s"][edges[1:] - 1]) / 2
-    spans = spans[np.lexsort((spans["task"], cell))]
+    spans = spans.take(np.lexsort((spans["task"], cell)))
     firsts = np.union1d(edges[:-1], 1 + np.flatnonzero(np.diff(spans["task"])))
     joined, place = spans[firsts], np.searchsorted(edges, firsts, side="right") - 1
     for count in ("invocations", "samples"):

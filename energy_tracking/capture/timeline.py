@@ -18,6 +18,7 @@ from energy_tracking.capture.account import Account
 from energy_tracking.capture.timers import HostTimer, Mark
 
 RESOLVE_EVERY_S, GIVEN_UP_S = 0.05, 3.0
+RESOLVE_EVERY_SPANS = 32  # more would leave the processor's cache, and set off the garbage collector
 PACK_EVERY_BYTES = 4096 * SPAN.itemsize  # on the job's thread, which a busy job would not let the analyst keep up with
 _ROW = struct.Struct(f"{len(SPAN.names or ())}d").pack
 
@@ -107,7 +108,7 @@ class Timeline:
         if span.account and (account := span.account()):
             account.ends[self] = end
         span.start = self._latest = end
-        if end.host_s > self._resolve_due_s:
+        if end.host_s > self._resolve_due_s or not len(self._ended) % RESOLVE_EVERY_SPANS:
             self.resolve()
 
     def cancel(self, span: OpenSpan) -> None:
