@@ -2,9 +2,7 @@ import os
 
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every child process would compile the package again
-os.environ["PYTHONPATH"] = os.pathsep.join(
-    filter(None, [f"{os.path.dirname(__file__)}/startup", os.getenv("PYTHONPATH")])
-)
+os.environ["PYTHONPATH"] = f"{os.path.dirname(__file__)}/startup:{os.getenv('PYTHONPATH', '')}".rstrip(":")
 
 import contextlib
 import functools

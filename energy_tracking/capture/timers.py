@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import deque
 from collections.abc import Callable
@@ -102,20 +103,11 @@ class CudaTimer(HostTimer):
             self._renew_anchor()
         with sparing_captures():
             # A stream's events complete in order, so one query of a late one spares those of all before it.
-            reached = len(pending) - FRESH if len(pending) > FRESH and pending[-FRESH].event.query() else 0
-            while pending and (reached > 0 or pending[0].event.query()):
-                anchor, event = (mark := pending[0]).anchor, mark.event
-                try:
-                    device_s = anchor.host_s + anchor.event.elapsed_time(event) * anchor.s_per_ms
-                except RuntimeError:
-                    if reached <= 0:
-                        raise
-                    reached = 0  # it is on another stream, which has not got there
-                    continue
-                mark.device_s = device_s if device_s > mark.host_s else mark.host_s  # never before it was recorded
-                self._pool.append(event)
-                pending.popleft()
-                reached -= 1
+            if len(pending) > FRESH and pending[-FRESH].event.query():
+                with contextlib.suppress(RuntimeError):  # one is on another stream, which has not got there
+                    self._time_oldest(len(pending) - FRESH)
+            while pending and pending[0].event.query():
+                self._time_oldest(1)
 
     def synchronize(self) -> None:
         # Not the whole device, which no thread may wait for while any other captures a graph.
@@ -130,6 +122,15 @@ class CudaTimer(HostTimer):
     @property
     def unresolved_since_s(self) -> float:
         return self._pending[0].host_s if self._pending else math.inf
+
+    def _time_oldest(self, count: int) -> None:
+        pending, pool = self._pending, self._pool
+        for _ in range(count):
+            anchor, event = (mark := pending[0]).anchor, mark.event
+            device_s = anchor.host_s + anchor.event.elapsed_time(event) * anchor.s_per_ms
+            mark.device_s = device_s if device_s > mark.host_s else mark.host_s  # never before it was recorded
+            pool.append(event)
+            pending.popleft()
 
     def _renew_anchor(self) -> None:
         """The two clocks drift apart, and `elapsed_time` is a float32, so no anchor serves for long."""
