@@ -77,7 +77,8 @@ def fresh_process(tmp_path, monkeypatch, clock):
         if thread.name in ("energy-sampler", "energy-analyst"):
             thread.join(0.3)
     while drawing._ready:
-        drawing._ready.popitem()[1].communicate()
+        with drawing._ready.popitem()[1] as process:
+            process.kill()
     while mlflow.active_run():
         mlflow.end_run()
     mlflow.set_tracking_uri(None)

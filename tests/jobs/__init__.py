@@ -137,7 +137,7 @@ class _Fork(multiprocessing.get_context("fork").Process):
         os.kill(self.pid, number)
 
 
-def command_line(*arguments, stdin="", **variables):
+def command_line(*arguments, stdin=""):
     """Runs `energy-tracking` in a forked process, as `subprocess.run` would in a new one."""
 
     def run():
@@ -148,7 +148,7 @@ def command_line(*arguments, stdin="", **variables):
 
     with tempfile.TemporaryFile("w+") as given, tempfile.TemporaryFile("w+") as printed:
         given.write(stdin), given.seek(0)
-        job = Job(run, **variables)
+        job = Job(run)
         if (code := job.process.wait()) is None:
             job.kill()
         printed.seek(0)
