@@ -76,6 +76,7 @@ def test_a_trainer_gets_one_callback_until_it_is_disabled(explicit):
 @pytest.mark.real_time
 def test_an_unchanged_script_has_its_steps_inside_the_commands_total(board, store, monkeypatch):
     """`benchmarks/autolog.py` has the two Trainers too."""
+    board.set(query_cost_j=0)  # a given idle leaves our reads in the figure, and a busy machine's steps hold more
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("print('the site has one too')")
     monkeypatch.setenv("PYTHONPATH", f"site:{ROOT}/tests/rig")
