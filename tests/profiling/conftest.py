@@ -57,9 +57,10 @@ def invoke():
 
 
 @pytest.fixture
-def profilers_left(tmp_path, monkeypatch):
+def profilers_left(tmp_path, tmp_path_factory, monkeypatch):
     """Gives the profilers' processes that this test has caused, and that still run. None may outlast it."""
     monkeypatch.setenv("STARTED_BY_TEST", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path_factory.mktemp("tmp")))  # nsys leaves its sessions' state there
 
     def left():
         processes = psutil.process_iter(["name", "environ"])

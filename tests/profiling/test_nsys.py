@@ -134,7 +134,9 @@ WAITING = """
 
 
 def wait_for_the_program(process):
-    return int(next(line for line in process.stdout if line.startswith("waiting")).split()[1])
+    line = next((line for line in process.stdout if line.startswith("waiting")), None)
+    assert line, (process.wait(), process.stderr.read())
+    return int(line.split()[1])
 
 
 def test_a_signal_reaches_the_program(start, nsys):
