@@ -13,7 +13,6 @@ from pytest import approx
 
 import rig
 from energy_tracking.cli import main
-from jobs import command_line
 from support import ADJUSTED
 
 RUN = [sys.executable, "-c", "from energy_tracking.cli import main; main()", "run"]
@@ -105,9 +104,7 @@ def test_repeats_give_a_spread_and_a_container_says_unknown(board, run_here):
 
 def test_a_failure_passes_through_ends_the_repeats_and_fails_the_run(server, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", server.uri)  # with a server, MLflow prints links to stdout
-    done = command_line(
-        "run", *NO_WAIT, "--repeat", "3", "--no-join", *python("print('MLFLOW_RUN_ID' in os.environ); sys.exit(7)")
-    )
+    done = run(*NO_WAIT, "--repeat", "3", "--no-join", *python("print('MLFLOW_RUN_ID' in os.environ); sys.exit(7)"))
     assert (done.returncode, done.stdout) == (7, "False\n")
     logged = server.only_run()
     assert (logged.info.status, logged.data.tags["energy.exit_code"]) == ("FAILED", "7")
