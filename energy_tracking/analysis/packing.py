@@ -22,7 +22,7 @@ def packed(spans: Rows) -> Rows:
     crowded = ((np.bincount(cell, minlength=1) >= CROWD) & (overlaps == 0))[cell]
     if not crowded.any():
         return spans
-    # With named columns, `take` is many times faster than an index.
+    # With named columns, `take` is faster than an index.
     together = np.concatenate([np.delete(spans, brief[crowded]), _joined(spans.take(brief[crowded]), cell[crowded])])
     return together.take(np.argsort(together["end_s"], kind="stable"))
 
