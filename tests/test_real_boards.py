@@ -109,6 +109,15 @@ def test_our_own_reads_are_not_in_the_figures_with_idle(add_board):
     assert outcome.figures["paired_idle_w"] - outcome.figures["idle_w"] == approx(4.8, abs=0.5)
 
 
+def test_with_a_given_idle_they_are_and_the_margins_allow_for_them(add_board):
+    board = add_board("a100", awake_w=0, leak_w_per_c=0)
+    with track_energy(name="light", trackers=[], idle_w=board["idle_w"]) as call:
+        board.run(40, 20)
+    figures, own = flush()["tasks"]["light"], call.result()
+    assert 0.02 * 800_000 < figures[ADJUSTED] - 800_000 < figures["margin_mj_per_task"] < 0.1 * 800_000
+    assert own["idle_adjusted_j"] - 800 < own["margin_j"]
+
+
 def test_sitting_at_the_power_limit_is_recorded_and_raises_no_flag(add_board):
     board = add_board("h100-real", chosen_limit_w=500)
     board.open_context()

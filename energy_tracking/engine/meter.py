@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from energy_tracking.analysis import quality
-from energy_tracking.analysis.baseline import Baseline
+from energy_tracking.analysis.baseline import Baseline, given
 from energy_tracking.analysis.baseline import Idles as IdlesByState
 from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows, between
 from energy_tracking.analysis.finished import Finished
@@ -216,7 +216,8 @@ class Meter:
         """From the idles so far."""
         assert self._pair is not None
         if (given_w := self._given_idle_w(plan)) is not None:
-            return Baseline(given_w)
+            info = self._device_info(self._pair.source)
+            return given(given_w, info.source if info else None)
         ledger = self._pair.ledger
         if (totals := ledger.tasks.get(task)) is None:
             return None

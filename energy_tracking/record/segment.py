@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from energy_tracking.analysis.baseline import Baseline, Idles, pair
+from energy_tracking.analysis.baseline import Baseline, Idles, given, pair
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import Idle
 from energy_tracking.analysis.ledger import Totals
@@ -109,7 +109,7 @@ class Segment:
     @property
     def paired(self) -> Baseline | None:
         if self.given_idle_w is not None:
-            return Baseline(self.given_idle_w)
+            return given(self.given_idle_w, self.device.source if self.device else None)
         return pair(self.idle_before, self.idle_after) or pair(*self.idles.of_work)
 
     def baseline(self, totals: Totals) -> Baseline | None:
