@@ -74,7 +74,7 @@ def fresh_process(tmp_path, monkeypatch, clock):
     autolog(disable=True)
     session._stop()
     for thread in [] if isinstance(clock, VirtualClock) else threading.enumerate():
-        if thread.name in ("energy-sampler", "energy-analyst"):
+        if thread.name == "energy-sampler":
             thread.join(0.3)
     while drawing._ready:
         with drawing._ready.popitem()[1] as process:
