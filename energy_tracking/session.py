@@ -39,6 +39,7 @@ class Session:
         self._processor = Processor(clock, self.boards, self.router)
         self._lock = threading.RLock()  # for everything but `begin` and `end` of a task that is already prepared
         self._names = TaskNames()
+        self._is_capturing: Callable[[], bool] = self._is_capturing_once_started  # then torch's own takes its place
         self._exiting = False
         self._callers: list[None] = []  # one for each thread that is waiting to begin a call
         self._next_preview_s = 0.0
@@ -48,9 +49,9 @@ class Session:
 
     def begin(self, task: Task, run: Run | None = None, wait: bool = True) -> Call | None:
         """None if it is not tracked, or without `wait` is not prepared. With no run, the router chooses one."""
-        if cuda.is_capturing():  # a span would time the capture, not the work
+        if self._is_capturing():  # a span would time the capture, not the work
             return None
-        key = (task.key, run or (open_runs() if task.options.logs else None))
+        key = (task.key, run or (open_runs() if task.logs else None))
         if (prepared := self._processor.probes.get(key)) and (call := prepared[0].begin()):
             if task.has_updates:
                 prepared[1].update(task)
@@ -65,11 +66,11 @@ class Session:
             return call
 
     def admits(self, task: Task) -> bool:
-        return self._names.admit(task.name) and not cuda.is_capturing()
+        return self._names.admit(task.name) and not self._is_capturing()
 
     def preparer(self, task: Task) -> Callable[[], None]:
         """What another thread may call, so that this one's next `begin` of the task need not wait."""
-        key = (task.key, open_runs() if task.options.logs else None)
+        key = (task.key, open_runs() if task.logs else None)
 
         def prepare() -> None:
             with self._entered():
@@ -81,16 +82,13 @@ class Session:
         return prepare
 
     def end(self, call: Call, tally: Tally, raised: bool = False) -> None:
-        if cuda.is_capturing():
+        if self._is_capturing():
             call.cancel()
         else:
             call.end(tally)
         self._processor.last_call_raised = raised
-        for pipeline in self._processor.pipelines:
-            if pipeline.run.provisional and not pipeline.measurement.in_call:
-                with self._locked_within(0 if background.has_loop() else -1) as has_lock:
-                    if has_lock:
-                        self._processor.resolve_run(force=True)
+        if self.router.provisional:
+            self._resolve_if_quiet()
 
     def prepare(self, task: Task, run: Run, trial: int | None = None) -> Probe | None:
         """Finds the task's devices, hashes its state, and takes the opening idle if none is open."""
@@ -196,6 +194,18 @@ class Session:
         targets = task.targets or self.boards.select(task.options.devices)
         check_sensors(targets, task.options.strict)
         return self._processor.prepare(task, run, targets, trial)
+
+    def _is_capturing_once_started(self) -> bool:
+        if torch_cuda := cuda.started():
+            self._is_capturing = torch_cuda.is_current_stream_capturing
+        return cuda.is_capturing()
+
+    def _resolve_if_quiet(self) -> None:
+        """Once the outermost call has ended, nothing is left that could open a run for it."""
+        if any(each.run.provisional and not each.measurement.in_call for each in self._processor.pipelines):
+            with self._locked_within(0 if background.has_loop() else -1) as has_lock:
+                if has_lock:
+                    self._processor.resolve_run(force=True)
 
     @contextlib.contextmanager
     def _entered(self) -> Iterator[None]:

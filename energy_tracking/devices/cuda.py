@@ -25,11 +25,7 @@ def is_rocm() -> bool:
 
 
 def is_capturing() -> bool:
-    try:  # twice in every tracked call, so without the detour through `started`
-        cuda = sys.modules["torch"].cuda
-    except (KeyError, AttributeError):
-        return False
-    return cuda.is_initialized() and cuda.is_current_stream_capturing()  # type: ignore[no-any-return]
+    return bool((cuda := started()) and cuda.is_current_stream_capturing())
 
 
 def current_ordinal() -> int | None:

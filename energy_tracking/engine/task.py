@@ -40,6 +40,7 @@ class Task:
             options.strict,
             options.has_state,
         )
+        self.logs = options.logs  # this and the next are asked at every call
         self.has_updates = bool(options.has_state or options.tariff or options.scope or options.unit)
 
     @property

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import threading
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -16,6 +18,8 @@ from energy_tracking.export.queue import ExportQueue
 from energy_tracking.options import Options
 from energy_tracking.provenance.environment import global_rank
 from energy_tracking.routing.run import Run
+
+NO_CHANGE_S = 0.0002  # no run starts or ends this quickly: ending one in a file store in memory takes 0.7 ms
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +62,7 @@ class Router:
         self.function_runs: dict[Hashable, Run] = {}  # started for decorated calls, and kept for the process
         self._queue, self._finish = queue, finish
         self._by_id: dict[Hashable, Run] = {}  # by MLflow's id, or by the other tracker's run that stands alone
-        self._provisional: _Provisional | None = None
+        self.provisional: _Provisional | None = None
         self._of_other_rank = self.unlogged(quiet=True)
 
     def route(self, options: Options, caller: Caller | None = None) -> Run:
@@ -68,17 +72,17 @@ class Router:
         run, reason = self._choose(options, caller, self.stage if is_function else None)
         if caller.rank == 0 and not caller.dry_run and not run.provisional:
             self._add_exporters(run, options, caller.trainer)
-        if self._provisional and options.logs and run.destination.exporters and not (is_function and options.run_id):
-            self._provisional.opened = None if run.provisional else run
+        if self.provisional and options.logs and run.destination.exporters and not (is_function and options.run_id):
+            self.provisional.opened = None if run.provisional else run
         log.debug("Figures go to %s, as %s", run, reason)
         return run
 
     def resolve(self, force: bool) -> Run | None:
         """The real run in place of the provisional one: whichever the call has opened, or if forced one of ours."""
-        call = self._provisional
+        call = self.provisional
         if call is None or not (force or call.opened or mlflow_runs.active_run_id()):
             return None
-        self._provisional = None
+        self.provisional = None
         if call.opened:
             self._add_exporters(call.opened, call.options)
             return call.opened
@@ -145,10 +149,10 @@ class Router:
         return Run(Destination(self._queue, mlflow), provisional=provisional)
 
     def _provisional_run(self, options: Options) -> Run:
-        if self._provisional is None or not self._provisional.run.is_active:  # as when the last failed to begin
+        if self.provisional is None or not self.provisional.run.is_active:  # as when the last failed to begin
             run = self._new_run(MlflowExporter(mlflow_runs.inherited_run_id()), provisional=True)
-            self._provisional = _Provisional(run, options, mlflow_runs.last_ended_run_id())
-        return self._provisional.run
+            self.provisional = _Provisional(run, options, mlflow_runs.last_ended_run_id())
+        return self.provisional.run
 
     def _add_exporters(self, run: Run, options: Options, trainer: Any = None) -> None:
         """Each other tracker gets a copy: in its open run, or in a new one if `trackers` names it."""
@@ -177,9 +181,19 @@ class Router:
         exporter.before_finish(finish)
 
 
+class _Seen(threading.local):
+    until_s = 0.0
+    runs: Hashable = None
+
+
+_seen = _Seen()
+
+
 def open_runs() -> Hashable:
     """Changes whenever a decorated call's run may have. It is asked at every call."""
-    return mlflow_runs.active_run(), registry.active_runs()
+    if (now_s := time.perf_counter()) > _seen.until_s:
+        _seen.until_s, _seen.runs = now_s + NO_CHANGE_S, (mlflow_runs.active_run(), registry.active_runs())
+    return _seen.runs
 
 
 def _open_runs(options: Options, trainer: Any) -> dict[str, Hashable | None]:

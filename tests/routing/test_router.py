@@ -110,6 +110,18 @@ def test_calls_inside_a_function_that_opens_no_run_do_not_wait_for_it_for_ever(s
     assert (flush()["tasks"]["step"]["invocations"], store.only_run().info.status) == (50, "FINISHED")
 
 
+def test_calls_that_come_back_to_back_each_go_to_the_run_that_is_open(store):
+    step = track_energy(name="step", **NO_WAIT)(lambda: None)
+    with mlflow.start_run() as outer:
+        step()
+        with mlflow.start_run(nested=True) as inner:
+            step(), step()
+        step(), step()
+    flush()
+    key = "energy_step/invocations"
+    assert [mlflow.get_run(run.info.run_id).data.metrics[key] for run in (outer, inner)] == [3, 2]
+
+
 def test_the_debug_log_says_which_run_and_why(store, caplog):
     with caplog.at_level(logging.DEBUG, "energy_tracking"), mlflow.start_run() as run:
         track_energy(**NO_WAIT)(rig.sleep)(0.1)
