@@ -9,7 +9,20 @@ from typing import Any, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-traced: dict[str, bool] = {}  # the tasks that were compiled into a graph. Dynamo can trace a write to a dict
+
+class _Traced:
+    """Has an attribute for each task that has run inside a graph. Were it a dict, each new key would recompile that."""
+
+
+_traced = _Traced()
+
+
+def note_traced(task: str) -> None:
+    setattr(_traced, f"task {task}", task)
+
+
+def take_traced() -> list[str]:
+    return [vars(_traced).pop(key) for key in list(vars(_traced))]
 
 
 def is_tracing() -> bool:

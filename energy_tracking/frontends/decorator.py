@@ -66,7 +66,7 @@ def track_energy(
     described in docs/options.md.
     """
     if function is None and compiling.is_tracing():
-        compiling.traced[name or BLOCK_NAME] = True
+        compiling.note_traced(name or BLOCK_NAME)
         return contextlib.nullcontext(TrackedCall())
     checked = Options.checked(**options)
     if not check_switch("wait", wait):
@@ -156,8 +156,8 @@ class Tracking:
 
 def _warn_of_compiled() -> Flags:
     flags: Flags = {}
-    while compiling.traced and not is_disabled():
-        flags = flag("task_compiled", task=compiling.traced.popitem()[0])
+    for task in () if is_disabled() else compiling.take_traced():
+        flags = flag("task_compiled", task=task)
         warn_once(flags["task_compiled"])
     return flags
 

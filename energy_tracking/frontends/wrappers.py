@@ -42,7 +42,7 @@ def reach(site: Site) -> Site:
     if "torch._dynamo" not in sys.modules:
         return site
     if compiling.is_tracing():
-        compiling.traced[site.name] = True
+        compiling.note_traced(site.name)
         return _UNTRACKED
     if not compiling.is_watching():
         return site

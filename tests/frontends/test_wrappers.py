@@ -98,6 +98,20 @@ def test_tracked_functions_do_not_share_a_recompile_limit():
     flush()
 
 
+def test_tracking_inside_a_graph_never_has_it_compiled_again():
+    inner, graphs = track(name="inner")(lambda values: values + 1), []
+
+    def both(values):
+        with track_energy(name="__dict__"):
+            return inner(values) * 2
+
+    function = torch.compile(both, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    for _ in range(2):
+        assert [track()(function)(torch.ones(1)) for _ in range(2)] == [4, 4]
+        assert "task_compiled" in flush(reset=True)["flags"]
+    assert len(graphs) == 1
+
+
 def broken(values):
     torch._dynamo.graph_break()
     return values + 1
@@ -131,7 +145,9 @@ def streamed(values):
 )
 def test_calls_that_a_graph_break_leaves_uncompiled_are_all_tracked(board, make, recwarn):
     function = compiled(make())
-    assert [function(torch.zeros(1)) for _ in range(3)] == [1, 1, 1]
+    first = function(torch.zeros(1))
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert [first, function(torch.zeros(1)), function(torch.zeros(1))] == [1, 1, 1]
     assert flush()["tasks"]["step"]["invocations"] == 3
     assert not [warning for warning in energy_warnings(recwarn) if "failed" in warning or "compile" in warning]
 
