@@ -10,7 +10,7 @@ from pytest import approx
 import rig
 from energy_tracking import EnergyCallback, autolog, flush, track_energy
 from jobs import command_line
-from support import ADJUSTED, ROOT
+from support import ADJUSTED, ROOT, energy_warnings
 
 
 @pytest.fixture
@@ -41,6 +41,33 @@ def test_an_optimiser_that_calls_its_base_class_steps_once(optimizers):
     for _ in range(11):
         rig.sleep(0.1), mine.step()
     assert counts() == {"train": 10}
+
+
+def test_a_compiled_step_is_followed_and_nothing_of_ours_is_compiled(board, optimizers):
+    torch._dynamo.reset()
+    (parameter,), graphs = optimizers[0].param_groups[0]["params"], []
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def step():
+        (2 * parameter).sum().backward()
+        optimizers[0].step()
+
+    for _ in range(21):
+        board.run(200, 0.1), step()
+    train = flush()["tasks"]["train"]
+    assert (train["invocations"], train[ADJUSTED], len(graphs)) == (20, approx(20_000, rel=0.02), 2)
+
+
+def test_an_optimiser_that_is_compiled_whole_stays_so_and_the_user_is_told(optimizers, recwarn):
+    class Whole(torch.optim.Optimizer):
+        def step(self):
+            self.param_groups[0]["params"][0].add_(1)
+
+    whole = Whole([values := torch.zeros(1)], {})
+    step = torch.compile(lambda: whole.step(), backend="eager", fullgraph=True)
+    step(), step()
+    assert (values, counts()) == (2, {})
+    assert "'train' was called inside torch.compile" in energy_warnings(recwarn)[0]
 
 
 def test_a_decorated_step_is_counted_once(board, optimizers):

@@ -12,6 +12,7 @@ import wrapt
 from typing_extensions import Unpack
 
 from energy_tracking.errors import absorb
+from energy_tracking.frontends import compiling
 from energy_tracking.options import Keywords, Options, Wish, check_count, check_switch, lists_options
 
 LIGHTNING_CALLS, HUGGING_FACE_CALLS = ("fit", "validate", "test", "predict"), ("train", "evaluate", "predict")
@@ -109,8 +110,14 @@ def _hook_optimizers(module: Any, options: Options) -> None:
         _undo.append(made.close)
         return made
 
+    def follow(optimizer: Any) -> None:
+        loop().after_step(optimizer)
+
     def after_step(optimizer: Any, *_: object) -> None:
-        if not importlib.import_module("torch").compiler.is_dynamo_compiling():
-            loop().after_step(optimizer)
+        # The optimisers that have this option break the graph themselves. Another may be wanted in one piece.
+        if compiling.is_tracing() and "differentiable" not in optimizer.defaults:
+            compiling.note_traced("train")
+        else:
+            compiling.unwatched(follow)(optimizer)
 
     _undo.append(module.register_optimizer_step_post_hook(after_step).remove)

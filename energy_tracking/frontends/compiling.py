@@ -7,6 +7,11 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
+from energy_tracking.analysis.flags import Flags, flag
+from energy_tracking.errors import warn_once
+from energy_tracking.options import is_disabled
+from energy_tracking.runtime import process
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -21,8 +26,12 @@ def note_traced(task: str) -> None:
     setattr(_traced, f"task {task}", task)
 
 
-def take_traced() -> list[str]:
-    return [vars(_traced).pop(key) for key in list(vars(_traced))]
+def warn_of_traced() -> Flags:
+    flags: Flags = {}
+    for key in () if is_disabled() else list(vars(_traced)):
+        flags = flag("task_compiled", task=vars(_traced).pop(key))
+        warn_once(flags["task_compiled"])
+    return flags
 
 
 def is_tracing() -> bool:
@@ -37,7 +46,8 @@ def is_watching() -> bool:
 
 
 def unwatched(function: F) -> F:
-    return cast(F, sys.modules["torch"].compiler.disable(function))
+    """Dynamo is kept out of it, and of all that it calls. While dynamo is tracing, this breaks the graph."""
+    return cast(F, sys.modules["torch"].compiler.disable(function)) if is_tracing() or is_watching() else function
 
 
 def with_own_code(wrapper: F, name: str) -> F:
@@ -45,3 +55,6 @@ def with_own_code(wrapper: F, name: str) -> F:
     assert isinstance(wrapper, FunctionType)
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
     return cast(F, wrapper)
+
+
+process.at_exit(warn_of_traced)

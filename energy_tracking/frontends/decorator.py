@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable
@@ -12,11 +11,10 @@ from typing import Any, TypeVar, cast, overload
 from typing_extensions import Unpack
 
 from energy_tracking import session
-from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.recent import KEPT_S
 from energy_tracking.engine.calls import enclosing_calls
 from energy_tracking.engine.measurement import TICKS_S
-from energy_tracking.errors import absorb, warn_once
+from energy_tracking.errors import absorb
 from energy_tracking.frontends import compiling, wrappers
 from energy_tracking.frontends.handle import TrackedCall
 from energy_tracking.frontends.site import RAISED, Site
@@ -27,13 +25,11 @@ from energy_tracking.options import (
     check_function,
     check_switch,
     check_text,
-    is_disabled,
     lists_options,
 )
 from energy_tracking.processing import live
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import cleaned
-from energy_tracking.runtime import process
 
 F = TypeVar("F", bound=Callable[..., Any])
 BLOCK_NAME = "block"
@@ -67,7 +63,7 @@ def track_energy(
     """
     if function is None and compiling.is_tracing():
         compiling.note_traced(name or BLOCK_NAME)
-        return contextlib.nullcontext(TrackedCall())
+        return _UntrackedBlock()
     checked = Options.checked(**options)
     if not check_switch("wait", wait):
         checked = replace(checked, idle=replace(checked.idle, waits=False))
@@ -81,7 +77,7 @@ def flush(*, reset: bool = False) -> Record:
     While other threads or coroutines are making calls, it gives the figures of those that have finished, and takes no
     idle. With `reset`, the next record holds only what comes after.
     """
-    flags, reset = _warn_of_compiled(), check_switch("reset", reset)
+    flags, reset = compiling.warn_of_traced(), check_switch("reset", reset)
     try:
         ended, record = (
             current.flush_beside_others(flags, reset) if (current := session.existing()) else ([], merge([]))
@@ -107,6 +103,16 @@ def snapshot(last_s: float = 60.0) -> Record:
     except Exception as error:
         absorb(error, "taking a snapshot")
         return merge([])
+
+
+class _UntrackedBlock:
+    """Not a `nullcontext`: dynamo fails on one that has a value, if the graph breaks inside it."""
+
+    def __enter__(self) -> TrackedCall:
+        return TrackedCall()
+
+    def __exit__(self, *_: object) -> None:
+        pass
 
 
 class Tracking:
@@ -152,14 +158,3 @@ class Tracking:
         """A generator can enter a block on one thread and leave it on another."""
         own = (call.handle for call in enclosing_calls() if call.handle in self._blocks)
         return cast(TrackedCall, next(own, None) or list(self._blocks)[-1])
-
-
-def _warn_of_compiled() -> Flags:
-    flags: Flags = {}
-    for task in () if is_disabled() else compiling.take_traced():
-        flags = flag("task_compiled", task=task)
-        warn_once(flags["task_compiled"])
-    return flags
-
-
-process.at_exit(_warn_of_compiled)

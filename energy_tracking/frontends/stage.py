@@ -14,6 +14,7 @@ from energy_tracking import session
 from energy_tracking.engine.calls import Call
 from energy_tracking.engine.task import Task
 from energy_tracking.errors import LimitError, absorb
+from energy_tracking.frontends import compiling
 from energy_tracking.frontends.batches import batch_size
 from energy_tracking.frontends.breakdown import PHASES, Breakdown
 from energy_tracking.frontends.limiting import Limiting
@@ -38,7 +39,7 @@ def guarded(hook: Hook) -> Hook:
     def guarded_hook(self: Any, *args: Any, **kwargs: Any) -> None:
         if self._stage is not None and not self._stage.broken:
             try:
-                hook(self, *args, **kwargs)
+                compiling.unwatched(hook)(self, *args, **kwargs)
             except Exception as error:
                 self._stage.broken = True
                 if isinstance(error, LimitError):

@@ -11,6 +11,7 @@ from pytest import approx
 
 import rig
 from energy_tracking import flush, session, track_energy
+from energy_tracking.frontends.stage import guarded
 from support import energy_warnings
 
 track = functools.partial(track_energy, name="step", idle_w=67.3, trackers=[])
@@ -117,11 +118,16 @@ def broken(values):
     return values + 1
 
 
-def in_a_loop(values):
+def in_a_loop(values, **options):
     for _ in range(1):
-        with track_energy(name="step", idle_w=67.3, trackers=[]):
+        with track_energy(name="step", idle_w=67.3, trackers=[], **options):
             values = broken(values)
     return values
+
+
+def in_a_block(values):
+    with track_energy(name="step", idle_w=67.3, trackers=[]):
+        return broken(values)
 
 
 def made_earlier(values, tracking):
@@ -138,10 +144,11 @@ def streamed(values):
     [
         lambda: in_a_loop,
         lambda: functools.partial(made_earlier, tracking=track()),
+        lambda: in_a_block,
         lambda: track()(broken),
         lambda: lambda values, stream=track()(streamed): sum(stream(values)),  # noqa: B008
     ],
-    ids=["block in a loop", "block made earlier", "function", "generator"],
+    ids=["block in a loop", "block made earlier", "block", "function", "generator"],
 )
 def test_calls_that_a_graph_break_leaves_uncompiled_are_all_tracked(board, make, recwarn):
     function = compiled(make())
@@ -150,6 +157,28 @@ def test_calls_that_a_graph_break_leaves_uncompiled_are_all_tracked(board, make,
         assert [first, function(torch.zeros(1)), function(torch.zeros(1))] == [1, 1, 1]
     assert flush()["tasks"]["step"]["invocations"] == 3
     assert not [warning for warning in energy_warnings(recwarn) if "failed" in warning or "compile" in warning]
+
+
+def test_a_block_whose_state_draws_dynamo_into_it_passes_through_and_is_flagged(board):
+    function = compiled(functools.partial(in_a_loop, state=torch.nn.Linear(1, 1)))
+    assert track(name="outer")(function)(torch.zeros(1)) == 1
+    record = flush()
+    assert (list(record["tasks"]), "task_compiled" in record["flags"]) == (["outer"], True)
+
+
+def test_a_callbacks_hook_is_not_compiled_with_the_step_that_calls_it():
+    """As Lightning's are called, under manual optimisation."""
+    compiling = []
+
+    class Callback:
+        _stage = types.SimpleNamespace(broken=False)
+
+        @guarded
+        def on_before_backward(self, loss):
+            compiling.append(torch.compiler.is_dynamo_compiling())
+
+    compiled(lambda loss: Callback().on_before_backward(loss + 1))(torch.zeros(1))
+    assert compiling == [False]
 
 
 def test_a_generator_in_a_whole_graph_passes_through_with_a_warning(recwarn):
