@@ -28,6 +28,7 @@ EPOCH_STEPS = 250
 WINDOWS = {"a step": 1, "an epoch": EPOCH_STEPS}
 PACKAGES = {"Zeus": "zeus", "CodeCarbon": "codecarbon"}
 LEFT_OUT = {("plain stamps", "a step"), ("energy-tracking", "an epoch")}  # of the realistic boards' table
+BRIEF_S, LONG_S = 6, 60  # of empty calls. Only the long run reaches the fits, which come every 10 s
 AT_ONCE = 8  # cases in that table, which has no times
 
 
@@ -62,11 +63,11 @@ def run(case: Case) -> Outcome:
         return Outcome(steps, wall_s, cpu_s, meter.joules(), job.truth())
 
 
-def call_cost(real: bool) -> float:
+def call_cost(real: bool, seconds: float) -> float:
     """The CPU time of tracking an empty call, all threads counted, over that of two bare events."""
 
     def cpu_s(function: Callable[[], object]) -> float:
-        calls, used_s, until_s = 0, time.process_time(), time.perf_counter() + 6
+        calls, used_s, until_s = 0, time.process_time(), time.perf_counter() + seconds
         while time.perf_counter() < until_s:
             for _ in range(100):
                 function()
@@ -90,14 +91,18 @@ def compare(seconds: float, seeds: int, real: bool) -> str:
     cases = [Case(meter, WINDOWS[window], seconds, real, seed) for meter, window in kinds for seed in range(seeds)]
     # A process for each case. Simulated boards mostly sleep, and a real GPU must be had alone.
     with multiprocessing.get_context("spawn").Pool(1 if real else seeds, maxtasksperchild=1) as pool:
-        outcomes, cost = pool.map(run, cases, chunksize=1), pool.apply(call_cost, (real,))
+        outcomes = pool.map(run, cases, chunksize=1)
+        # One at a time, and several: a shared machine's speed can change by a third between the two halves of one.
+        *brief, long = (pool.apply(call_cost, (real, each_s)) for each_s in [BRIEF_S] * 3 * seeds + [LONG_S])
     found = {kind: outcomes[at * seeds : (at + 1) * seeds] for at, kind in enumerate(kinds)}
     untracked, reference = found.pop(kinds[0]), found["plain stamps", "an epoch"]
     rows = [(f"{meter}, {window}", *_cells(each, untracked, reference)) for (meter, window), each in found.items()]
     errors = ("error with idle", "above idle", "on steps alone")
     table = console.table(("meter, window", *errors, "slowdown", "CPU us a step"), rows)
     absent = "".join(f"\n{name} is not installed." for name in METERS if name not in meters)
-    return f"{table}\nA tracked empty call takes {cost:.1f} times the CPU time of two bare events.{absent}"
+    spread = f"{min(brief):.2f} to {max(brief):.2f} in {len(brief)} runs of {BRIEF_S} s; {long:.2f} over {LONG_S} s"
+    cost = f"{statistics.median(brief):.2f} times the CPU time of two bare events ({spread})"
+    return f"{table}\nA tracked empty call takes {cost}.{absent}"
 
 
 def compare_on_realistic_boards(seconds: float, seeds: int) -> str:
