@@ -91,9 +91,10 @@ def compiled(function, **options):
     return torch.compile(function, backend="eager", **options)
 
 
+@torch._dynamo.config.patch(recompile_limit=2)
 def test_tracked_functions_do_not_share_a_recompile_limit():
     torch._dynamo.reset()
-    for number in range(12):
+    for number in range(3):
         exec(f"def layer(values): return values + {number}", names := {})
         assert torch.compile(track()(names["layer"]), backend="eager", fullgraph=True)(torch.zeros(1)) == number
     flush()
