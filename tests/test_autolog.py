@@ -8,7 +8,7 @@ import torch
 from pytest import approx
 
 import rig
-from energy_tracking import EnergyCallback, autolog, flush, track_energy
+from energy_tracking import EnergyCallback, autolog, automatic, flush, track_energy
 from jobs import command_line
 from support import ADJUSTED, ROOT, energy_warnings
 
@@ -58,16 +58,21 @@ def test_a_compiled_step_is_followed_and_nothing_of_ours_is_compiled(board, opti
     assert (train["invocations"], train[ADJUSTED], len(graphs)) == (20, approx(20_000, rel=0.02), 2)
 
 
-def test_an_optimiser_that_is_compiled_whole_stays_so_and_the_user_is_told(optimizers, recwarn):
+@pytest.mark.parametrize("decorated", [False, True])
+def test_a_resumed_optimiser_that_is_compiled_whole_stays_so(optimizers, recwarn, monkeypatch, decorated):
     class Whole(torch.optim.Optimizer):
         def step(self):
             self.param_groups[0]["params"][0].add_(1)
 
+    monkeypatch.setattr(automatic, "_missed_steps", False)
     whole = Whole([values := torch.zeros(1)], {})
+    whole.load_state_dict(whole.state_dict())
     step = torch.compile(lambda: whole.step(), backend="eager", fullgraph=True)
+    step = track_energy(name="step", trackers=[])(step) if decorated else step
     step(), step()
-    assert (values, counts()) == (2, {})
-    assert "'train' was called inside torch.compile" in energy_warnings(recwarn)[0]
+    automatic._warn_of_missed_steps()
+    assert (values, counts()) == (2, {"step": 2} if decorated else {})
+    assert any("torch.compile" in warning for warning in energy_warnings(recwarn)) != decorated
 
 
 def test_a_decorated_step_is_counted_once(board, optimizers):

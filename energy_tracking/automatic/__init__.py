@@ -11,15 +11,19 @@ from typing import Any
 import wrapt
 from typing_extensions import Unpack
 
-from energy_tracking.errors import absorb
+from energy_tracking.errors import absorb, warn_once
 from energy_tracking.frontends import compiling
 from energy_tracking.options import Keywords, Options, Wish, check_count, check_switch, lists_options
+from energy_tracking.runtime import process
 
 LIGHTNING_CALLS, HUGGING_FACE_CALLS = ("fit", "validate", "test", "predict"), ("train", "evaluate", "predict")
+# These optimisers break a compiled graph themselves, so our hook may too. Any other may be wanted in one piece.
+GRAPH_BREAKERS = ("adadelta", "adagrad", "adam", "adamax", "adamw", "asgd", "nadam", "radam", "rmsprop", "rprop", "sgd")
 
 _undo: list[Callable[[], object]] = []
 _added: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # each Trainer's callback, if it is ours
 _turn = 0  # an import hook cannot be taken back, so one from an earlier turn does nothing
+_missed_steps = False
 
 
 @lists_options
@@ -114,10 +118,21 @@ def _hook_optimizers(module: Any, options: Options) -> None:
         loop().after_step(optimizer)
 
     def after_step(optimizer: Any, *_: object) -> None:
-        # The optimisers that have this option break the graph themselves. Another may be wanted in one piece.
-        if compiling.is_tracing() and "differentiable" not in optimizer.defaults:
-            compiling.note_traced("train")
+        global _missed_steps
+        if compiling.is_tracing() and type(optimizer).__module__.removeprefix("torch.optim.") not in GRAPH_BREAKERS:
+            _missed_steps = True
         else:
             compiling.unwatched(follow)(optimizer)
 
     _undo.append(module.register_optimizer_step_post_hook(after_step).remove)
+
+
+def _warn_of_missed_steps() -> None:
+    if _missed_steps and not importlib.import_module("energy_tracking.session").existing():
+        warn_once(
+            "autolog tracked nothing, as the optimiser's step ran inside torch.compile, where it cannot be timed. "
+            "Put @track_energy outside the compiled step."
+        )
+
+
+process.when_main_ends(_warn_of_missed_steps)

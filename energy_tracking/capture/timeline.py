@@ -19,9 +19,7 @@ from energy_tracking.capture.timers import HostTimer, Mark
 
 RESOLVE_EVERY_S, GIVEN_UP_S = 0.05, 3.0
 RESOLVE_EVERY_SPANS = 32  # more would leave the processor's cache, and set off the garbage collector
-PACK_EVERY_BYTES = (
-    4096 * SPAN.itemsize
-)  # on the job's thread, which a busy job would not let the collector keep up with
+PACK_EVERY_BYTES = 4096 * SPAN.itemsize  # on the job's thread, as a busy job would not let the collector keep up
 _ROW = struct.Struct(f"{len(SPAN.names or ())}d").pack
 
 # What a span adds to its task: invocations, samples, step and epoch. NaN is "not known".

@@ -116,11 +116,12 @@ class RunExporter(Exporter):
     @staticmethod
     @abstractmethod
     def active_run() -> Hashable | None:
-        """Asked at every tracked call, so it must be cheap, and import nothing."""
+        """Asked at nearly every tracked call, so it must be cheap, and import nothing."""
 
     @staticmethod
     @abstractmethod
-    def start_run() -> Hashable: ...
+    def start_run() -> Hashable:
+        """It must not become the `active_run`, which is the user's. Nothing here finishes it, so its library must."""
 
     @staticmethod
     def logger_run(trainer: Any) -> Hashable | None:

@@ -20,7 +20,7 @@ def exporters() -> dict[str, type[RunExporter]]:
 
 
 def active_runs() -> tuple[Hashable, ...]:
-    """Asked at every tracked call. A tracker whose library has not been imported has no run."""
+    """A tracker whose library has not been imported has no run."""
     runs: tuple[Hashable, ...] = ()
     for name in options.TRACKERS:
         if name in sys.modules and name != "mlflow":

@@ -7,11 +7,6 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any, TypeVar, cast
 
-from energy_tracking.analysis.flags import Flags, flag
-from energy_tracking.errors import warn_once
-from energy_tracking.options import is_disabled
-from energy_tracking.runtime import process
-
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -26,12 +21,8 @@ def note_traced(task: str) -> None:
     setattr(_traced, f"task {task}", task)
 
 
-def warn_of_traced() -> Flags:
-    flags: Flags = {}
-    for key in () if is_disabled() else list(vars(_traced)):
-        flags = flag("task_compiled", task=vars(_traced).pop(key))
-        warn_once(flags["task_compiled"])
-    return flags
+def take_traced() -> list[str]:
+    return [vars(_traced).pop(key) for key in list(vars(_traced))]
 
 
 def is_tracing() -> bool:
@@ -55,6 +46,3 @@ def with_own_code(wrapper: F, name: str) -> F:
     assert isinstance(wrapper, FunctionType)
     wrapper.__code__ = wrapper.__code__.replace(co_name=name)
     return cast(F, wrapper)
-
-
-process.at_exit(warn_of_traced)

@@ -11,10 +11,11 @@ from typing import Any, TypeVar, cast, overload
 from typing_extensions import Unpack
 
 from energy_tracking import session
+from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.recent import KEPT_S
 from energy_tracking.engine.calls import enclosing_calls
 from energy_tracking.engine.measurement import TICKS_S
-from energy_tracking.errors import absorb
+from energy_tracking.errors import absorb, warn_once
 from energy_tracking.frontends import compiling, wrappers
 from energy_tracking.frontends.handle import TrackedCall
 from energy_tracking.frontends.site import RAISED, Site
@@ -25,11 +26,13 @@ from energy_tracking.options import (
     check_function,
     check_switch,
     check_text,
+    is_disabled,
     lists_options,
 )
 from energy_tracking.processing import live
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import cleaned
+from energy_tracking.runtime import process
 
 F = TypeVar("F", bound=Callable[..., Any])
 BLOCK_NAME = "block"
@@ -77,7 +80,7 @@ def flush(*, reset: bool = False) -> Record:
     While other threads or coroutines are making calls, it gives the figures of those that have finished, and takes no
     idle. With `reset`, the next record holds only what comes after.
     """
-    flags, reset = compiling.warn_of_traced(), check_switch("reset", reset)
+    flags, reset = _warn_of_compiled(), check_switch("reset", reset)
     try:
         ended, record = (
             current.flush_beside_others(flags, reset) if (current := session.existing()) else ([], merge([]))
@@ -158,3 +161,14 @@ class Tracking:
         """A generator can enter a block on one thread and leave it on another."""
         own = (call.handle for call in enclosing_calls() if call.handle in self._blocks)
         return cast(TrackedCall, next(own, None) or list(self._blocks)[-1])
+
+
+def _warn_of_compiled() -> Flags:
+    flags: Flags = {}
+    for task in () if is_disabled() else compiling.take_traced():
+        flags = flag("task_compiled", task=task)
+        warn_once(flags["task_compiled"])
+    return flags
+
+
+process.at_exit(_warn_of_compiled)

@@ -19,7 +19,8 @@ from energy_tracking.options import Options
 from energy_tracking.provenance.environment import global_rank
 from energy_tracking.routing.run import Run
 
-NO_CHANGE_S = 0.0002  # no run starts or ends this quickly: ending one in a file store in memory takes 0.7 ms
+# Starting or ending a run takes a write or a request. MLflow's file store on a RAM disk needs 0.7 ms or more.
+NO_CHANGE_S = 0.0002
 
 log = logging.getLogger(__name__)
 
@@ -190,7 +191,7 @@ _seen = _Seen()
 
 
 def open_runs() -> Hashable:
-    """Changes whenever a decorated call's run may have. It is asked at every call."""
+    """Changes whenever a decorated call's run may have. Calls too close together for that share one answer."""
     if (now_s := time.perf_counter()) > _seen.until_s:
         _seen.until_s, _seen.runs = now_s + NO_CHANGE_S, (mlflow_runs.active_run(), registry.active_runs())
     return _seen.runs
