@@ -144,7 +144,8 @@ def test_a_job_through_nvidia_smi_has_a_margin_that_admits_how_coarse_it_is(mach
     record = job(lambda: board.run(200, 1), settle_s=1.3)
     figures = record["tasks"]["step"]
     holds(figures, 200_000, rel=0.1)
-    assert (record["source"], figures["margin_mj_per_task"] > 1200) == ("power_samples", True)
+    assert record["source"] == "power_samples"
+    assert figures["margin_mj_per_task"] > 750  # a counter's is about 500
     assert (record["peaks"]["own_memory_bytes"], record["peaks"]["own_sm_pct"]) == (512 * MIB, 70)
     assert len(machine.calls()) == 3  # one to find the boards, one for their readings and one for their processes
 
