@@ -46,7 +46,9 @@ def fit_powers(seconds: Floats, energy_j: Floats, prior: Prior) -> Powers:
         weighted = (design * (weights / variance)[..., None]).swapaxes(1, 2)
         precision = weighted @ design + np.diag(prior.error_w**-2)
         pull = weighted @ excess[..., None] + (likely_w / prior.error_w**2)[:, None]
-        above_w = np.linalg.solve(precision, pull) if iteration < FREE_ITERATIONS else _non_negative(precision, pull)
+        above_w = np.linalg.solve(precision, pull)
+        if iteration >= FREE_ITERATIONS and (below := (above_w < 0).any(axis=(1, 2))).any():
+            above_w[below] = _non_negative(precision[below], pull[below])
         squares = (excess - (design @ above_w)[..., 0]) ** 2
         variance = (weights * squares).sum(axis=1, keepdims=True) + TYPICAL_TICKS * TYPICAL_SCATTER**2
         variance /= np.maximum(weights.sum(axis=1, keepdims=True) - terms, 0) + TYPICAL_TICKS

@@ -25,7 +25,6 @@ CERTAINTY = 0.99  # needed to tie a counter value to one tick
 MAX_UNPLACED_S = 0.8  # at the ends of the reads
 CANDIDATES, USUAL_CANDIDATES = 40, 4
 ENOUGH_PAIRS = 400  # of reads, to fit a rhythm by; more only cost time
-TAIL = 5.5  # standard deviations
 GRID = np.linspace(-1, 1, 17)
 
 
@@ -107,26 +106,29 @@ class _Pairs:
 
     def chances(self, period_s: Floats | float, phase_s: Floats | float, slack_s: float) -> Floats:
         """How likely each pair's answer is, if ticks fall at `phase_s` plus whole periods."""
-        blur_s = np.hypot(self.blur_s, slack_s)
-        since_tick_s = self.middle_s - phase_s
+        blur_s, half_gap_s = _single(np.hypot(self.blur_s, slack_s)), _single(self.gap_s / 2)
+        period_s, since_tick_s = _single(period_s), _single(self.middle_s) - _single(phase_s)
         since_tick_s -= period_s * np.floor(since_tick_s / period_s)  # several times quicker than %
-        tick_before_first = _normal_cdf((since_tick_s - self.gap_s / 2) / blur_s[0])
-        next_after_second = _normal_cdf((period_s - since_tick_s - self.gap_s / 2) / blur_s[1])
+        tick_before_first = _normal_cdf((since_tick_s - half_gap_s) / blur_s[0])
+        next_after_second = _normal_cdf((period_s - since_tick_s - half_gap_s) / blur_s[1])
         still = tick_before_first * next_after_second
         return np.asarray(np.where(self.moved, 1 - still, still))
 
     def posterior(self, periods_s: Floats, phases_s: Floats, slack_s: float) -> Floats:
         """A weight for each of those rhythms. `slack_s` allows for how coarsely they were chosen."""
         chances = self.chances(periods_s[:, None], phases_s[:, None], slack_s)
-        evidence = np.log(chances + STRAY_CHANCE).sum(axis=1)
+        evidence = np.log(chances + STRAY_CHANCE).sum(axis=1, dtype=float)
         return np.asarray(softmax(evidence + math.log(USUAL_ODDS) * _is_usual(periods_s)))
 
 
+def _single(values: Floats | float) -> Floats:
+    """Single precision is several times quicker on a grid of rhythms, and keeps a microsecond in 30 s."""
+    return np.asarray(values, np.float32)
+
+
 def _normal_cdf(z: Floats) -> Floats:
-    """Most of a fit's time would go on tails that are 0 or 1."""
-    chance, near = (z > 0).astype(float), np.flatnonzero(np.abs(z) < TAIL)
-    chance.ravel()[near] = ndtr(z.ravel()[near])
-    return chance
+    """Page's approximation, within a tenth of STRAY_CHANCE. `ndtr` would take most of a fit's time."""
+    return np.asarray(0.5 + 0.5 * np.tanh(math.sqrt(2 / math.pi) * z * (1 + 0.044715 * z * z)))
 
 
 class _Rhythm(NamedTuple):
@@ -156,10 +158,11 @@ def _candidate_periods_s(pairs: _Pairs, plausible_s: Floats) -> Floats:
     """The periods at which a matched filter over the reads' answers responds most, and the best usual ones."""
     hertz = np.arange(0.98 / plausible_s.max(), 1.02 / plausible_s.min(), 1 / (8 * pairs.span_s))
     telling = pairs.gap_s < plausible_s.max()  # a longer gap always holds a tick
-    expected = np.minimum(1, hertz[:, None] * pairs.gap_s[telling])
+    expected = np.minimum(1, np.outer(_single(hertz), _single(pairs.gap_s[telling])))
     gain = np.sin(np.pi * expected)
-    turns = np.exp(2j * np.pi * hertz[:, None] * pairs.middle_s[telling])
-    response = np.abs(((pairs.moved[telling] - expected) * gain * turns).sum(axis=1))
+    surprise = (pairs.moved[telling] - expected) * gain
+    angle = np.outer(_single(2 * np.pi * hertz), _single(pairs.middle_s[telling]))
+    response = np.hypot((surprise * np.cos(angle)).sum(axis=1), (surprise * np.sin(angle)).sum(axis=1))
     strength = response / np.sqrt(1 + (gain**2).sum(axis=1))
     best_s = 1 / hertz[np.argsort(-strength)]
     return np.union1d(best_s[:CANDIDATES], best_s[_is_usual(best_s)][:USUAL_CANDIDATES])
