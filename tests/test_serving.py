@@ -147,12 +147,13 @@ def running(*command, **environment):
 
 def answer(url, **params):
     """The first that is there."""
-    for _ in range(900):
-        with contextlib.suppress(httpx.TransportError, json.JSONDecodeError):
-            found = httpx.get(url, params=params, timeout=90, trust_env=False).json()
-            if found := found["data"]["result"] if "data" in found else found:
-                return found
-        time.sleep(0.1)
+    with httpx.Client(timeout=90, trust_env=False) as client:  # each new one would load the certificates again
+        for _ in range(900):
+            with contextlib.suppress(httpx.TransportError, json.JSONDecodeError):
+                found = client.get(url, params=params).json()
+                if found := found["data"]["result"] if "data" in found else found:
+                    return found
+            time.sleep(0.1)
     raise TimeoutError(url)
 
 
