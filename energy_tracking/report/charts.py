@@ -101,16 +101,20 @@ def conditions(width: int, history: History, boards: Mapping[str, str]) -> Figur
     if not (readings := {name: lines for name in READINGS if (lines := history.lines(name))}):
         return None
     rows = 1 if width == WIDE else len(readings)
-    figure = new_figure(width, 0.5 + 1.6 * rows)
+    figure = new_figure(width, 0.8 + 1.3 * rows)
     grid = figure.subplots(rows, len(readings) // rows, squeeze=False)
     for axes, (reading, lines) in zip(grid.flat, readings.items(), strict=True):
         unit_s = _time_axis(axes, history)
         for uuid, (time_s, values) in lines.items():
             axes.plot(time_s / unit_s, values, marker="." if len(values) <= FEW_POINTS else "", label=boards.get(uuid))
         axes.set(title=READINGS[reading], ymargin=0.2)
+        axes.locator_params(nbins=4)
         axes.grid(axis="y")
+        if axes not in grid[-1]:
+            axes.xaxis.set_visible(False)
     handles, labels = figure.axes[0].get_legend_handles_labels()
     if len(handles) > 1:
+        figure.set_layout_engine("constrained")  # which alone makes room for it
         figure.legend(handles, labels, loc="outside upper right", ncols=_columns(width), columnspacing=1)
     return figure
 

@@ -13,7 +13,9 @@ import jinja2
 import matplotlib.style
 from markupsafe import Markup
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import TightLayoutEngine
 
 from energy_tracking.record.sheet import typeset
 
@@ -33,6 +35,7 @@ STYLE = {
     "axes.labelcolor": INK,
     "axes.titlesize": 9,
     "axes.titlelocation": "left",
+    "axes.titley": 1,  # or a place is sought for it at every pass
     "axes.edgecolor": GREY,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -75,7 +78,8 @@ def _styled() -> Iterator[None]:
 
 
 def new_figure(width: int, height_in: float) -> Figure:
-    return Figure(figsize=(width / PX_PER_IN, height_in), layout="constrained")
+    """The job waits for its report, and a tight layout takes half as long as a constrained one."""
+    return Figure(figsize=(width / PX_PER_IN, height_in), layout=TightLayoutEngine(pad=0.4, h_pad=0.7, w_pad=1))
 
 
 def chart(draw: Callable[..., Figure | None], *content: Any) -> Markup | None:
@@ -87,7 +91,8 @@ def chart(draw: Callable[..., Figure | None], *content: Any) -> Markup | None:
 
 def _svg(figure: Figure, kind: str) -> Markup:
     output = io.StringIO()
-    figure.savefig(output, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    # `savefig` would draw it twice.
+    FigureCanvasSVG(figure).print_svg(output, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     element = output.getvalue().partition("<svg")[2]
     return Markup(f'<svg class="{kind}"' + re.sub(r' xmlns(:\w+)?="[^"]*"', "", element, count=2))
 
