@@ -72,7 +72,7 @@ def memory():
 def a_segment(rank, ranks):
     from energy_tracking.analysis.data import Stamp, Window
     from energy_tracking.analysis.idle import Idle
-    from energy_tracking.analysis.ledger import Totals
+    from energy_tracking.analysis.totals import Totals
     from energy_tracking.devices.base import DeviceInfo
     from energy_tracking.provenance import environment
     from energy_tracking.record.segment import Checks, Process, Segment

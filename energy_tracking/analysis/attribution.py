@@ -12,7 +12,7 @@ from scipy.ndimage import maximum_filter1d
 from scipy.special import logsumexp, softmax
 
 from energy_tracking.analysis.curve import Curve
-from energy_tracking.analysis.data import Floats, Mask, Rows
+from energy_tracking.analysis.data import EDGE_S, Floats, Mask, Rows
 from energy_tracking.analysis.powers import Powers, fit_powers
 from energy_tracking.analysis.problem import Fit, Problem, median
 from energy_tracking.analysis.samples import Windows
@@ -23,7 +23,6 @@ from energy_tracking.analysis.ticks import Ticks
 OFFSET_STEP_S = 0.001
 OFFSETS_S = OFFSET_STEP_S * np.arange(-30, 31)  # how late a tick may show the work in it
 ANY_OFFSET = np.full(len(OFFSETS_S), 1 / len(OFFSETS_S))
-EDGE_S = 0.4  # how much of a long gap, at either end, shows the power next to a task
 COARSE, CHOOSING_TICKS = 3, 100  # one offset in so many, and the ticks that change most, are enough to choose a window
 AROUND_A_CHANGE = 5  # ticks
 CAUTION = 0.1  # a rival may lose for falling between the coarse offsets, so its evidence counts for this much

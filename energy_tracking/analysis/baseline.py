@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from energy_tracking.analysis.conditions import Conditions
+from energy_tracking.analysis.data import Z_95
 from energy_tracking.analysis.idle import ROUNDING_C, USUAL_LEAK, Idle, Leak
-from energy_tracking.analysis.problem import Z_95
 from energy_tracking.analysis.readout import COUNTER
 from energy_tracking.analysis.sensor import READING_COST_W
 

@@ -17,6 +17,9 @@ Indices: TypeAlias = NDArray[np.intp]
 Mask: TypeAlias = NDArray[np.bool_]
 Rows: TypeAlias = NDArray[np.void]
 
+COVERED, Z_95 = 0.95, 1.96  # the chance that a margin is to hold, and its standard deviations
+EDGE_S = 0.4  # how much of a long gap, at either end, shows the power next to a task
+
 
 def _columns(*names: str) -> np.dtype[np.void]:
     # All doubles, so that capture can append to a flat buffer and NaN can mean "not known".

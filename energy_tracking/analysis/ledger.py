@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Container
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 import numpy as np
 
-from energy_tracking.analysis.attribution import EDGE_S, Attribution
-from energy_tracking.analysis.conditions import Conditions, ConditionTracker
+from energy_tracking.analysis.attribution import Attribution
+from energy_tracking.analysis.conditions import ConditionTracker
 from energy_tracking.analysis.curve import Curve
-from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY, Floats, Rows, Stamp, between, covering
+from energy_tracking.analysis.data import EDGE_S, SPAN, STAMP, TELEMETRY, Floats, Rows, Stamp, between, covering
 from energy_tracking.analysis.finished import BUSY_S, ENERGY_J, ERROR_J, MEASURED_S, Carry, Finished, SpanKey
 from energy_tracking.analysis.fitter import CONTEXT_S, Fitter
 from energy_tracking.analysis.flags import Flags, flag
@@ -25,6 +25,7 @@ from energy_tracking.analysis.readout import COUNTER, STALL_S, Readout
 from energy_tracking.analysis.sensor import BRIDGED
 from energy_tracking.analysis.sharing import Sharing
 from energy_tracking.analysis.states import Pieces, by_task
+from energy_tracking.analysis.totals import Charges, Totals
 from energy_tracking.analysis.usage import UsageSums
 
 BLOCK_S = 10.0
@@ -32,43 +33,6 @@ AFTER_WORK_S = np.array([0.15, 0.75])
 MAX_SILENCE_S = 120.0  # for which a block waits for the sensor. A counter loses nothing by not being read
 NO_SPANS: Rows = np.empty(0, SPAN)
 NO_TELEMETRY: Rows = np.empty(0, TELEMETRY)
-
-
-@dataclass
-class Totals:
-    """One task's sums."""
-
-    invocations: int = 0
-    samples: float | None = 0.0  # None once an invocation has gone uncounted
-    wall_s: float = 0.0
-    device_s: float = 0.0
-    busy_s: float = 0.0  # `device_s`, with each moment shared among the calls in flight
-    measured_s: float = 0.0  # the part of `busy_s` that the sensor covered, to which the rest refers
-    energy_j: float = 0.0
-    variance_j2: float = 0.0
-    bias_j: float = 0.0
-    first: Stamp | None = None
-    conditions: Conditions = field(default_factory=Conditions)
-    running_s: float = 0.0  # the part of `busy_s`, and the joules in it, of calls that have yet to be counted
-    running_j: float = 0.0
-
-    def count(self, spans: Rows) -> None:
-        samples = float(spans["samples"].sum())
-        self.invocations += int(spans["invocations"].sum())
-        self.samples = None if self.samples is None or math.isnan(samples) else self.samples + samples
-        self.wall_s += float((spans["host_end_s"] - spans["host_start_s"]).sum())
-        self.device_s += float((spans["end_s"] - spans["start_s"]).sum())
-
-
-@dataclass(frozen=True)
-class Charges:
-    """What one task was charged in one block, span by span. A span counts as invoked in the block where it ends."""
-
-    task: int
-    spans: Rows
-    invocations: Floats
-    energy_j: Floats
-    ticks: Floats  # each span's length, in periods of the counter
 
 
 class Ledger:

@@ -10,14 +10,13 @@ import numpy as np
 from scipy.ndimage import gaussian_filter1d, maximum_filter1d
 from scipy.special import logsumexp, softmax
 
-from energy_tracking.analysis.data import Floats, Mask
+from energy_tracking.analysis.data import COVERED, Z_95, Floats, Mask
 from energy_tracking.analysis.powers import Powers, Prior, fit_powers
 from energy_tracking.analysis.states import MAX_STATES, Pieces, States
 from energy_tracking.analysis.terms import Terms
 from energy_tracking.analysis.ticks import Ticks
 
 MAX_SENSOR_NOISE = 0.01  # of a tick's energy; scatter beyond it is the work varying
-COVERED, Z_95 = 0.95, 1.96  # the chance that a margin is to hold, and its standard deviations
 
 
 class Fit(NamedTuple):

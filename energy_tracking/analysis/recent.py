@@ -11,7 +11,7 @@ import numpy as np
 
 from energy_tracking.analysis.data import Floats, Stamp
 from energy_tracking.analysis.finished import Finished
-from energy_tracking.analysis.ledger import Totals
+from energy_tracking.analysis.totals import Totals
 
 BIN_S = 0.5
 KEPT_S, MAX_ROWS = 3600.0, 100_000  # what is older stays only in the sums of all time

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from energy_tracking.analysis.ledger import Charges
+from energy_tracking.analysis.totals import Charges
 
 MIN_TICKS = 10  # in a point; fewer would chart the counter, not the task
 POOLED_SHARE = 0.002  # of all the ticks, or epochs, so far: a run ten times as long has 1,150 more points

@@ -8,10 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from energy_tracking.analysis import quality, sensor
-from energy_tracking.analysis.data import Window
+from energy_tracking.analysis.data import Z_95, Window
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import UNSETTLED
-from energy_tracking.analysis.problem import Z_95
 from energy_tracking.analysis.readout import USUAL_PERIOD_S
 from energy_tracking.audit.findings import ROUNDING, Findings, Row
 from energy_tracking.audit.layouts import TRIAL_KEYS, WINDOW_KEYS, StoredResult, StoredTrial, StoredWindow

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from energy_tracking.analysis import sensor
-from energy_tracking.analysis.data import Rows, between
-from energy_tracking.analysis.problem import Z_95
+from energy_tracking.analysis.data import Z_95, Rows, between
 from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES, Readout
 from energy_tracking.analysis.samples import WINDOWS_S, ticks_of
 from energy_tracking.analysis.ticks import Ticks

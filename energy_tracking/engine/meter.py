@@ -18,8 +18,9 @@ from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows, between
 from energy_tracking.analysis.finished import Finished
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import Idle
-from energy_tracking.analysis.ledger import NO_SPANS, Charges, Ledger
+from energy_tracking.analysis.ledger import NO_SPANS, Ledger
 from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES
+from energy_tracking.analysis.totals import Charges
 from energy_tracking.capture.sampler import Feed
 from energy_tracking.capture.timeline import Drained, Timeline
 from energy_tracking.capture.timers import CudaTimer, HostTimer

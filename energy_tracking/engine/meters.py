@@ -6,7 +6,7 @@ import logging
 import math
 from collections.abc import Collection, Sequence
 
-from energy_tracking.analysis.attribution import EDGE_S
+from energy_tracking.analysis.data import EDGE_S
 from energy_tracking.devices.selection import Target
 from energy_tracking.engine.boards import Boards
 from energy_tracking.engine.meter import Meter

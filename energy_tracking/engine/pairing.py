@@ -6,7 +6,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 
-from energy_tracking.analysis.attribution import EDGE_S
+from energy_tracking.analysis.data import EDGE_S
 from energy_tracking.analysis.flags import flag
 from energy_tracking.capture.sampler import Sampler
 from energy_tracking.engine.idling import Idler, Idles

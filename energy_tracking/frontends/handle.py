@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from energy_tracking import session
-from energy_tracking.analysis.problem import Z_95
+from energy_tracking.analysis.data import Z_95
 from energy_tracking.capture.account import Account
 from energy_tracking.engine import calls
 from energy_tracking.errors import absorb, warn_once

@@ -10,7 +10,7 @@ from typing import Any
 from typing_extensions import Unpack
 
 from energy_tracking import console, session
-from energy_tracking.analysis.attribution import EDGE_S
+from energy_tracking.analysis.data import EDGE_S
 from energy_tracking.analysis.series import Point
 from energy_tracking.devices import cuda
 from energy_tracking.devices.selection import Target

@@ -11,11 +11,10 @@ from dataclasses import dataclass
 
 from scipy.special import stdtrit
 
-from energy_tracking.analysis.attribution import EDGE_S
 from energy_tracking.analysis.baseline import Baseline, subtracted_error_j
+from energy_tracking.analysis.data import EDGE_S, Z_95
 from energy_tracking.analysis.finished import MAX_MISSED
-from energy_tracking.analysis.ledger import Totals
-from energy_tracking.analysis.problem import Z_95
+from energy_tracking.analysis.totals import Totals
 from energy_tracking.record.host import headline
 from energy_tracking.record.segment import Segment
 

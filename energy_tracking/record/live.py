@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from energy_tracking.analysis.ledger import Totals
+from energy_tracking.analysis.totals import Totals
 from energy_tracking.record.ranks import board_of
 from energy_tracking.record.segment import Segment
 

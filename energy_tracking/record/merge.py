@@ -6,9 +6,9 @@ from collections.abc import Container, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
+from energy_tracking.analysis.data import Z_95
 from energy_tracking.analysis.finished import MAX_MISSED
 from energy_tracking.analysis.flags import Flags, flag, spoiling
-from energy_tracking.analysis.problem import Z_95
 from energy_tracking.record.boards import board_figures
 from energy_tracking.record.figures import attribution_error_j, task_figures
 from energy_tracking.record.findings import findings

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple, TypeVar
 
 from energy_tracking.analysis.flags import Flags, flag
-from energy_tracking.analysis.ledger import Totals
+from energy_tracking.analysis.totals import Totals
 from energy_tracking.record.segment import Checks, Segment
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from energy_tracking.analysis.ledger import Totals
+from energy_tracking.analysis.totals import Totals
 from energy_tracking.errors import InputError
 from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.reading import parsed

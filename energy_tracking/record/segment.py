@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from energy_tracking.analysis.baseline import Baseline, Idles, given, pair
+from energy_tracking.analysis.data import Z_95
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import Idle
-from energy_tracking.analysis.ledger import Totals
-from energy_tracking.analysis.problem import Z_95
+from energy_tracking.analysis.totals import Totals
 from energy_tracking.analysis.usage import Usage
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.errors import InputError

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from energy_tracking.analysis.problem import Z_95
+from energy_tracking.analysis.data import Z_95
 from energy_tracking.record.figures import attribution_error_j
 from energy_tracking.record.ranks import board_of, grouped
 from energy_tracking.record.segment import Segment

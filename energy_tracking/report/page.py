@@ -90,9 +90,9 @@ def chart(draw: Callable[..., Figure | None], *content: Any) -> Markup | None:
 
 
 def _svg(figure: Figure, kind: str) -> Markup:
-    output = io.StringIO()
+    output, metadata = io.StringIO(), dict.fromkeys(("Creator", "Date", "Format", "Type"))
     # `savefig` would draw it twice.
-    FigureCanvasSVG(figure).print_svg(output, metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    FigureCanvasSVG(figure).print_svg(output, metadata=metadata)  # type: ignore[no-untyped-call]
     element = output.getvalue().partition("<svg")[2]
     return Markup(f'<svg class="{kind}"' + re.sub(r' xmlns(:\w+)?="[^"]*"', "", element, count=2))
 

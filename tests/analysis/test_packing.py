@@ -2,8 +2,9 @@ import numpy as np
 from pytest import approx
 
 from energy_tracking.analysis.data import SPAN
-from energy_tracking.analysis.ledger import Ledger, Totals
+from energy_tracking.analysis.ledger import Ledger
 from energy_tracking.analysis.packing import packed
+from energy_tracking.analysis.totals import Totals
 from traces import Trace, span
 
 

@@ -4,8 +4,8 @@ import numpy as np
 from pytest import approx
 
 from energy_tracking.analysis.data import SPAN
-from energy_tracking.analysis.ledger import Charges
 from energy_tracking.analysis.series import Point, Series, across_devices
+from energy_tracking.analysis.totals import Charges
 from traces import span
 
 

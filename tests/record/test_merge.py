@@ -6,7 +6,7 @@ from pytest import approx
 
 from energy_tracking.analysis.data import Stamp, Window
 from energy_tracking.analysis.idle import Idle
-from energy_tracking.analysis.ledger import Totals
+from energy_tracking.analysis.totals import Totals
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.export.keys import Keys
 from energy_tracking.provenance import environment

@@ -6,7 +6,7 @@ import pytest
 from pytest import approx
 
 from energy_tracking.analysis.data import Stamp
-from energy_tracking.analysis.ledger import Totals
+from energy_tracking.analysis.totals import Totals
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.record.merge import merge
 from energy_tracking.record.resumes import Saved, caught_up

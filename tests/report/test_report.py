@@ -14,7 +14,7 @@ from pytest import approx
 from browser import check_on_a_phone, chromium, new_page
 from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY
 from energy_tracking.analysis.flags import flag
-from energy_tracking.analysis.ledger import Totals
+from energy_tracking.analysis.totals import Totals
 from energy_tracking.cli import main
 from energy_tracking.record.folder import read_segments
 from energy_tracking.record.merge import merge
