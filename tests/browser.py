@@ -37,9 +37,21 @@ def new_page(browser, width, height):
     return page
 
 
+def cut_off(page):
+    """The words that reach beyond their chart."""
+    return page.locator("svg:visible text").evaluate_all(
+        """texts => texts.filter(text => {
+            const [own, all] = [text, text.ownerSVGElement].map(each => each.getBoundingClientRect())
+            return Math.max(all.left - own.left, own.right - all.right, all.top - own.top, own.bottom - all.bottom) > 1
+        }).map(text => text.textContent)"""
+    )
+
+
 def check_on_a_phone(page):
     """Nothing scrolls sideways, and the charts can be read."""
+    assert cut_off(page) == []
     page.set_viewport_size({"width": 390, "height": 844})
+    assert cut_off(page) == []
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     sizes_px = page.locator("svg:visible text").evaluate_all(
         "texts => texts.map(t => parseFloat(getComputedStyle(t).fontSize) * t.ownerSVGElement.getScreenCTM().a)"

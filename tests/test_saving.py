@@ -17,6 +17,8 @@ import tunings
 from energy_tracking import EnergyCallback, MeasurementError, flush, session, track_energy, tune
 from energy_tracking.cli import main
 from energy_tracking.devices import limits
+from energy_tracking.report.page import NARROW
+from energy_tracking.tuning.result import _energy_against_time
 from support import energy_warnings
 
 
@@ -199,3 +201,13 @@ def test_the_limit_that_was_found_is_put_back_however_the_job_ends(board, ending
     if ending == signal.SIGKILL:
         jobs.wait_until(lambda: not limits.notes())
     assert (board["chosen_limit_w"], limits.notes()) == (380, [])
+
+
+def test_a_long_name_at_the_right_leaves_the_chart_most_of_a_phones_width():
+    rows = [
+        {"name": "fp32", "power_limit_w": None, "status": "baseline", "ms_per_sample": 1, "mj_per_sample": 300},
+        {"name": "bf16, compiled", "power_limit_w": 250, "status": "best", "ms_per_sample": 1.4, "mj_per_sample": 200},
+    ]
+    figure = _energy_against_time(NARROW, rows, "token")
+    figure.draw_without_rendering()
+    assert figure.axes[0].get_position().width > 0.7

@@ -89,7 +89,9 @@ def _energy_against_time(width: int, rows: Sequence[_Row], unit: str) -> Figure:
         if row["status"] in ("best", "baseline"):
             axes.plot(*points([row]), "o", markersize=11, fillstyle="none", color=GREEN)
             (x,), (y,) = points([row])
-            axes.annotate(f"{row['status']}: {label(_named(row))}", (x, y), (9, 4), textcoords="offset points")
+            # Towards the middle, where there is room, and clear of the front, which falls to the right.
+            side, shift = ("left", (9, 4)) if x <= sum(axes.get_xlim()) / 2 else ("right", (-9, -12))
+            axes.annotate(f"{row['status']}: {label(_named(row))}", (x, y), shift, textcoords="offset points", ha=side)
     axes.set(xlabel=f"ms per {label(unit)}", ylabel=f"mJ per {label(unit)}, idle included", ymargin=0.15)
     axes.legend()
     return figure
