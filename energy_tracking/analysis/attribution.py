@@ -32,6 +32,7 @@ PARTS, MAX_SHAPE_SHIFT_S = 4, 0.007  # into which a state is cut to show its sha
 TELLING = 1.5  # log likelihood a term: three times what a needless one gains
 SOAKED_UP = 0.5  # of the scatter that misplaced ticks cause: what parts can explain with no shape behind it
 DECISIVE = 0.7  # log likelihood a tick: what halving the scatter gains
+SHAKY = 0.02  # of the tasks' energy: a bias past which the period's error is worth two more fits
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,9 @@ def attribute(
 
     shifted_s, step_s = ticks.time_s - offsets_s[:, None], offsets_s[1] - offsets_s[0]
 
-    def fitted(states: States, blur_s: float) -> Fit:
-        problem = Problem.of([ticks], shifted_s, near_work, terms := Terms.of(states), pieces, start_s, end_s)
+    def fitted(states: States, blur_s: float, stretch_s: float = 0.0) -> Fit:
+        tick_s = shifted_s + np.linspace(-stretch_s, stretch_s, len(ticks.time_s))
+        problem = Problem.of([ticks], tick_s, near_work, terms := Terms.of(states), pieces, start_s, end_s)
         return problem.fit(terms.prior(floor_w, ticks.power_w[near_work]), offset_chances, blur_s / step_s)
 
     free = fitted(states, ticks.error_s)  # however sharply the fit picks an offset, each tick is placed only so well
@@ -70,6 +72,11 @@ def attribute(
     fit, problem, terms = _with_gaps_judged(free, offset_chances, ticks.period_s), free.problem, free.problem.terms
     variance_j2, bias_j = problem.errors(free)
     chosen_j, free_j = (problem.task_j(each.powers)[each.best] for each in (fit, free))
+    if bias_j.max() > SHAKY * free_j.sum():
+        # Shares of tasks in step with the ticks rest on the first tick and the last, which the period's error moves.
+        for stretch_s in (-ticks.error_s, ticks.error_s):
+            stretched = fitted(terms.states, free.blur_offsets * step_s, stretch_s)
+            bias_j = np.maximum(bias_j, stretched.problem.errors(stretched)[1])
     return Attribution(
         _curve(ticks, shifted_s[fit.best], terms.states, terms.rate_w(fit.powers.power_w[fit.best])),
         offset_chances=0.99 * fit.chances + 0.01 * ANY_OFFSET,

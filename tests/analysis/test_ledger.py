@@ -142,15 +142,23 @@ def test_hundreds_of_tasks_are_all_counted_and_their_margins_admit_the_guess():
     )
 
 
+def light_task_in_lockstep(seed):
+    trace = Trace(seed, noise=0.005)
+    for _ in range(300):
+        trace.run(0, 250, trace.period_s / 8).run(1, 60, trace.period_s / 8)
+    return trace.ledger().tasks[1], trace.true_task_j()[1]
+
+
 def test_tasks_in_lockstep_with_the_tick_get_a_wide_margin():
-    held = []
-    for seed in range(20):
-        trace = Trace(seed, noise=0.005)
-        for _ in range(300):
-            trace.run(0, 250, trace.period_s / 8).run(1, 60, trace.period_s / 8)
-        light, true_j = trace.ledger().tasks[1], trace.true_task_j()[1]
-        held.append(margin_j(light) > max(abs(light.energy_j - true_j), 0.25 * true_j))
+    found = map(light_task_in_lockstep, range(20))
+    held = [margin_j(light) > max(abs(light.energy_j - true_j), 0.25 * true_j) for light, true_j in found]
     assert np.mean(held) >= 0.9
+
+
+@pytest.mark.parametrize("seed", [5, 161, 262])  # whose period is fitted slightly wrong
+def test_a_margin_in_lockstep_allows_for_the_error_of_the_period(seed):
+    light, true_j = light_task_in_lockstep(seed)
+    assert abs(light.energy_j - true_j) < margin_j(light)
 
 
 def test_margins_hold_the_truth_and_are_not_far_wider():
