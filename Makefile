@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 PEERS := .venv/peers
 OLDEST := .venv/oldest
-END_TO_END := tests/export tests/frontends/test_callback.py tests/devices/test_nvml.py tests/test_resume.py \
+END_TO_END := tests/export tests/integrations/test_callback.py tests/devices/test_nvml.py tests/test_resume.py \
 	tests/test_examples.py
 
 export MLFLOW_DISABLE_TELEMETRY := true

@@ -15,9 +15,9 @@ from pathlib import Path
 import mlflow
 
 from energy_tracking import load_runs
-from energy_tracking.experiments.total import total
 from energy_tracking.export.stored import Store
 from energy_tracking.options import Tariff
+from energy_tracking.tools.experiments.total import total
 
 SAMPLE = Path(__file__).parents[1] / "tests/record/samples/format-1"
 

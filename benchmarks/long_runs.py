@@ -37,7 +37,8 @@ def track(steps, folder):
         closed.bind(("127.0.0.1", 0))
         os.environ |= {"XDG_STATE_HOME": folder, "MLFLOW_TRACKING_URI": f"http://127.0.0.1:{closed.getsockname()[1]}"}
         sys.path.append(str(Path(__file__).parents[1] / "tests/rig"))
-        from energy_tracking import flush, session, track_energy
+        from energy_tracking import flush, track_energy
+        from energy_tracking.runs import session
         from virtual_clock import VirtualClock
 
         session.clock = clock = VirtualClock()
@@ -74,7 +75,7 @@ def a_segment(rank, ranks):
     from energy_tracking.analysis.idle import Idle
     from energy_tracking.analysis.totals import Totals
     from energy_tracking.devices.base import DeviceInfo
-    from energy_tracking.provenance import environment
+    from energy_tracking.record.provenance import environment
     from energy_tracking.record.segment import Checks, Process, Segment
 
     idle = Idle(Window.starting(Stamp(0, 0), 3, 200), 3, error_w=0.1, swing_w=1, power_reading_w=67)
@@ -130,13 +131,13 @@ def refreshes(chance):
 
 
 def storage():
-    from energy_tracking.engine.charts import Charts, Collected, Lane
     from energy_tracking.export.base import Batch
     from energy_tracking.export.figures import Figures, record_file, segment_files
     from energy_tracking.export.keys import Keys
     from energy_tracking.export.mlflow import MlflowExporter
     from energy_tracking.record.merge import merge
-    from energy_tracking.routing.run import Run
+    from energy_tracking.runs.charts import Charts, Collected, Lane
+    from energy_tracking.runs.run import Run
 
     chance, sent = np.random.default_rng(0), Batch()
     run = Run(SimpleNamespace(submit=sent.absorb, keys=Keys()))

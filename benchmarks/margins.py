@@ -15,7 +15,7 @@ os.environ |= {"OMP_NUM_THREADS": "1"}
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("tests", "tests/rig")]
 
 import rig
-from energy_tracking import session
+from energy_tracking.runs import session
 from habits import random_job
 from traces import held as holds_on_trace
 from virtual_clock import VirtualClock

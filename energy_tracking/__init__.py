@@ -9,16 +9,16 @@ from energy_tracking import errors
 from energy_tracking.errors import EnergyWarning, MeasurementError, RepeatError
 
 if TYPE_CHECKING:
-    from energy_tracking.automatic import autolog
-    from energy_tracking.callback import EnergyCallback
-    from energy_tracking.comparison import compare
-    from energy_tracking.experiments.table import load_runs
-    from energy_tracking.frontends.decorator import flush, snapshot, track_energy
-    from energy_tracking.frontends.handle import current_call
-    from energy_tracking.frontends.protocol import measure
-    from energy_tracking.inventory import gpus
-    from energy_tracking.profiling.block import profile
-    from energy_tracking.tuning.bench import tune
+    from energy_tracking.integrations.autolog import autolog
+    from energy_tracking.integrations.decorator import flush, snapshot, track_energy
+    from energy_tracking.integrations.handle import current_call
+    from energy_tracking.integrations.lightning import EnergyCallback
+    from energy_tracking.integrations.protocol import measure
+    from energy_tracking.tools.comparison import compare
+    from energy_tracking.tools.experiments.table import load_runs
+    from energy_tracking.tools.inventory import gpus
+    from energy_tracking.tools.profiling.block import profile
+    from energy_tracking.tools.tuning.bench import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -41,18 +41,18 @@ __all__ = [
 
 # Loaded on first use: the callback alone brings seconds of torch and Lightning imports.
 _MODULES = {
-    "EnergyCallback": "callback",
-    "autolog": "automatic",
-    "tune": "tuning.bench",
-    "compare": "comparison",
-    "current_call": "frontends.handle",
-    "snapshot": "frontends.decorator",
-    "flush": "frontends.decorator",
-    "track_energy": "frontends.decorator",
-    "gpus": "inventory",
-    "load_runs": "experiments.table",
-    "measure": "frontends.protocol",
-    "profile": "profiling.block",
+    "EnergyCallback": "integrations.lightning",
+    "autolog": "integrations.autolog",
+    "tune": "tools.tuning.bench",
+    "compare": "tools.comparison",
+    "current_call": "integrations.handle",
+    "snapshot": "integrations.decorator",
+    "flush": "integrations.decorator",
+    "track_energy": "integrations.decorator",
+    "gpus": "tools.inventory",
+    "load_runs": "tools.experiments.table",
+    "measure": "integrations.protocol",
+    "profile": "tools.profiling.block",
 }
 
 errors.configure_logging()
@@ -67,7 +67,7 @@ def __getattr__(name: str) -> Any:
 
 def load_ipython_extension(shell: Any) -> None:
     """For `%load_ext energy_tracking`."""
-    importlib.import_module(f"{__name__}.magics").register(shell)
+    importlib.import_module(f"{__name__}.cli.magics").register(shell)
 
 
 def __dir__() -> list[str]:

@@ -11,8 +11,8 @@ from typing import Any, TypeAlias
 from typing_extensions import Unpack
 
 from energy_tracking.errors import absorb
-from energy_tracking.frontends.decorator import flush
-from energy_tracking.frontends.site import RAISED, Site
+from energy_tracking.integrations.decorator import flush
+from energy_tracking.integrations.site import RAISED, Site
 from energy_tracking.options import Keywords, Options, check_switch, lists_options
 from energy_tracking.runtime import background
 

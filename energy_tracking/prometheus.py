@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from energy_tracking import session
 from energy_tracking.errors import absorb
 from energy_tracking.record.host import headline
 from energy_tracking.record.names import shown_name
+from energy_tracking.runs import session
 
 try:
     from prometheus_client.core import CounterMetricFamily

@@ -9,20 +9,20 @@ from typing import Any
 
 from typing_extensions import Unpack, override
 
-from energy_tracking import session
 from energy_tracking.devices.selection import Target
-from energy_tracking.engine.boards import check_sensors
-from energy_tracking.engine.task import Task
 from energy_tracking.errors import absorb
-from energy_tracking.frontends import compiling
-from energy_tracking.frontends.pickling import from_keywords, to_keywords
-from energy_tracking.frontends.stage import Stage, guarded
+from energy_tracking.integrations import compiling
+from energy_tracking.integrations.pickling import from_keywords, to_keywords
+from energy_tracking.integrations.stage import Stage, guarded
 from energy_tracking.options import Keywords, Options, Wish, check_count, check_switch, is_disabled, lists_options
 from energy_tracking.record.merge import Record
 from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.segment import Checks
-from energy_tracking.routing.router import Caller
-from energy_tracking.routing.run import Run
+from energy_tracking.recorder.gpus import check_sensors
+from energy_tracking.runs import session
+from energy_tracking.runs.router import Caller
+from energy_tracking.runs.run import Run
+from energy_tracking.runs.task import Task
 
 try:
     from transformers import TrainerCallback

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from energy_tracking.doctor import examine
+from energy_tracking.tools.doctor import examine
 from hardware import habits, machines
 
 MAX_ERROR_PCT = 2.0

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from energy_tracking import session
 from energy_tracking.analysis.data import Floats, Rows, between
-from energy_tracking.doctor.rest import at_rest
+from energy_tracking.runs import session
+from energy_tracking.tools.doctor.rest import at_rest
 from hardware import machines
 
 PHASES_S = {"bare": 8, "context": 8, "load": 25, "cooling": 30, "polled": 4}  # in this order

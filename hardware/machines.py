@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from energy_tracking import session
-from energy_tracking.capture.sampler import Sampler
 from energy_tracking.devices import backends, selection
 from energy_tracking.devices.gpu import Gpu
 from energy_tracking.devices.selection import Target
-from energy_tracking.doctor.load import Load, reference_matmul
+from energy_tracking.recorder.sampler import Sampler
+from energy_tracking.runs import session
+from energy_tracking.tools.doctor.load import Load, reference_matmul
 
 
 def board() -> Gpu:

@@ -12,9 +12,9 @@ import torch
 from pytest import approx
 
 from energy_tracking import flush, track_energy
-from energy_tracking.capture.timers import CudaTimer
-from energy_tracking.provenance import digests
-from energy_tracking.provenance.hashing import hash_state
+from energy_tracking.record.provenance import digests
+from energy_tracking.record.provenance.hashing import hash_state
+from energy_tracking.recorder.timers import CudaTimer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no GPU")]
 

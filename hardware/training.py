@@ -10,8 +10,9 @@ import lightning.pytorch as pl
 import numpy as np
 import torch
 
-from energy_tracking import EnergyCallback, session
+from energy_tracking import EnergyCallback
 from energy_tracking.record.merge import Record
+from energy_tracking.runs import session
 from hardware import machines
 
 WARM_UP_S, UNTRACKED_S, TRACKED_S = 8, 15, 30

@@ -19,8 +19,9 @@ from hypothesis import settings
 from mlflow.store.db import utils as mlflow_database
 
 import rig
-from energy_tracking import autolog, errors, session
+from energy_tracking import autolog, errors
 from energy_tracking.report import drawing
+from energy_tracking.runs import session
 from jobs.servers import mlflow_server
 from support import Store
 from virtual_clock import VirtualClock

@@ -3,7 +3,8 @@
 import random
 
 import rig
-from energy_tracking import compare, flush, session, track_energy
+from energy_tracking import compare, flush, track_energy
+from energy_tracking.runs import session
 from habits import MODELS
 
 

@@ -8,7 +8,8 @@ import torch
 from pytest import approx
 
 import rig
-from energy_tracking import EnergyCallback, autolog, automatic, flush, track_energy
+from energy_tracking import EnergyCallback, autolog, flush, track_energy
+from energy_tracking.integrations import autolog as automatic
 from jobs import command_line
 from support import ADJUSTED, ROOT, energy_warnings
 

@@ -15,9 +15,10 @@ from click.testing import CliRunner
 from pytest import approx
 
 import rig
-from energy_tracking import console, flush, session, track_energy
+from energy_tracking import console, flush, track_energy
 from energy_tracking.cli import main
 from energy_tracking.export import journal
+from energy_tracking.runs import session
 from energy_tracking.runtime import process
 from jobs import Job, use_virtual_clock
 

@@ -11,7 +11,8 @@ import pytest
 from pytest import approx
 
 import rig
-from energy_tracking import current_call, flush, session, snapshot, track_energy
+from energy_tracking import current_call, flush, snapshot, track_energy
+from energy_tracking.runs import session
 from support import ADJUSTED, UNADJUSTED, energy_warnings
 
 track = functools.partial(track_energy, trackers=[])

@@ -7,9 +7,9 @@ import torch
 from pytest import approx
 
 import rig
-from energy_tracking.distributed.link import is_one_node
 from energy_tracking.export import journal
 from energy_tracking.record.folder import read_segments, read_trace
+from energy_tracking.runs.ranks.link import is_one_node
 from jobs import Job, free_port, loop, notes, ranks, trainer, true_total_j
 from support import ADJUSTED
 

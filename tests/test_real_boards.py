@@ -7,7 +7,8 @@ import pytest
 from pytest import approx
 
 import rig
-from energy_tracking import flush, measure, session, track_energy
+from energy_tracking import flush, measure, track_energy
+from energy_tracking.runs import session
 from habits import program, random_job, steps
 from support import ADJUSTED, UNADJUSTED
 

@@ -16,10 +16,11 @@ from pytest import approx
 from torch.utils.data import DataLoader
 
 import rig
-from energy_tracking import EnergyCallback, session, track_energy
+from energy_tracking import EnergyCallback, track_energy
 from energy_tracking.export import journal
 from energy_tracking.record.folder import read_segments
 from energy_tracking.record.merge import merge
+from energy_tracking.runs import session
 from support import ADJUSTED, NO_WAIT, energy_warnings, run_python
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}

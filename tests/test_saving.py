@@ -14,11 +14,12 @@ from pytest import approx
 import jobs
 import rig
 import tunings
-from energy_tracking import EnergyCallback, MeasurementError, flush, session, track_energy, tune
+from energy_tracking import EnergyCallback, MeasurementError, flush, track_energy, tune
 from energy_tracking.cli import main
 from energy_tracking.devices import limits
 from energy_tracking.report.page import NARROW
-from energy_tracking.tuning.result import _energy_against_time
+from energy_tracking.runs import session
+from energy_tracking.tools.tuning.result import _energy_against_time
 from support import energy_warnings
 
 

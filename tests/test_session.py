@@ -11,7 +11,7 @@ from pytest import approx
 
 import rig
 from energy_tracking import MeasurementError, flush, track_energy
-from energy_tracking.engine import boards
+from energy_tracking.recorder import gpus as boards
 from support import ADJUSTED, OFFLINE, QUICK, UNADJUSTED, energy_warnings, run_python
 
 

@@ -11,10 +11,10 @@ from energy_tracking.analysis.flags import spoiling
 from energy_tracking.analysis.idle import measure_idle
 from energy_tracking.analysis.ledger import Ledger
 from energy_tracking.analysis.quality import idle_faults
-from energy_tracking.capture.schedule import read_gaps_s, sample_gaps_s
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.record.figures import task_figures
 from energy_tracking.record.segment import Segment
+from energy_tracking.recorder.schedule import read_gaps_s, sample_gaps_s
 
 NO_TELEMETRY = np.empty(0, TELEMETRY)
 

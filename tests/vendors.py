@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import rig
-from energy_tracking import session
+from energy_tracking.runs import session
 
 RECORDED = Path(__file__).parents[2] / "shared" / "data" / "tool-output"
 MIB = 2**20

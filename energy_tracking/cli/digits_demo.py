@@ -16,13 +16,14 @@ import torch
 from lightning.pytorch.loggers import MLFlowLogger
 from torch.utils.data import DataLoader
 
-from energy_tracking import console, session
-from energy_tracking.callback import EnergyCallback
+from energy_tracking import console
 from energy_tracking.cli.digits import Perceptron, digits
-from energy_tracking.comparison import compare
-from energy_tracking.comparison.text import verdict
+from energy_tracking.integrations.lightning import EnergyCallback
+from energy_tracking.runs import session
 from energy_tracking.runtime.clock import Clock
 from energy_tracking.runtime.virtual_clock import VirtualClock
+from energy_tracking.tools.comparison import compare
+from energy_tracking.tools.comparison.text import verdict
 
 STORE = "mlflow.db"
 EXPERIMENT = "energy-tracking-demo"

@@ -10,8 +10,8 @@ import numpy as np
 from energy_tracking.analysis.baseline import Baseline, subtracted_error_j
 from energy_tracking.analysis.finished import BUSY_S, ENERGY_J, ERROR_J, Finished, whole_j
 from energy_tracking.analysis.readout import USUAL_PERIOD_S
-from energy_tracking.capture.account import Cost
-from energy_tracking.capture.timeline import Timeline
+from energy_tracking.recorder.account import Cost
+from energy_tracking.recorder.timeline import Timeline
 
 EDGE_DOUBT = 0.2  # of the energy of a tick that a call shares with others of its task, which are taken to draw alike
 

@@ -9,8 +9,8 @@ from typing import TypeAlias
 from energy_tracking import console
 from energy_tracking.analysis.data import between
 from energy_tracking.analysis.idle import CONTEXT_S, SURE, Idle, drawn, measure_idle
-from energy_tracking.capture.sampler import TELEMETRY_EVERY_S, Sampler
 from energy_tracking.options import IdlePlan
+from energy_tracking.recorder.sampler import TELEMETRY_EVERY_S, Sampler
 from energy_tracking.runtime.clock import Clock
 
 Idles: TypeAlias = dict[Sampler, Idle | None]

@@ -15,26 +15,26 @@ from typing import Any, NamedTuple
 from energy_tracking.analysis.finished import Finished
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.recent import Recent
-from energy_tracking.capture import ranges
-from energy_tracking.capture.sampler import Sampler
 from energy_tracking.devices.selection import Target
 from energy_tracking.engine import accounts
-from energy_tracking.engine.boards import Boards
-from energy_tracking.engine.calls import Gate, Probe, enclosing_calls
-from energy_tracking.engine.charts import Collected, Lane
 from energy_tracking.engine.idling import Idles
 from energy_tracking.engine.meter import Meter
 from energy_tracking.engine.meters import Meters
 from energy_tracking.engine.ranged import new_probe
-from energy_tracking.engine.task import Task
-from energy_tracking.engine.telemetry import Gauge
 from energy_tracking.errors import absorb
 from energy_tracking.options import IdlePlan, Tariff
-from energy_tracking.provenance import environment
-from energy_tracking.provenance.hashing import hash_state
 from energy_tracking.record.names import shown_name
+from energy_tracking.record.provenance import environment
+from energy_tracking.record.provenance.hashing import hash_state
 from energy_tracking.record.resumes import caught_up
 from energy_tracking.record.segment import WITHIN, Checks, Process, Segment
+from energy_tracking.recorder import ranges
+from energy_tracking.recorder.calls import Gate, Probe, enclosing_calls
+from energy_tracking.recorder.gpus import Boards
+from energy_tracking.recorder.sampler import Sampler
+from energy_tracking.runs.charts import Collected, Lane
+from energy_tracking.runs.task import Task
+from energy_tracking.runs.telemetry import Gauge
 from energy_tracking.runtime.clock import Clock
 
 BACKLOG_S = 1.0  # how long a failed job's queued work is given to finish

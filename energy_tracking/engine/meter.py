@@ -21,20 +21,20 @@ from energy_tracking.analysis.idle import Idle
 from energy_tracking.analysis.ledger import NO_SPANS, Ledger
 from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES
 from energy_tracking.analysis.totals import Charges
-from energy_tracking.capture.sampler import Feed
-from energy_tracking.capture.timeline import Drained, Timeline
-from energy_tracking.capture.timers import CudaTimer, HostTimer
 from energy_tracking.devices import cuda
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.devices.selection import Target
 from energy_tracking.devices.simulated import SimulatedDevice
-from energy_tracking.engine.boards import Boards
 from energy_tracking.engine.idling import Idles, sharpened
 from energy_tracking.errors import warn_once
 from energy_tracking.options import IdlePlan
 from energy_tracking.record.peaks import Peaks, raised
 from energy_tracking.record.segment import Segment
 from energy_tracking.record.trace import TracePart
+from energy_tracking.recorder.gpus import Boards
+from energy_tracking.recorder.sampler import Feed
+from energy_tracking.recorder.timeline import Drained, Timeline
+from energy_tracking.recorder.timers import CudaTimer, HostTimer
 from energy_tracking.runtime.clock import Clock
 
 STAMP_LAG_S = 0.5  # by when the sampler has delivered a moment's stamps

@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 
 from energy_tracking.analysis.data import EDGE_S
 from energy_tracking.devices.selection import Target
-from energy_tracking.engine.boards import Boards
 from energy_tracking.engine.meter import Meter
 from energy_tracking.options import IdlePlan
+from energy_tracking.recorder.gpus import Boards
 from energy_tracking.runtime.clock import Clock
 
 logger = logging.getLogger(__name__)

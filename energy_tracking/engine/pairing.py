@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from energy_tracking.analysis.data import EDGE_S
 from energy_tracking.analysis.flags import flag
-from energy_tracking.capture.sampler import Sampler
 from energy_tracking.engine.idling import Idler, Idles
 from energy_tracking.engine.measurement import Measurement
 from energy_tracking.engine.meter import Meter
 from energy_tracking.options import IdlePlan
+from energy_tracking.recorder.sampler import Sampler
 from energy_tracking.runtime.clock import Clock
 
 POLL_S = 0.01

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from typing_extensions import override
 
-from energy_tracking.capture import ranges
-from energy_tracking.capture.account import Account
-from energy_tracking.capture.timeline import Tally, Timeline
-from energy_tracking.engine.calls import Call, Gate, Probe
+from energy_tracking.recorder import ranges
+from energy_tracking.recorder.account import Account
+from energy_tracking.recorder.calls import Call, Gate, Probe
+from energy_tracking.recorder.timeline import Tally, Timeline
 
 
 def new_probe(gate: Gate, timelines: Sequence[Timeline], task: int, name: str) -> Probe:

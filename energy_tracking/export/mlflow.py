@@ -14,7 +14,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from energy_tracking.capture import handoff
 from energy_tracking.errors import InputError
 from energy_tracking.export import mlflow_runs, mlflow_store
 from energy_tracking.export.base import RUNNING, Address, Batch, Exporter, ExportError, Logged
@@ -24,6 +23,7 @@ from energy_tracking.export.stored import no_progress_bar
 from energy_tracking.export.uris import public_uri, without_secrets
 from energy_tracking.record.folder import SEGMENTS, UNFINISHED, read_segments
 from energy_tracking.record.segment import Segment
+from energy_tracking.recorder import handoff
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from energy_tracking.distributed.coordinator import Coordinator
-from energy_tracking.engine.charts import Charts, Collected
 from energy_tracking.engine.idling import Idles
 from energy_tracking.engine.measurement import Measurement, Preview
 from energy_tracking.record.chart_data import ChartData
 from energy_tracking.record.segment import Segment
-from energy_tracking.routing.run import Run
+from energy_tracking.runs.charts import Charts, Collected
+from energy_tracking.runs.ranks.coordinator import Coordinator
+from energy_tracking.runs.run import Run
 from energy_tracking.runtime.clock import Clock
 
 REFRESH_S = 15.0  # between a tracker's whole-run figures, at first

@@ -7,24 +7,24 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
-from energy_tracking import distributed
 from energy_tracking.analysis.flags import Flags
 from energy_tracking.devices.selection import Target
-from energy_tracking.distributed.coordinator import Coordinator
-from energy_tracking.engine.boards import Boards
-from energy_tracking.engine.calls import Probe
-from energy_tracking.engine.charts import Charts
 from energy_tracking.engine.idling import Idles
 from energy_tracking.engine.measurement import Measurement
 from energy_tracking.engine.meter import Meter
 from energy_tracking.engine.pairing import Pairing, WantedError
-from energy_tracking.engine.task import Task
 from energy_tracking.processing.pipeline import Pipeline
 from energy_tracking.processing.sweep import Sweep
-from energy_tracking.provenance import environment
+from energy_tracking.record.provenance import environment
 from energy_tracking.record.segment import Segment
-from energy_tracking.routing.router import Router
-from energy_tracking.routing.run import Run
+from energy_tracking.recorder.calls import Probe
+from energy_tracking.recorder.gpus import Boards
+from energy_tracking.runs import ranks as distributed
+from energy_tracking.runs.charts import Charts
+from energy_tracking.runs.ranks.coordinator import Coordinator
+from energy_tracking.runs.router import Router
+from energy_tracking.runs.run import Run
+from energy_tracking.runs.task import Task
 from energy_tracking.runtime.clock import Clock
 
 PROVISIONAL_S = 40.0  # how long the calls inside a decorated function wait for it to open a run of its own

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from energy_tracking.analysis.quality import idle_faults
-from energy_tracking.capture.sampler import Sampler
 from energy_tracking.engine.idling import Idles
 from energy_tracking.options import IdlePlan
 from energy_tracking.processing.pipeline import Pipeline
 from energy_tracking.record.segment import Segment
-from energy_tracking.routing.run import Run
+from energy_tracking.recorder.sampler import Sampler
+from energy_tracking.runs.run import Run
 
 SHORT_S = 30.0  # beside a longer run, an idle is little to wait for
 SHARED_S = 120.0  # for which one idle may serve

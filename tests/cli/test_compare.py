@@ -6,7 +6,7 @@ from click.testing import CliRunner
 from pytest import approx
 
 from energy_tracking.cli import main
-from energy_tracking.comparison import compare
+from energy_tracking.tools.comparison import compare
 from records import log_record, record_of
 
 HOSTILE = "<script>alert(1)</script> | $x$ [a](b)"

@@ -17,7 +17,7 @@ from energy_tracking.devices.backends import discover
 from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.processes import Process
 from energy_tracking.devices.selection import select
-from energy_tracking.inventory import look
+from energy_tracking.tools.inventory import look
 from support import energy_warnings
 from vendors import MIB, NOT_NUMBERS, gpu_metrics, recorded
 

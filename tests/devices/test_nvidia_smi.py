@@ -5,12 +5,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from energy_tracking import session
 from energy_tracking.devices import programs
 from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.nvidia_smi import boards, tables
 from energy_tracking.devices.processes import Process
-from energy_tracking.inventory import look
+from energy_tracking.runs import session
+from energy_tracking.tools.inventory import look
 from support import energy_warnings
 from vendors import MIB, NOT_AVAILABLE, NOT_NUMBERS, recorded
 

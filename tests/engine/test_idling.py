@@ -4,8 +4,8 @@ from pytest import approx
 
 from energy_tracking.analysis.data import between
 from energy_tracking.analysis.idle import measure_idle
-from energy_tracking.capture.sampler import Feed
 from energy_tracking.engine import idling
+from energy_tracking.recorder.sampler import Feed
 from traces import NO_TELEMETRY, Trace
 
 

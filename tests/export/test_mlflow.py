@@ -15,11 +15,12 @@ import torch
 from pytest import approx
 
 import rig
-from energy_tracking import flush, session, track_energy
+from energy_tracking import flush, track_energy
 from energy_tracking.analysis.ledger import Ledger
 from energy_tracking.export import channel, journal, mlflow_store
 from energy_tracking.export.base import Batch, Metric
 from energy_tracking.export.mlflow import MlflowExporter
+from energy_tracking.runs import session
 from jobs import wait_until
 from support import ADJUSTED, NO_WAIT, QUICK, ROOT, Store, energy_warnings, true_mj
 

@@ -21,7 +21,7 @@ from energy_tracking.record.folder import read_segments, read_trace
 from energy_tracking.record.merge import merge
 from support import ADJUSTED, NO_WAIT
 
-RELEASE = Path(__file__).with_name("release-0.1.0")
+RELEASE = Path(__file__).with_name("stored") / "a7c1921"
 RECORD, RUN = (json.loads((RELEASE / name).read_text()) for name in ("energy/record.json", "run.json"))
 
 

@@ -12,7 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 import rig
-from energy_tracking import flush, session, track_energy
+from energy_tracking import flush, track_energy
 from energy_tracking.cli import main
 from energy_tracking.export import journal, mlflow_store, queue
 from energy_tracking.export import sync as syncing
@@ -20,6 +20,7 @@ from energy_tracking.export.base import Address, Batch, Metric
 from energy_tracking.export.destination import Destination
 from energy_tracking.export.keys import SERIES, is_reading
 from energy_tracking.export.uris import public_uri, without_secrets
+from energy_tracking.runs import session
 from jobs import wait_until
 from jobs.servers import PAGE, Gateway, postgresql
 from support import NO_WAIT, Store, energy_warnings

@@ -15,7 +15,8 @@ import warnings
 from pathlib import Path
 
 import rig
-from energy_tracking import cli, session
+from energy_tracking import cli
+from energy_tracking.runs import session
 from energy_tracking.runtime.clock import Clock
 from virtual_clock import VirtualClock
 

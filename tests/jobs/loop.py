@@ -10,8 +10,8 @@ from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 import rig
 from energy_tracking import flush, track_energy
-from energy_tracking.distributed import rank as barriers
-from energy_tracking.provenance.hashing import hash_state
+from energy_tracking.record.provenance.hashing import hash_state
+from energy_tracking.runs.ranks import rank as barriers
 from jobs import note, use_virtual_clock
 
 

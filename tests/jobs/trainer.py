@@ -12,7 +12,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import rig
-from energy_tracking import EnergyCallback, session
+from energy_tracking import EnergyCallback
+from energy_tracking.runs import session
 from jobs import note, use_virtual_clock
 
 WATTS = (200, 300)

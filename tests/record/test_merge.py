@@ -9,8 +9,8 @@ from energy_tracking.analysis.idle import Idle
 from energy_tracking.analysis.totals import Totals
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.export.keys import Keys
-from energy_tracking.provenance import environment
 from energy_tracking.record.merge import merge
+from energy_tracking.record.provenance import environment
 from energy_tracking.record.segment import Checks, Segment
 from support import ADJUSTED, UNADJUSTED
 

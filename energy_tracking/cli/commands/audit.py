@@ -20,7 +20,7 @@ def command(source: str, tracking_uri: str | None, as_json: bool) -> None:
     and no flag spoils them, 1 if not, and 2 if SOURCE cannot be read.
     """
     quieten_mlflow()
-    from energy_tracking.audit import audit
+    from energy_tracking.tools.audit import audit
 
     findings = audit(source, tracking_uri)
     click.echo(json.dumps(findings.to_json(), indent=1, allow_nan=False) if as_json else findings.sheet().text())

@@ -77,7 +77,7 @@ def command(
     if as_json + markdown + (html == STDOUT) > 1:
         raise click.UsageError("Only one of --json, --markdown and --html can be printed. Give --html a file.")
     quieten_mlflow()
-    from energy_tracking.comparison import compare, text
+    from energy_tracking.tools.comparison import compare, text
 
     per = "task" if per == "step" else per
     comparison = compare(
@@ -90,13 +90,13 @@ def command(
     elif html != STDOUT:
         _print(str(comparison))
     if html:
-        from energy_tracking.comparison.page import comparison_page
+        from energy_tracking.tools.comparison.page import comparison_page
 
         page = comparison_page(comparison)
         click.echo(page.encode()) if html == STDOUT else write_page(page, Path(html))
     if log:
-        from energy_tracking.comparison.storing import log_comparison
         from energy_tracking.export.stored import Store
+        from energy_tracking.tools.comparison.storing import log_comparison
 
         store = Store(tracking_uri, create=True)
         with contextlib.redirect_stdout(sys.stderr):  # where MLflow prints a server's links

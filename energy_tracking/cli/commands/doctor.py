@@ -21,7 +21,7 @@ def command(device: str | None, as_json: bool, restore: bool) -> None:
     """
     from energy_tracking.devices import limits
     from energy_tracking.devices.base import DeviceError
-    from energy_tracking.doctor import examine
+    from energy_tracking.tools.doctor import examine
 
     left = [note for note in limits.notes() if note.is_orphaned]
     for note in left:

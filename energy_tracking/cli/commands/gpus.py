@@ -16,7 +16,7 @@ import click
 @click.option("--json", "as_json", is_flag=True, help="Everything, as JSON. With --watch, one line each time.")
 def command(full: bool, watch: bool, interval_s: float, as_json: bool) -> None:
     """List the GPUs, and the processes on them."""
-    from energy_tracking.inventory import look, text
+    from energy_tracking.tools.inventory import look, text
 
     with contextlib.suppress(*([KeyboardInterrupt] if watch else [])):
         while True:

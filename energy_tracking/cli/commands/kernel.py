@@ -13,9 +13,9 @@ import click
 @click.argument("options", metavar="[PROFILER OPTIONS]", nargs=-1, type=click.UNPROCESSED)
 def command(tool: str, tool_path: str | None, name: str | None, prefix: str | None, options: tuple[str, ...]) -> None:
     """Install a Jupyter kernel that starts under a profiler, for %%nsys or %%ncu."""
-    from energy_tracking.profiling.arguments import check_for_command
-    from energy_tracking.profiling.kernelspec import install_kernel
-    from energy_tracking.profiling.tools import find_tool
+    from energy_tracking.tools.profiling.arguments import check_for_command
+    from energy_tracking.tools.profiling.kernelspec import install_kernel
+    from energy_tracking.tools.profiling.tools import find_tool
 
     check_for_command(tool, options, on_demand=True)
     shown, folder = install_kernel(find_tool(tool, tool_path), options, name or f"energy-{tool}", prefix)

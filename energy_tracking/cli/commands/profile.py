@@ -18,8 +18,8 @@ from energy_tracking.cli.stores import quieten_mlflow
 from energy_tracking.errors import InputError
 
 if TYPE_CHECKING:
-    from energy_tracking.profiling.command import Outcome
     from energy_tracking.record.profile import Profile
+    from energy_tracking.tools.profiling.command import Outcome
 
 DEFAULT_TASK = "train"
 
@@ -78,8 +78,8 @@ class _Given:
 def command(**arguments: Any) -> None:
     """Find the kernels behind a task with nsys or ncu, and add them to its run."""
     _check(given := _Given(**arguments))
-    from energy_tracking.frontends.command.child import CannotStart
-    from energy_tracking.profiling.command import NothingCaptured
+    from energy_tracking.integrations.command.child import CannotStart
+    from energy_tracking.tools.profiling.command import NothingCaptured
 
     try:
         sys.exit(_launch(given) if given.on_demand else _profile(given))
@@ -92,8 +92,8 @@ def command(**arguments: Any) -> None:
 
 
 def _check(given: _Given) -> None:
-    from energy_tracking.capture.handoff import parse_steps
-    from energy_tracking.profiling.arguments import check_for_command
+    from energy_tracking.recorder.handoff import parse_steps
+    from energy_tracking.tools.profiling.arguments import check_for_command
 
     if given.file and (given.program or given.options or given.report or given.on_demand):
         raise InputError("--import reads a file, and takes no command, profiler option or --report. Drop one side.")
@@ -111,15 +111,15 @@ def _check(given: _Given) -> None:
 
 
 def _launch(given: _Given) -> int:
-    from energy_tracking.profiling.command import launch_on_demand
-    from energy_tracking.profiling.tools import find_tool
+    from energy_tracking.tools.profiling.command import launch_on_demand
+    from energy_tracking.tools.profiling.tools import find_tool
 
     return launch_on_demand(find_tool(given.tool or "nsys", given.tool_path), given.options, given.program)
 
 
 def _profile(given: _Given) -> int:
-    from energy_tracking.profiling import reports, storing
     from energy_tracking.record.profile_sheets import profile_sheets
+    from energy_tracking.tools.profiling import reports, storing
 
     # What can fail does so before the command has run.
     with _using_mlflow():
@@ -137,7 +137,7 @@ def _profile(given: _Given) -> int:
 
 
 def _log(profile: Profile, outcome: Outcome, run: tuple[str, str] | None, given: _Given) -> bool:
-    from energy_tracking.profiling import storing
+    from energy_tracking.tools.profiling import storing
 
     raw_report = outcome.report if given.upload_report else None
     try:
@@ -152,8 +152,8 @@ def _log(profile: Profile, outcome: Outcome, run: tuple[str, str] | None, given:
 
 
 def _import(file: Path, given: _Given) -> Outcome:
-    from energy_tracking.profiling.command import Outcome
-    from energy_tracking.profiling.importing import import_file
+    from energy_tracking.tools.profiling.command import Outcome
+    from energy_tracking.tools.profiling.importing import import_file
 
     task, steps = given.captured_task, given.steps or ":"
     profile = import_file(file, task=task, steps=steps, tool_path=given.tool_path, mark=given.decimal_mark)
@@ -165,9 +165,9 @@ def _import(file: Path, given: _Given) -> Outcome:
 
 
 def _run(given: _Given) -> Outcome:
-    from energy_tracking.profiling.command import profile_command
-    from energy_tracking.profiling.reports import report_path
-    from energy_tracking.profiling.tools import find_tool
+    from energy_tracking.tools.profiling.command import profile_command
+    from energy_tracking.tools.profiling.reports import report_path
+    from energy_tracking.tools.profiling.tools import find_tool
 
     tool, task = find_tool(given.tool or "nsys", given.tool_path), given.captured_task
     report = report_path(tool.name, given.report, task)

@@ -55,7 +55,7 @@ def command(
 
     The command's streams, signals and exit code pass through. Our own output goes to stderr.
     """
-    from energy_tracking.frontends.command.child import CannotStart, Child, shell_code
+    from energy_tracking.integrations.command.child import CannotStart, Child, shell_code
 
     options = _options(name, **given)
     if record and not record.parent.is_dir():
@@ -69,7 +69,7 @@ def command(
             os.environ.pop("MLFLOW_EXPERIMENT_ID", None)
             os.environ["MLFLOW_EXPERIMENT_NAME"] = experiment
         with child.owning_stdout():
-            from energy_tracking.frontends.command.measuring import measure_command
+            from energy_tracking.integrations.command.measuring import measure_command
 
             outcome = measure_command(child, options, name, repeat, tags, join, autolog)
     except MeasurementError as error:

@@ -28,9 +28,9 @@ def command(experiment: str, as_json: bool, model_card: bool, tracking_uri: str 
     except ValueError as error:
         raise InputError(str(error)) from error
     quieten_mlflow()
-    from energy_tracking.experiments import text
-    from energy_tracking.experiments.total import total
     from energy_tracking.export.stored import Store
+    from energy_tracking.tools.experiments import text
+    from energy_tracking.tools.experiments.total import total
 
     figures = total(Store(tracking_uri), experiment, tariff)
     shown = json.dumps(figures, indent=1) if as_json else (text.model_card if model_card else text.table)(figures)

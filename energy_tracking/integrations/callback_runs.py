@@ -1,0 +1,87 @@
+"""What a Lightning callback keeps from one Trainer call to the next, also where each has processes of its own."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable
+from typing import Any
+
+from energy_tracking.integrations.spawning import Outcome, OutcomeFile, is_spawned
+from energy_tracking.integrations.stage import Stage
+from energy_tracking.options import Options
+from energy_tracking.record.merge import Record, merge
+from energy_tracking.record.resumes import Saved
+from energy_tracking.runs.router import Caller, Router
+from energy_tracking.runs.run import Run
+
+
+class CallbackRuns:
+    def __init__(self, state: dict[str, Any] | None = None) -> None:
+        self._file, self._pid = OutcomeFile(), os.getpid()
+        self._record: Record | None = None
+        self._of_last_call: Record | None = None
+        self._training_id: str | None = None
+        self._own: dict[Hashable, Run] = {}
+        self._last: Run | None = None
+        if state:
+            self._file.load_state(state["_relay"])
+            self._record, self._training_id = state["_record"] and Record(state["_record"]), state["_training_id"]
+
+    def state(self) -> dict[str, Any]:
+        """For a pickle, under the keys that release 0.1.0 has. Runs stay behind, with their threads and locks."""
+        record = self.record
+        return {"_relay": self._file.state(), "_record": record and dict(record), "_training_id": self._training_id}
+
+    @property
+    def record(self) -> Record | None:
+        outcome = self._file.read()
+        return merge(outcome.saved.segments) if outcome else self._record
+
+    @record.setter
+    def record(self, record: Record | None) -> None:
+        self._file.clear()
+        self._record = record
+
+    @property
+    def last(self) -> Record | None:
+        if (outcome := self._file.read()) is None:
+            return self._of_last_call
+        segments = outcome.saved.segments
+        return merge([each for each in segments if each.joint == segments[-1].joint])
+
+    def saved(self) -> Saved | None:
+        """What a checkpoint holds when it is saved between Trainer calls."""
+        outcome = self._file.read()
+        return outcome.saved if outcome else self._last.saved(self._training_id) if self._last else None
+
+    def route(self, router: Router, trainer: Any, logger: Any, options: Options) -> Run:
+        """`logger` is the Trainer's MLFlowLogger, if it has one."""
+        if self._pid != os.getpid():  # a forked child has none of the threads behind them
+            self._pid, self._own, self._last = os.getpid(), {}, None
+        if earlier := (outcome if (outcome := self._file.read()) and outcome.own else None):
+            self._own = {}
+        caller = Caller(
+            rank=trainer.global_rank,
+            dry_run=bool(trainer.fast_dev_run) and trainer.is_global_zero,
+            trainer=trainer,
+            logger=logger,
+            active_run_id=self._file.active_run_id if is_spawned(trainer) else None,
+            own_runs=self._own,
+            own_address=earlier.address if earlier else None,
+        )
+        run = router.route(options, caller)
+        if earlier and run in self._own.values():
+            run.restore(earlier.saved.segments)
+        return run
+
+    def note(self, trainer: Any, stage: Stage, record: Record) -> None:
+        """A Trainer call has ended."""
+        run, training_id = stage.run, stage.training_id
+        self._record, self._last, self._of_last_call = record, run, stage.record
+        outcome = self._file.read()
+        self._training_id = training_id or (outcome.saved.training_id if outcome else self._training_id)
+        if not is_spawned(trainer):
+            self._file.clear()
+        elif trainer.is_global_zero:
+            address = run.destination.mlflow.address() if run.destination.mlflow else None
+            self._file.write(Outcome(run.saved(self._training_id), run in self._own.values(), address))

@@ -1,0 +1,288 @@
+"""`EnergyCallback`, for Trainers of both `lightning.pytorch` and `pytorch_lightning`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import lightning.pytorch
+import pytorch_lightning
+from typing_extensions import Unpack, override
+
+from energy_tracking.devices.selection import Target
+from energy_tracking.errors import absorb
+from energy_tracking.export.trainer_loggers import TrainerExporter
+from energy_tracking.integrations.callback_runs import CallbackRuns
+from energy_tracking.integrations.pickling import from_keywords, to_keywords
+from energy_tracking.integrations.stage import Stage, guarded
+from energy_tracking.options import Keywords, Options, Wish, check_count, check_switch, is_disabled, lists_options
+from energy_tracking.record.merge import Record
+from energy_tracking.record.provenance.hashing import hash_value
+from energy_tracking.record.resumes import Saved
+from energy_tracking.record.segment import Checks
+from energy_tracking.recorder.gpus import check_sensors
+from energy_tracking.runs import session
+from energy_tracking.runs.task import Task
+
+MAIN_TASKS = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
+MLFLOW_LOGGERS = (lightning.pytorch.loggers.MLFlowLogger, pytorch_lightning.loggers.MLFlowLogger)
+TUNING = "tuning"
+CHECKPOINT_KEY = "energy_tracking"
+FINDERS = tuple(
+    getattr(namespace.callbacks, name)
+    for namespace in (lightning.pytorch, pytorch_lightning)
+    for name in ("LearningRateFinder", "BatchSizeFinder")
+)
+
+
+class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """Tracks the GPU energy of each batch of fit, validate, test and predict, and logs it to MLflow.
+
+    After each Trainer call, `record` holds the run's figures, and `last` those of that call alone. The options are
+    described in docs/options.md.
+    """
+
+    @lists_options
+    def __init__(
+        self,
+        *,
+        log_every_n_steps: int | None = None,
+        hash_predictions: bool = True,
+        breakdown: bool = False,
+        progress_bar: bool = False,
+        power_limit: float | str | None = None,
+        max_slowdown: float = 0.05,
+        **options: Unpack[Keywords],
+    ) -> None:
+        self._options, self._wish = Options.checked(**options), Wish.checked(power_limit, max_slowdown)
+        self._every_n_steps = None if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
+        self._hash_predictions = check_switch("hash_predictions", hash_predictions)
+        self._breakdown = check_switch("breakdown", breakdown)
+        self._progress_bar = check_switch("progress_bar", progress_bar)
+        self._runs = CallbackRuns()
+        self._exporter: TrainerExporter | None = None
+        self._stage: Stage | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        # ddp_spawn pickles the callback. Threads and locks stay behind.
+        plain = {"_options": to_keywords(self._options), "_runs": self._runs.state(), "_wish": tuple(self._wish)}
+        return vars(self) | plain | {"_stage": None, "_exporter": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _wish=Wish(*state.get("_wish", ())))
+        self._options, self._runs, self._exporter = from_keywords(state["_options"]), CallbackRuns(state["_runs"]), None
+
+    @property
+    def record(self) -> Record | None:
+        """Of the last Trainer call's run. Only on global rank 0, and in the script that spawned it, is it the job's."""
+        return self._runs.record
+
+    @record.setter
+    def record(self, record: Record | None) -> None:
+        self._runs.record = record
+
+    @property
+    def last(self) -> Record | None:
+        """Of the last Trainer call alone."""
+        return self._runs.last
+
+    @override
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if is_disabled():
+            return
+        try:
+            task = self._main_task(trainer, pl_module, MAIN_TASKS[stage])
+            logger = next((logger for logger in trainer.loggers if isinstance(logger, MLFLOW_LOGGERS)), None)
+            run = self._runs.route(session.current().router, trainer, logger, task.options)
+            self._stage = Stage(task, run, self._breakdown, self._wish)
+            if trainer.is_global_zero:
+                targets, logs = self._stage.main.targets or (), self._options.logs
+                self._exporter = TrainerExporter(trainer, targets, loggers=logs, progress_bar=self._progress_bar)
+                self._stage.run.destination.add(self._exporter)
+        except Exception as error:
+            absorb(error, "setting up", strict=self._options.strict)
+
+    @override
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # Not state_dict, with which a Trainer would refuse two of these, and warn if a resume had none.
+        try:
+            if (stage := self._stage) and not stage.started and _is_tuning(trainer):
+                stage.start_loop(TUNING)  # the Tuner saves, runs with no callbacks, and loads
+                return
+            saved = stage.saved(f"step {trainer.global_step}") if stage and stage.training_id else self._runs.saved()
+            if saved and trainer.is_global_zero:
+                checkpoint[self._checkpoint_key(trainer)] = saved.brief().to_text()
+        except Exception as error:
+            absorb(error, "saving its sums in a checkpoint", strict=self._options.strict)
+
+    @override
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if (stage := self._stage) is None:
+            return
+        try:
+            if stage.in_loop == TUNING:
+                stage.end_whole_loop()
+            elif (
+                stage.main.name == "train"
+                and trainer.is_global_zero
+                and (key := self._checkpoint_key(trainer)) in checkpoint
+            ):
+                stage.resume(Saved.from_text(checkpoint[key], "The checkpoint's energy record"))
+        except Exception as error:
+            absorb(error, "resuming its sums from a checkpoint", strict=self._options.strict)
+
+    @override
+    @guarded
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._live.start_loop("train")  # a resume in mid-epoch has no on_train_epoch_start
+
+    @override
+    @guarded
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._live.start_loop("train")
+
+    @override
+    @guarded
+    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        self._live.start_batch()
+
+    @override
+    @guarded
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        self._live.enter_phase("backward")
+
+    @override
+    @guarded
+    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
+        self._live.enter_phase("optimizer")
+
+    @override
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._end_training_batch(trainer, batch)
+        if self._stage:
+            self._stage.steer()
+
+    @override
+    @guarded
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._live.end_loop()
+
+    @override
+    @guarded
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._live.end_loop()
+
+    @override
+    @guarded
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._live.start_inner_loop("sanity_check" if trainer.sanity_checking else "validation")
+
+    @override
+    @guarded
+    def on_validation_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        by_epoch = self._live.main.name == "train" and not trainer.sanity_checking
+        self._live.end_batch(batch, epoch=trainer.current_epoch if by_epoch else math.nan)
+
+    @override
+    @guarded
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._live.end_inner_loop()
+
+    @override
+    @guarded
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._live.start_loop("test")
+
+    @override
+    @guarded
+    def on_test_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._live.end_batch(batch)
+
+    @override
+    @guarded
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._live.start_loop("predict")
+
+    @override
+    @guarded
+    def on_predict_batch_end(
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self._live.end_batch(batch)
+
+    @override
+    @guarded
+    def on_predict_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._live.end_loop()
+        if self._hash_predictions and trainer.predict_loop.return_predictions:
+            self._live.note_predictions(hash_value(trainer.predict_loop.predictions))
+
+    @override
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._finish(trainer, failed=False)
+
+    @override
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self._finish(trainer, failed=True)  # the only hook that follows an error, Ctrl-C or SIGTERM
+
+    @property
+    def _live(self) -> Stage:
+        assert self._stage is not None
+        return self._stage
+
+    @guarded
+    def _end_training_batch(self, trainer: Any, batch: Any) -> None:
+        self._live.end_batch(batch, trainer.global_step, trainer.current_epoch)
+        if self._exporter:
+            self._exporter.hand_over_points()
+
+    def _finish(self, trainer: Any, failed: bool) -> None:
+        stage, self._stage = self._stage, None
+        if stage is None:
+            return
+        try:
+            record, exporter, self._exporter = stage.finish(failed), self._exporter, None
+            if exporter:
+                stage.run.destination.remove(exporter)
+                exporter.hand_over_all()
+            if record:
+                self._runs.note(trainer, stage, record)
+                stage.run.enforce_strict()
+        except Exception as error:
+            absorb(error, "finishing the stage", strict=self._options.strict and not failed)
+
+    def _main_task(self, trainer: Any, module: Any, name: str) -> Task:
+        options = replace(self._options, state=module if self._options.state is None else self._options.state)
+        if trainer.fast_dev_run:  # a smoke test, which should not wait
+            options = replace(options, idle=replace(options.idle, idle_s=0))
+        targets = self._targets(trainer)
+        check_sensors(targets, options.strict)
+        return Task(
+            name,
+            options,
+            targets=targets,
+            checks=Checks(state_must_repeat=name != "train"),
+            every_n_steps=self._every_n_steps or trainer.log_every_n_steps or 1,
+            precision=str(trainer.precision),
+            ranks=trainer.world_size,
+            nodes=trainer.num_nodes,
+        )
+
+    def _targets(self, trainer: Any) -> list[Target]:
+        root = trainer.strategy.root_device
+        if self._options.devices is None and root.type != "cuda":
+            return [Target(no_sensor=f"the Trainer runs on {root.type}, not on an NVIDIA GPU")]
+        return session.current().boards.select(self._options.devices, home=(root.index or 0,))
+
+    def _checkpoint_key(self, trainer: Any) -> str:
+        place = [each for each in trainer.callbacks if isinstance(each, EnergyCallback)].index(self)
+        return f"{CHECKPOINT_KEY}_{place}" if place else CHECKPOINT_KEY
+
+
+def _is_tuning(trainer: Any) -> bool:
+    return any(isinstance(callback, FINDERS) for callback in trainer.callbacks)

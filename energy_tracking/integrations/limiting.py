@@ -1,0 +1,183 @@
+"""A Trainer call's power limit: a given one, or the best that a search on its own first steps can prove."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from energy_tracking import console
+from energy_tracking.analysis.search import Cost, Limits, Search, Setting, verdict_text
+from energy_tracking.devices.base import DeviceError
+from energy_tracking.devices.gpu import Gpu
+from energy_tracking.devices.limits import Limiter
+from energy_tracking.devices.processes import has_other_work
+from energy_tracking.devices.selection import Target
+from energy_tracking.errors import absorb, warn_once
+from energy_tracking.options import AUTO, Wish
+from energy_tracking.recorder.account import Account
+from energy_tracking.runs import session
+
+LEAD_IN_S, TRIAL_S = 0.25, 1.0  # of each trial: for the board to take up its limit, and to be measured
+MIN_STEPS = 2
+STRIDE_S = 0.25  # between the steps at which a job's ranks confer
+
+
+@dataclass
+class Trial:
+    account: Account = field(default_factory=Account)
+    samples: float = 0.0
+
+    @property
+    def cost(self) -> Cost | None:
+        costs = self.account.costs.values()
+        energies_j = [cost.energy_j for cost in costs if cost.energy_j]
+        if not (self.account.is_whole and self.samples and energies_j) or len(energies_j) < len(costs):
+            return None
+        return Cost(sum(energies_j) / self.samples, max(cost.seconds for cost in costs) / self.samples)
+
+
+def limiter_for(targets: Sequence[Target], limits_w: Sequence[float]) -> Limiter | None:
+    """None, with a warning, if those boards may not be limited. A limit outside their range raises ValueError.
+
+    The job must be at rest, as in a container its own work would pass for another's.
+    """
+    gpus = [each.device for each in targets if each.device and each.device.info.kind == "gpu"]
+    try:
+        if not gpus or not all(isinstance(gpu, Gpu) and gpu.backend == "nvml" for gpu in gpus):
+            raise DeviceError("only NVIDIA GPUs that are read through NVML can be limited")
+        limiter = Limiter([gpu.info.uuid for gpu in gpus])
+        for limit_w in limits_w:
+            limiter.check(limit_w)
+        if any(isinstance(gpu, Gpu) and (gpu.info.mig or has_other_work(gpu.processes() or ())) for gpu in gpus):
+            raise DeviceError("another job may be at work on the GPU, and would be slowed too")
+        limiter.try_permission()
+    except DeviceError as error:
+        warn_once(f"The power limit is left as it is: {error}. The job runs on.", key="power limit")
+        return None
+    return limiter
+
+
+class Limiting:
+    """With several ranks, rank 0 searches, and all set what it decides. Every rank must make the same calls."""
+
+    def __init__(self, wish: Wish, targets: Sequence[Target], ranks: int, trains: bool) -> None:
+        self.result: dict[str, Any] | None = None
+        self.account: Account | None = None  # which the training steps are to be charged to
+        self._wish, self._targets, self._ranks = wish, targets, ranks
+        self._searches = wish.power_limit == AUTO and trains
+        self._limiter: Limiter | None = None
+        self._pilot: _Pilot | None = None
+        self._limit_w: float | None = None
+        self._steps_left = 1
+
+    def start(self) -> None:
+        given_w = [self._wish.power_limit] if isinstance(self._wish.power_limit, float) else []
+        if not (given_w or self._searches):
+            return
+        try:
+            self._limiter = limiter_for(self._targets, given_w)
+        finally:
+            all_may = all(self._of_all_ranks(self._limiter is not None))
+        self._searches &= all_may
+        if all_may and given_w:
+            self._set(given_w[0])
+        if self._searches and self._limiter:
+            self._pilot = _Pilot(self._limiter, self._wish.max_slowdown)
+
+    def after_step(self, samples: float) -> None:
+        if not (pilot := self._pilot):
+            return
+        pilot.count(samples)
+        self._steps_left -= 1
+        if self._steps_left:
+            return
+        decision = self._limit_w, 0
+        try:
+            decision = pilot.decide() if self._is_leader else decision
+        except Exception as error:
+            absorb(error, "searching for a power limit")
+            decision = None, 0
+        limit_w, steps = self._of_all_ranks(decision)[0]
+        self._set(limit_w)
+        self.account, self._steps_left = pilot.account, min(steps, steps if self._ranks > 1 else 1)
+        if not steps:
+            self._pilot, self.account, self.result = None, None, pilot.result
+            if self.result:
+                console.say(f"energy-tracking: {verdict_text(self.result)}")
+
+    def stop(self) -> None:
+        if self._pilot and self._is_leader:
+            console.say("energy-tracking: training ended before the search for a power limit, which takes about 70 s.")
+        self._pilot = None
+        if self._limiter:
+            self._limiter.put_back()
+
+    @property
+    def _is_leader(self) -> bool:
+        return self._ranks == 1 or sys.modules["torch"].distributed.get_rank() == 0
+
+    def _set(self, limit_w: float | None) -> None:
+        try:
+            if self._limiter and limit_w != self._limit_w:
+                self._limit_w = limit_w
+                self._limiter.set(limit_w, may_raise=not self._searches)
+        except DeviceError as error:
+            warn_once(f"The power limit could not be set: {error}. The job runs on.", key="power limit")
+
+    def _of_all_ranks(self, own: Any) -> list[Any]:
+        gathered = [own] * self._ranks
+        if self._ranks > 1:
+            sys.modules["torch"].distributed.all_gather_object(gathered, own)
+        return gathered
+
+
+class _Pilot:
+    """Lays a search's trials over the job's steps. Each has a lead-in, then is measured, then waits for the GPU."""
+
+    def __init__(self, limiter: Limiter, max_slowdown: float) -> None:
+        self.account: Account | None = None
+        self.result: dict[str, Any] | None = None
+        self._session, self._found_w = session.current(), limiter.found_w
+        self._search = Search(["training"], Limits(range_w=(limiter.lowest_w, limiter.found_w)), max_slowdown)
+        self._rounds = self._search.rounds()
+        self._settings: list[Setting] = next(self._rounds)
+        self._trials: list[Trial] = []
+        self._is_draining = False
+        self._steps, self._since_s = 0, math.inf  # of this phase. The very first step holds the start-up
+
+    def count(self, samples: float) -> None:
+        self._steps += 1
+        if self.account:
+            self._trials[-1].samples += 1 if math.isnan(samples) else samples
+
+    def decide(self) -> tuple[float | None, int]:
+        """The limit to set, and the steps until it is next to be asked: none, once it is done."""
+        now_s, trials = self._session.clock.now(), self._trials
+        spent_s, steps = now_s - min(now_s, self._since_s), self._steps
+        phase = self.account, self._is_draining, len(trials)
+        if self.account:
+            if spent_s >= TRIAL_S and steps >= MIN_STEPS:
+                self.account, self._is_draining = None, True
+        elif self._is_draining:  # a new limit would reach the trial's work that is still queued
+            self._is_draining = any(end.device_s is None for end in trials[-1].account.ends.values())
+        elif len(trials) < len(self._settings):
+            if spent_s >= LEAD_IN_S:
+                trials.append(Trial())
+                self.account = trials[-1].account
+        elif self._session.hurry([trial.account for trial in trials]):
+            if len(costs := [cost for trial in trials if (cost := trial.cost)]) < len(trials):
+                raise DeviceError("the sensor missed a trial")
+            try:
+                self._settings, self._trials = self._rounds.send(costs), []
+            except StopIteration:
+                self.result = self._search.result(self._found_w)
+                return self._search.best.power_limit_w, 0
+        if phase != (self.account, self._is_draining, len(self._trials)) or self._since_s == math.inf:
+            self._steps, self._since_s = 0, now_s
+        at = min(len(self._trials) - bool(self.account or self._is_draining), len(self._settings) - 1)
+        return self._settings[at].power_limit_w, math.ceil(
+            STRIDE_S * steps / spent_s / 2
+        ) if spent_s > STRIDE_S / 2 else steps + 1

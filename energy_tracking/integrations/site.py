@@ -1,0 +1,79 @@
+"""One tracked function or block: it begins and ends each call's stretches. Its own failures stay out of the job."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from energy_tracking.errors import absorb
+from energy_tracking.integrations.handle import TrackedCall
+from energy_tracking.options import Options, count_samples, is_disabled
+from energy_tracking.record.names import stored_name
+from energy_tracking.runs import session
+from energy_tracking.runs.task import Task
+from energy_tracking.runtime import background, process
+
+RAISED = object()  # in place of a result
+MAX_TRIES = 3  # at preparing a task off the event loop, as a flush may undo it at once
+
+
+class Site:
+    def __init__(self, name: str, options: Options, synchronize: Callable[[Any], object] | None) -> None:
+        self.name, self._synchronize = name, synchronize
+        self._task = Task(stored_name(name), options)
+        self._disabled = is_disabled()
+        self._counts = callable(options.samples) and not self._disabled
+        self._samples = None if callable(options.samples) else options.samples
+
+    def new(self, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> TrackedCall:
+        return TrackedCall(count_samples(self._task.options, args, kwargs or {}) if self._counts else self._samples)
+
+    def begin(self, handle: TrackedCall, wait: bool = True) -> bool:
+        """Of a call, or one resumption of a generator. Without `wait`, False if the task must first be prepared."""
+        try:
+            if self._disabled or not (current := session.existing() or _new_session()):
+                return True
+            if (call := current.begin(self._task, None, wait)) is None:
+                return wait or not current.admits(self._task)
+            handle._call, handle._session = call, current
+            call.attach(handle, handle._account)
+        except Exception as error:
+            absorb(error, f"starting {self.name!r}", strict=self._task.options.strict)
+        return True
+
+    async def begin_async(self, handle: TrackedCall) -> None:
+        for _ in range(MAX_TRIES):
+            if self.begin(handle, wait=False):
+                return
+            try:
+                await background.run(session.current().preparer(self._task))
+            except Exception as error:
+                absorb(error, f"starting {self.name!r}", strict=self._task.options.strict)
+                return
+
+    def end(self, handle: TrackedCall, result: object, is_last: bool = True) -> None:
+        """A call is counted when its first stretch ends. Samples that are set later are added when its last does."""
+        call, handle._call, handle._is_over = handle._call, None, is_last
+        if call is None or (current := handle._session) is None or current is not session.existing():  # as after a fork
+            return
+        samples, counted, raised = handle._samples, handle._counted, result is RAISED
+        if samples is None:  # a call that fails, or is yet to say, must not void the count of all the others
+            samples = math.nan if is_last and not raised else 0.0
+        handle._counted = samples
+        tally = (1, samples, math.nan, math.nan) if counted is None else (0, samples - counted, math.nan, math.nan)
+        try:
+            try:
+                if self._synchronize and not raised:
+                    self._synchronize(result)
+            finally:
+                current.end(call, tally, raised and process.is_failure(sys.exc_info()[1]))
+        except Exception as error:
+            absorb(error, f"ending {self.name!r}", strict=self._task.options.strict and not raised)
+
+
+def _new_session() -> session.Session | None:
+    """None in a DataLoader worker, whose calls are no GPU work and must not start runs of their own."""
+    data = sys.modules.get("torch.utils.data")
+    return None if is_disabled() or (data and data.get_worker_info()) else session.current()

@@ -1,0 +1,207 @@
+"""One Trainer call, as a chain of spans: each batch runs from the end of the one before it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+import uuid
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar, cast
+
+from energy_tracking.errors import LimitError, absorb
+from energy_tracking.integrations import compiling
+from energy_tracking.integrations.batches import batch_size
+from energy_tracking.integrations.breakdown import PHASES, Breakdown
+from energy_tracking.integrations.limiting import Limiting
+from energy_tracking.options import Wish, count_samples
+from energy_tracking.record.merge import Record, merge
+from energy_tracking.record.names import CHECKPOINT
+from energy_tracking.record.resumes import Saved
+from energy_tracking.record.segment import Attempt, Checks
+from energy_tracking.recorder.calls import Call
+from energy_tracking.runs import session
+from energy_tracking.runs.run import Run
+from energy_tracking.runs.task import Task
+
+Hook = TypeVar("Hook", bound=Callable[..., None])
+_WHOLE = (1, math.nan, math.nan, math.nan)  # one invocation that is no batch
+
+
+def guarded(hook: Hook) -> Hook:
+    """For a hook of a callback that has `_stage` and `_options`.
+
+    An error in it would end the user's training. After one, the rest of the stage goes untracked.
+    """
+
+    @functools.wraps(hook)
+    def guarded_hook(self: Any, *args: Any, **kwargs: Any) -> None:
+        if self._stage is not None and not self._stage.broken:
+            try:
+                compiling.unwatched(hook)(self, *args, **kwargs)
+            except Exception as error:
+                self._stage.broken = True
+                if isinstance(error, LimitError):
+                    raise
+                absorb(error, f"running {hook.__name__}", strict=self._options.strict)
+
+    return cast(Hook, guarded_hook)
+
+
+class Stage:
+    def __init__(self, main: Task, run: Run, with_breakdown: bool, wish: Wish, counts_tokens: bool = False) -> None:
+        """`counts_tokens` is for a Trainer that counts them in the main task, and samples in any other."""
+        self.main, self.run, self._unit = main, run, main.options.unit
+        if main.options.samples is None:
+            self._unit = "sample" if self._unit is None or (counts_tokens and self._unit == "token") else self._unit
+            self.main = replace(main, options=replace(main.options, unit="token" if counts_tokens else self._unit))
+        self.broken = False
+        self._limiting = Limiting(wish, main.targets or (), main.ranks or 1, trains=main.name == "train")
+        self._samples = math.nan  # of the last batch
+        self.training_id: str | None = None
+        self._session = session.current()
+        self.started = False
+        self.record: Record | None = None  # of this Trainer call alone, once it has ended
+        self._earlier: set[str] = set()
+        self._resumed: Saved | None = None
+        self._loop: str | None = None
+        self._outer_loop: str | None = None
+        self._call: Call | None = None
+        self._in_batch = False
+        self._saving = False  # a checkpoint, whose end no hook tells
+        self._after_saving: str | None = None  # the loop that it has interrupted
+        self._with_breakdown = with_breakdown
+        self._breakdown: Breakdown | None = None
+
+    @property
+    def in_loop(self) -> str | None:
+        return self._loop
+
+    def resume(self, saved: Saved) -> None:
+        """The training goes on from a checkpoint that held this."""
+        self._resumed = saved
+
+    def saved(self, label: str) -> Saved:
+        """For a checkpoint, which every rank saves under the same label."""
+        if not self._session.is_interrupted:
+            if self._loop in (None, "train", CHECKPOINT) and not (self._in_batch or self.broken):
+                interrupted = self._after_saving if self._saving else self._loop
+                self.start_loop(CHECKPOINT)
+                self._saving, self._after_saving = True, interrupted
+            self._session.snapshot(self.run, label)
+        return self.run.saved(self.training_id)
+
+    def start_loop(self, name: str) -> None:
+        self.end_loop()
+        if not self.started:
+            self._start()
+        self._loop, self._call = name, self._session.begin(self._task(name), self.run)
+        if self._with_breakdown and name == "train":
+            self._start_breakdown()
+        if self._call and name == "train":
+            self._call.charge_to(self._limiting.account)
+
+    def start_batch(self) -> None:
+        """Of training."""
+        self._in_batch = True
+        if self._saving:
+            self.start_loop("train")
+        self.enter_phase("forward")
+
+    def enter_phase(self, phase: str) -> None:
+        if self._breakdown:
+            self._breakdown.enter(phase)
+
+    def end_batch(self, batch: Any, step: float = math.nan, epoch: float = math.nan, size: float | None = None) -> None:
+        """`size` is for a Trainer that shows no batch to its callbacks."""
+        if self._call:
+            if (options := self.main.options).samples is not None:
+                samples = count_samples(options, (batch,), {})
+            else:
+                samples = batch_size(batch) if size is None else size
+            self._call.lap((1, samples, step, epoch))
+            self._samples = samples
+        if self._breakdown:
+            self._breakdown.end_batch()
+        self._in_batch = False
+
+    def steer(self) -> None:
+        """After each training step, even in a stage that is broken, as the other ranks may wait for this one."""
+        limiting, account = self._limiting, self._limiting.account
+        limiting.after_step(self._samples)
+        self.main.tuning = limiting.result
+        if self._call and self._loop == "train" and limiting.account is not account:
+            self._call.charge_to(limiting.account)
+
+    def end_loop(self) -> None:
+        """What has run since the last batch is part of no batch."""
+        saving, self._saving = self._saving, False
+        if self._call:
+            if saving:
+                self._call.lap(_WHOLE)
+            self._call.cancel()
+        if self._breakdown:
+            self._breakdown.cancel()
+        self._loop = self._call = self._breakdown = None
+
+    def end_whole_loop(self) -> None:
+        """It is one invocation, as its batches were not seen."""
+        if self._call:
+            self._call.lap(_WHOLE)
+        self.end_loop()
+
+    def start_inner_loop(self, name: str) -> None:
+        self._outer_loop = self._after_saving if self._saving else self._loop
+        self.start_loop(name)
+
+    def end_inner_loop(self) -> None:
+        self.end_loop()
+        if self._outer_loop:
+            self.start_loop(self._outer_loop)
+
+    def note_predictions(self, digest: str) -> None:
+        self.main.checks = replace(self.main.checks, predictions=digest)
+
+    def finish(self, failed: bool) -> Record | None:
+        """None if no loop ran."""
+        if not self.started:
+            return None
+        self._limiting.stop()
+        self.end_loop()
+        try:
+            self._session.finish(self.run, failed)
+        finally:
+            self._session.enter_stage(None)
+            self.main.attempt = None  # a function around the Trainer keeps the task for its later pairs
+        self.record = merge([segment for segment in self.run.own_segments if segment.id not in self._earlier])
+        return self.run.record
+
+    def _start(self) -> None:
+        # Not in setup: the checkpoint is not loaded yet, and the model's move to the GPU would spoil the idle.
+        self.started = True
+        if self.main.name == "train":
+            self.training_id = uuid.uuid4().hex
+            self.main.attempt = Attempt(self.training_id, time.time())
+        if self._resumed and self.training_id:
+            self.main.attempt = self._resumed.next_attempt(self.training_id)
+            self.training_id = self.main.attempt.training_id
+            self.run.restore(self._resumed.segments, self.main.attempt)
+        self._earlier = {segment.id for segment in self.run.own_segments}
+        self._session.enter_stage(self.run)
+        try:
+            self._session.prepare(self.main, self.run)
+        finally:
+            self._limiting.start()
+
+    def _task(self, name: str) -> Task:
+        if name == self.main.name:
+            return self.main
+        options = replace(self.main.options, state=None, unit=self._unit)
+        return replace(self.main, name=name, options=options, checks=Checks(), attempt=None, tuning=None)
+
+    def _start_breakdown(self) -> None:
+        tasks = {phase: self._task(f"train.{phase}") for phase in PHASES}
+        probes = {phase: probe for phase, task in tasks.items() if (probe := self._session.prepare(task, self.run))}
+        if len(probes) == len(PHASES) and (call := self._session.begin(tasks[PHASES[0]], self.run)):
+            self._breakdown = Breakdown(call, probes)

@@ -1,0 +1,167 @@
+"""Marks the moment that a device reaches a point in the job, without waiting for it to get there."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from energy_tracking.recorder.graphs import sparing_captures
+
+ANCHOR_EVERY_S = 1.0
+ANCHOR_WIDTH_S = 0.0003  # how tightly host reads must bracket an anchor
+MAX_DRIFT = 1e-4  # between a GPU's clock and the host's
+STALE_ANCHOR_S = 10.0  # by when the clocks may be a millisecond apart
+BACKLOG_S = 1.0  # how long an anchor is then waited for
+FRESH = 4  # the latest marks, which even an idle GPU may not have reached
+MAX_MISSES = 10  # of such waits in a row
+
+
+class Mark:
+    __slots__ = ("anchor", "device_s", "event", "host_s")
+
+    def __init__(self, host_s: float, device_s: float | None, event: Any = None, anchor: Any = None) -> None:
+        self.host_s = host_s
+        self.device_s = device_s  # when the device got here, on the host's clock; None until that is known
+        self.event = event
+        self.anchor = anchor
+
+
+class HostTimer:
+    """For work that is done when the call returns."""
+
+    name = "host"
+    untied_s: float | None = None  # how long its clock went without an anchor, if that was too long
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
+
+    def mark(self) -> Mark:
+        now_s = self._now()
+        return Mark(now_s, now_s)
+
+    def resolve(self) -> None:
+        """Give a time to every mark that the device has reached."""
+
+    def synchronize(self) -> None:
+        """Wait for the device to finish its queue."""
+
+    def abandon(self) -> None:
+        """Give up on the marks that the device has not reached."""
+
+    @property
+    def unresolved_since_s(self) -> float:
+        return math.inf
+
+
+class _Anchor:
+    """An event whose host time is known, and the host's seconds per GPU millisecond from then on."""
+
+    __slots__ = ("event", "host_s", "s_per_ms")
+
+    def __init__(self, event: Any, host_s: float, s_per_ms: float) -> None:
+        self.event, self.host_s, self.s_per_ms = event, host_s, s_per_ms
+
+
+class CudaTimer(HostTimer):
+    """CUDA events on the current stream.
+
+    Never call it on a thread that is capturing a graph. Another thread's capture is left unharmed.
+    """
+
+    name = "cuda"
+
+    def __init__(self, now: Callable[[], float], cuda: Any, ordinal: int) -> None:
+        super().__init__(now)
+        self._cuda, self._ordinal = cuda, ordinal
+        self._pool: list[Any] = []
+        self._pending: deque[Mark] = deque()
+        # An event on the work stream completes after the backlog. One on an empty stream completes at once.
+        # torch hands out its streams in turn, from a pool for each priority, and jobs seldom use the high one.
+        self._side_stream = cuda.Stream(ordinal, priority=-1)
+        with sparing_captures():
+            self._side_stream.record_event().synchronize()  # pays for the context and the stream's first use
+            event, before_s, after_s = min((self._bracket() for _ in range(5)), key=lambda tried: tried[2] - tried[1])
+            event.synchronize()
+        self._anchor = _Anchor(event, (before_s + after_s) / 2, 0.001)
+        self._anchor_due_s, self._wait_due_s = after_s + ANCHOR_EVERY_S, after_s + STALE_ANCHOR_S
+        self._misses = 0
+
+    def mark(self) -> Mark:
+        if (now_s := self._now()) > self._anchor_due_s:
+            self._renew_anchor()
+        event = self._pool.pop() if self._pool else self._cuda.Event(enable_timing=True)
+        event.record(self._cuda.current_stream(self._ordinal))
+        self._pending.append(mark := Mark(now_s, None, event, self._anchor))
+        return mark
+
+    def resolve(self) -> None:
+        pending = self._pending
+        if pending and self._now() > self._anchor_due_s:
+            self._renew_anchor()
+        with sparing_captures():
+            # A stream's events complete in order, so one query of a late one spares those of all before it.
+            if len(pending) > FRESH and pending[-FRESH].event.query():
+                with contextlib.suppress(RuntimeError):  # one is on another stream, which has not got there
+                    self._time_oldest(len(pending) - FRESH)
+            while pending and pending[0].event.query():
+                self._time_oldest(1)
+
+    def synchronize(self) -> None:
+        # Not the whole device, which no thread may wait for while any other captures a graph.
+        with sparing_captures():
+            self._cuda.current_stream(self._ordinal).synchronize()
+            for mark in list(self._pending):
+                mark.event.synchronize()
+
+    def abandon(self) -> None:
+        self._pending.clear()
+
+    @property
+    def unresolved_since_s(self) -> float:
+        return self._pending[0].host_s if self._pending else math.inf
+
+    def _time_oldest(self, count: int) -> None:
+        pending, pool = self._pending, self._pool
+        for _ in range(count):
+            anchor, event = (mark := pending[0]).anchor, mark.event
+            device_s = anchor.host_s + anchor.event.elapsed_time(event) * anchor.s_per_ms
+            mark.device_s = device_s if device_s > mark.host_s else mark.host_s  # never before it was recorded
+            pool.append(event)
+            pending.popleft()
+
+    def _renew_anchor(self) -> None:
+        """The two clocks drift apart, and `elapsed_time` is a float32, so no anchor serves for long."""
+        with sparing_captures():
+            if not self._anchored() and self._now() > self._wait_due_s:
+                # Under CUDA_DEVICE_MAX_CONNECTIONS=1 the side stream queues behind the work, and a job that runs ahead
+                # never leaves it empty. Letting the GPU catch up costs it only the gap until the next launch.
+                self._bracket(BACKLOG_S)
+                self._wait_due_s = self._now() + STALE_ANCHOR_S
+                self._misses += 1
+                if not self._anchored() and self._misses >= MAX_MISSES:
+                    self.untied_s = self._now() - self._anchor.host_s
+        self._anchor_due_s = self._now() + ANCHOR_EVERY_S
+
+    def _anchored(self) -> bool:
+        """Tries for a new anchor."""
+        old = self._anchor
+        for _ in range(3):
+            event, before_s, after_s = self._bracket()
+            if after_s - before_s < ANCHOR_WIDTH_S + MAX_DRIFT * (before_s - old.host_s) and event.query():
+                host_s = (before_s + after_s) / 2
+                old.s_per_ms = (host_s - old.host_s) / old.event.elapsed_time(event)
+                self._anchor = _Anchor(event, host_s, old.s_per_ms)
+                self._wait_due_s, self._misses = host_s + STALE_ANCHOR_S, 0
+                return True
+        return False
+
+    def _bracket(self, patience_s: float = 2 * ANCHOR_WIDTH_S) -> tuple[Any, float, float]:
+        event = self._cuda.Event(enable_timing=True)
+        before_s = self._now()
+        event.record(self._side_stream)
+        while not event.query() and self._now() < before_s + patience_s:
+            pass
+        return event, before_s, self._now()

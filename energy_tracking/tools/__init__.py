@@ -1,0 +1,1 @@
+"""Tools over stored runs and over the core, which never imports them."""

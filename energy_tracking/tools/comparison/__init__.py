@@ -1,0 +1,30 @@
+"""Which run used less energy, and whether the difference is real."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from energy_tracking.tools.comparison.document import Comparison, compared
+from energy_tracking.tools.comparison.side import RUN, SAMPLE, TASK
+from energy_tracking.tools.comparison.sources import Source, sides_of
+
+
+def compare(
+    *runs: Source,
+    experiment: str | None = None,
+    group_by: str | Sequence[str] = (),
+    tracking_uri: str | None = None,
+    per: str | None = None,
+    above_idle: bool = False,
+) -> Comparison:
+    """Rank runs by their energy for the same work, idle included, and compare each with the first.
+
+    A run is an MLflow run's id or name, a record or a result of `measure`, or a file that holds one. A list of those
+    is pooled as repeats. With `experiment`, the runs are that experiment's, pooled where the `group_by` params agree,
+    and `runs` may pick and order them. `per` ("run", "sample" or "task") and `above_idle` choose another figure to rank
+    by. What cannot be found or read raises ValueError. See docs/comparing.md.
+    """
+    if per not in (None, RUN, SAMPLE, TASK):
+        raise ValueError(f'per={per!r} is not valid. Give "run", "sample" or "task", or None to go by the work.')
+    params = [group_by] if isinstance(group_by, str) else list(group_by or ())
+    return compared(*sides_of(runs, experiment, params, tracking_uri), per, above_idle)

@@ -1,0 +1,143 @@
+"""Whether two sides did the same work, and apart from that whether machine and software were the same."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
+
+from energy_tracking.export.stored import StoredRun
+from energy_tracking.record.names import STAGES
+from energy_tracking.tools.comparison.headline import Work
+from energy_tracking.tools.comparison.side import Side
+
+Facts: TypeAlias = dict[str, frozenset[str]]  # for each, the values that a side's runs have
+
+MAX_NAMED = 6
+MAX_VALUE = 60
+HASHES = {"state_before": "state before", "state_after": "state after", "predictions": "predictions"}
+OPAQUE = {*HASHES.values(), "boards"}  # whose values tell a reader nothing
+
+
+class Likeness:
+    """Of other sides to one baseline, whose facts it gathers once."""
+
+    def __init__(self, baseline: Side) -> None:
+        self._baseline = baseline
+        self._of_baseline = functools.cache(functools.partial(_facts, baseline))
+
+    def work(self, other: Side, task: str) -> dict[str, Any]:
+        one_unit = len(Work.of(self._baseline, task).units | Work.of(other, task).units) <= 1
+        agreeing, differing = self._split(other, _work, task, one_unit)
+        if differing:
+            how = "was done differently" if "samples" in agreeing else "was not the same"
+            text = f"The work {how}: {_listed(differing)}."
+            text += f" The runs agree in {_listed(agreeing)}." if agreeing else ""
+        elif set(agreeing) & OPAQUE:
+            text = f"The work was the same: the runs agree in {_listed(agreeing)}."
+        elif agreeing:
+            text = f"The work looks the same in {_listed(agreeing)}, but there is no hash to confirm it."
+        else:
+            text = "There is no count or hash to tell whether the work was the same."
+        if params := self._split(other, _params)[1]:
+            text += f" The params differ: {_listed(params)}."
+        return {"same": not differing if agreeing or differing else None, "text": text}
+
+    def machine(self, other: Side) -> dict[str, Any]:
+        return _verdict("The machine", self._split(other, _machine)[1])
+
+    def software(self, other: Side) -> dict[str, Any]:
+        return _verdict("The software", self._split(other, _software)[1])
+
+    def _split(self, other: Side, read: Callable[..., Mapping[str, object]], *args: Any) -> tuple[list[str], list[str]]:
+        """The names of the facts that agree, and a phrase for each that differs. One that a side lacks is neither."""
+        ours, theirs = self._of_baseline(read, *args), _facts(other, read, *args)
+        common = [name for name in ours if name in theirs]
+        return (
+            [name for name in common if ours[name] == theirs[name]],
+            [
+                f"different {name}" if name in OPAQUE else f"{name} {_shown(theirs[name])} against {_shown(ours[name])}"
+                for name in common
+                if ours[name] != theirs[name]
+            ],
+        )
+
+
+def power_limits(baseline: Side, other: Side) -> list[str]:
+    """A sentence, if their limits differ and held either of them back."""
+    sides = [(side.name, *map(side.board_mean, ("power_limit_w", "power_capped_pct"))) for side in (other, baseline)]
+    if len({limit_w for _, limit_w, _ in sides if limit_w}) < 2 or not any(capped for _, _, capped in sides):
+        return []
+    each = [
+        f"{name} {limit_w:.0f} W" + (f" (at it {pct:.0f}% of the time)" if pct else "") for name, limit_w, pct in sides
+    ]
+    return [f"Their power limits differ, which is part of the difference: {', '.join(each)}."]
+
+
+def _facts(side: Side, read: Callable[..., Mapping[str, object]], *args: Any) -> Facts:
+    values: dict[str, set[str]] = {}
+    for run in side.runs:
+        for name, value in read(run, *args).items():
+            if value is not None:
+                values.setdefault(name, set()).add(str(value))
+    return {name: frozenset(each) for name, each in values.items()}
+
+
+def _work(run: StoredRun, task: str, one_unit: bool) -> dict[str, object]:
+    if (figures := run.record["tasks"].get(task)) is None:
+        return {}
+    invocations, samples = figures["invocations"], figures["samples"] if one_unit else None
+    counts = {
+        "steps" if task in STAGES else "calls": f"{invocations:,}",
+        "unit": None if one_unit else figures.get("unit"),
+        "samples": None if samples is None else f"{samples:,.10g}",
+        "mean batch size": f"{round(samples / invocations, 2):,.10g}" if samples and invocations else None,
+    }
+    # `measure` repeats a task for a time, so its count says how fast the task is and not what it does.
+    return ({} if run.record.get("timed_repeats") else counts) | {name: figures[key] for key, name in HASHES.items()}
+
+
+def _params(run: StoredRun) -> dict[str, object]:
+    return dict(run.params)
+
+
+def _machine(run: StoredRun) -> dict[str, object]:
+    boards = run.record["hardware"]
+    each = functools.partial(_each, boards)
+    return {
+        "model": each("name"),
+        "number of boards": len(boards),
+        "boards": each("uuid"),
+        "driver": each("driver"),
+        "power limit in W": _each(run.record.get("boards", ()), "power_limit_w") or each("power_limit_w"),
+    }
+
+
+def _each(boards: Iterable[Mapping[str, Any]], field: str) -> str | None:
+    return ", ".join(sorted({str(board[field]) for board in boards if board.get(field) is not None})) or None
+
+
+def _software(run: StoredRun) -> dict[str, object]:
+    record = run.record
+    versions = {
+        "energy-tracking" if name == "version" else name: each for name, each in record.get("software", {}).items()
+    }
+    settings = {name: value for name, value in record.get("settings", {}).items() if name != "seed"}
+    facts = versions | settings | {"platform": record.get("platform")}
+    return facts | {name: each for name, each in record.get("packages", {}).items() if name not in facts}
+
+
+def _verdict(subject: str, differing: list[str]) -> dict[str, Any]:
+    text = f"{subject} differed: {_listed(differing)}." if differing else f"{subject} was the same."
+    return {"same": not differing, "text": text}
+
+
+def _shown(values: Iterable[str]) -> str:
+    text = " or ".join(sorted(values))
+    return text if len(text) <= MAX_VALUE else f"{text[:MAX_VALUE]}..."
+
+
+def _listed(phrases: list[str]) -> str:
+    if len(phrases) > MAX_NAMED:
+        phrases = [*phrases[: MAX_NAMED - 1], f"{len(phrases) - MAX_NAMED + 1} more"]
+    return " and ".join(filter(None, [", ".join(phrases[:-1]), phrases[-1]]))

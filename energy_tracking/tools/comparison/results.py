@@ -1,0 +1,71 @@
+"""Reads a result of `measure` as a record of one task."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from typing_extensions import TypedDict
+
+from energy_tracking.record.layout import Figure, checked_record
+from energy_tracking.record.merge import Record
+from energy_tracking.record.reading import parsed
+from energy_tracking.tools.comparison.side import mean
+
+TASK = "task"
+_ABSENT = (
+    "idle_adjusted_mj_per_sample",
+    "cuda_ms_per_task",
+    "samples",
+    "energy_j",
+)
+
+
+class _Mean(TypedDict):
+    mean: Figure | None
+
+
+class _MeanWithMargin(_Mean):
+    margin: Figure | None
+
+
+class _Summary(TypedDict):
+    idle_adjusted_mj_per_task: _MeanWithMargin
+    unadjusted_mj_per_task: _Mean
+    wall_ms_per_task: _Mean
+
+
+class _Trial(TypedDict):
+    invocations: int
+    paired_idle_w: Figure | None
+
+
+class _Result(TypedDict):
+    summary: _Summary
+    trials: list[_Trial]
+    hardware: dict[str, Any]
+
+
+def as_record(document: Any, origin: object) -> Record:
+    """`document` is a record already, or a result."""
+    if not isinstance(document, dict) or "summary" not in document:
+        return checked_record(document, origin)
+    result = parsed(_Result, document, origin)
+    summary, board = result["summary"], result["hardware"]
+    figures = {
+        **dict.fromkeys((*_ABSENT, "state_before", "state_after", "predictions")),
+        "idle_adjusted_mj_per_task": summary["idle_adjusted_mj_per_task"]["mean"],
+        "margin_mj_per_task": summary["idle_adjusted_mj_per_task"]["margin"],
+        "unadjusted_mj_per_task": summary["unadjusted_mj_per_task"]["mean"],
+        "wall_ms_per_task": summary["wall_ms_per_task"]["mean"],
+        "paired_idle_w": mean(trial["paired_idle_w"] for trial in result["trials"]),
+        "invocations": sum(trial["invocations"] for trial in result["trials"]),
+    }
+    record = document | {
+        "task": TASK,
+        "tasks": {TASK: figures},
+        "hardware": [board | {"name": board.get("gpu")}] if board.get("uuid") else [],
+        "timed_repeats": True,
+        "total_j": None,
+        "sensor_gain_error_pct": None,
+    }
+    return checked_record(record, origin)

@@ -1,0 +1,197 @@
+"""`tune`: which of several ways to do the same work, and at which power limit, uses least energy."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from typing_extensions import Unpack
+
+from energy_tracking import console
+from energy_tracking.analysis.flags import spoiling
+from energy_tracking.analysis.search import Cost, Limits, Search, Setting
+from energy_tracking.devices import cuda
+from energy_tracking.devices.limits import Limiter
+from energy_tracking.errors import MeasurementError, absorb, no_figure
+from energy_tracking.integrations.limiting import LEAD_IN_S, TRIAL_S, Trial, limiter_for
+from energy_tracking.integrations.subject import Subject
+from energy_tracking.options import (
+    Options,
+    SharedKeywords,
+    check_amount,
+    check_function,
+    check_slowdown,
+    is_auto,
+    lists_options,
+    watts,
+)
+from energy_tracking.record.names import stored_name
+from energy_tracking.recorder.gpus import check_sensors
+from energy_tracking.runs import session
+from energy_tracking.runs.router import Caller
+from energy_tracking.runs.task import Task
+from energy_tracking.tools.tuning.result import Tuning, log_tuning
+
+
+@lists_options
+def tune(
+    candidates: Mapping[str, Any],
+    *,
+    samples: Mapping[str, float] | None = None,
+    power_limits: Iterable[float] | str | None = None,
+    max_slowdown: float | None = None,
+    synchronize: Callable[[Any], object] | None = None,
+    **options: Unpack[SharedKeywords],
+) -> Tuning:
+    """Find the candidate, and the power limit, with the least energy per sample, and measure its saving afresh.
+
+    `candidates` maps names to tasks that can be repeated, as for `measure`. The first is the baseline, and is kept
+    unless a saving is proved. `samples` gives each one's samples in a call. `power_limits` is a list of watts or
+    "auto", and `max_slowdown` a share such as 0.05. With no sensor it raises MeasurementError. See docs/saving.md.
+    """
+    if not (isinstance(candidates, Mapping) and candidates):
+        raise ValueError(f"candidates={candidates!r} is not valid. Give a dict of names and tasks, the baseline first.")
+    if samples is not None and not (isinstance(samples, Mapping) and all(samples.get(name) for name in candidates)):
+        raise ValueError(f"samples={samples!r} is not valid. Give a number above 0 for each of {list(candidates)}.")
+    is_listed = power_limits is not None and not is_auto(power_limits)
+    listed: Any = power_limits.split(",") if isinstance(power_limits, str) else power_limits
+    limits_w = (
+        [watts("power_limits", each) for each in (listed if isinstance(listed, Iterable) else [listed])]
+        if is_listed
+        else []
+    )
+    slowdown = None if max_slowdown is None else check_slowdown(max_slowdown)
+    bench = _Bench(Options.checked(**options), check_function("synchronize", synchronize))
+    for name, task in candidates.items():
+        bench.add(str(name), task, check_amount("samples", samples[name]) if samples else 1)
+
+    try:
+        bench.open(limits_w if power_limits is not None else None)
+        limiter, limits = bench.limiter, Limits()
+        if limiter and is_auto(power_limits):
+            limits = Limits(range_w=(limiter.lowest_w, limiter.found_w))
+        elif limiter:
+            limits = Limits([limit_w for limit_w in dict.fromkeys(limits_w) if limit_w != limiter.found_w])
+        while (search := bench.search(limits, slowdown)) is None:
+            pass
+    except BaseException:
+        bench.close(failed=True)
+        raise
+    return bench.conclude(search)
+
+
+class _Bench:
+    """Runs the trials."""
+
+    def __init__(self, options: Options, synchronize: Callable[[Any], object] | None) -> None:
+        self.limiter: Limiter | None = None
+        self._options, self._synchronize, self._session = options, synchronize, session.current()
+        self._subjects: dict[str, tuple[Subject, float]] = {}  # each with its samples
+        self._call_s: dict[str, float] = {}
+        self._tasks: dict[str, Task] = {}
+        self._failed: dict[str, str] = {}
+        self._run = self._session.router.unlogged(quiet=True)
+
+    def add(self, name: str, task: Any, samples: float) -> None:
+        self._subjects[name] = Subject(task, None, self._synchronize, self._session.clock), samples
+
+    def open(self, limits_w: list[float] | None) -> None:
+        current = self._session
+        for name, (subject, _) in list(self._subjects.items()):
+            with self._or_failed(name):
+                subject.repeat(1)  # the warm-up, which also starts CUDA if the task uses it
+                self._call_s[name] = subject.calibrate()
+        self._check_any_left()
+        targets = [replace(each, by_default=False) for each in current.boards.select(self._options.devices)]
+        check_sensors(targets, strict=True)
+        self._run = current.router.route(self._options, Caller(rank=0))
+        for name, (subject, _) in self._subjects.items():
+            subject.targets, self._tasks[name] = targets, Task(stored_name(name), self._options, targets)
+            current.prepare(self._tasks[name], self._run)
+        self.limiter = None if limits_w is None else limiter_for(targets, limits_w)
+
+    def search(self, limits: Limits, max_slowdown: float | None) -> Search | None:
+        """None if a candidate has failed, and the search must start again without it."""
+        self._check_any_left()
+        search = Search(list(self._subjects), limits, max_slowdown)
+        rounds, costs = search.rounds(), list[Cost]()
+        with contextlib.suppress(StopIteration):
+            while settings := rounds.send(costs) if costs else next(rounds):
+                tried = ", ".join(f"{name} at {w:g} W" if w else name for name, w in dict.fromkeys(settings))
+                console.say(f"energy-tracking: {len(settings) * (LEAD_IN_S + TRIAL_S):.0f} s on {tried}")
+                trials = []
+                for setting in settings:
+                    with self._or_failed(setting.name):
+                        trials.append(self._trial(setting, may_raise=limits.range_w is None))
+                    if setting.name in self._failed:
+                        return None
+                self._session.settle(trials[-1].account)
+                if len(costs := [cost for trial in trials if (cost := trial.cost)]) < len(trials):
+                    raise MeasurementError("The sensor missed a trial. Run `energy-tracking doctor`, and try again.")
+        return search
+
+    def close(self, failed: bool, table: object = None) -> None:
+        if self.limiter:
+            self.limiter.put_back()
+        self._session.finish(self._run, failed, table)
+
+    def conclude(self, search: Search) -> Tuning:
+        if self.limiter:
+            self.limiter.put_back()
+        self._session.close(self._run)
+        record = self._run.record
+        found_w = self.limiter.found_w if self.limiter else record["hardware"][0]["power_limit_w"]
+        result = Tuning(search.result(found_w), source=record["source"], quality=record["quality"])
+        result["unit"] = self._options.unit or "sample"
+        blank = dict.fromkeys(("power_limit_w", "mj_per_sample", "ms_per_sample"))
+        result["candidates"] += [
+            {"name": name, **blank, "status": "failed", "error": error} for name, error in self._failed.items()
+        ]
+        if spoiled := {
+            name: record["flags"][name] for name in spoiling(record["flags"]) if not name.startswith("idle_")
+        }:
+            self.close(failed=True)
+            raise no_figure("tune", spoiled)
+        try:
+            log_tuning(result, self._run)
+        except Exception as error:
+            absorb(error, "logging the candidates")
+        self.close(failed=False, table=result)
+        return result
+
+    def _trial(self, setting: Setting, may_raise: bool) -> Trial:
+        (subject, samples), trial = self._subjects[setting.name], Trial()
+        if self.limiter:
+            self.limiter.set(setting.power_limit_w, may_raise)
+        for seconds, account in ((LEAD_IN_S, None), (TRIAL_S, trial.account)):
+            repeats = math.ceil(seconds / self._call_s[setting.name])
+            if (call := self._session.begin(self._tasks[setting.name], self._run)) is None:
+                raise MeasurementError("It cannot be timed inside a graph capture, or as a task name too many.")
+            call.attach(None, account)
+            try:
+                self._call_s[setting.name] = subject.repeat(repeats) / repeats
+            except BaseException:
+                call.cancel()
+                raise
+            self._session.end(call, (repeats, repeats * samples, math.nan, math.nan))
+        trial.samples = repeats * samples
+        return trial
+
+    @contextlib.contextmanager
+    def _or_failed(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._failed[name] = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            del self._subjects[name]
+            console.say(f"energy-tracking: {name} failed, and is left out ({self._failed[name]})")
+        if name in self._failed and (torch_cuda := cuda.started()):
+            torch_cuda.empty_cache()  # here, as the error's frames no longer hold its tensors
+
+    def _check_any_left(self) -> None:
+        if not self._subjects:
+            causes = "; ".join(f"{name} with {error}" for name, error in self._failed.items())
+            raise MeasurementError(f"Every candidate failed: {causes}.")

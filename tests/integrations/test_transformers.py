@@ -1,0 +1,141 @@
+import os
+
+os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+
+
+import pytest
+import torch
+from pytest import approx
+from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+import rig
+from energy_tracking import autolog, flush
+from energy_tracking.runs import session
+from energy_tracking.transformers import EnergyCallback
+from support import ADJUSTED, NO_WAIT, OFFLINE, energy_warnings, true_mj
+
+TOKENS = 8
+
+
+def examples(count):
+    ids = torch.randint(32, (count, TOKENS), generator=torch.Generator().manual_seed(0))
+    return [{"input_ids": row, "labels": row} for row in ids]
+
+
+def trainer_with(callback, work=lambda training: rig.sleep(0.01), train=22, evaluate=None, **arguments):
+    torch.manual_seed(0)
+    size = {"vocab_size": 32, "n_positions": TOKENS, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    model = GPT2LMHeadModel(GPT2Config(**size, bos_token_id=0, eos_token_id=0))
+    model.register_forward_pre_hook(lambda module, _: work(module.training) and None)
+    usual = {
+        "output_dir": "out", "num_train_epochs": 2, "per_device_train_batch_size": 4, "per_device_eval_batch_size": 4,
+        "use_cpu": True, "disable_tqdm": True, "save_strategy": "no", "report_to": [], "logging_steps": 2,
+    }  # fmt: skip
+    return Trainer(
+        model,
+        TrainingArguments(**usual | arguments),
+        train_dataset=examples(train),
+        eval_dataset=evaluate or examples(10),
+        callbacks=[callback],
+    )
+
+
+def counts(record):
+    return {task: (figures["invocations"], figures["samples"]) for task, figures in record["tasks"].items()}
+
+
+def test_training_and_evaluation_each_get_their_true_energy(board):
+    bursts = {True: [], False: []}
+
+    def work(training):
+        bursts[training].append(board.run(200 if training else 60, 0.15))
+
+    callback = EnergyCallback(devices="all", **OFFLINE)
+    trainer_with(callback, work, train=40, evaluate=examples(24), eval_strategy="steps", eval_steps=7).train()
+    tasks = callback.record["tasks"]
+    assert tasks["train"][ADJUSTED] == approx(true_mj(board, bursts[True]), rel=0.03)
+    assert tasks["validation"][ADJUSTED] == approx(true_mj(board, bursts[False]), rel=0.08)
+    assert [tasks[task]["invocations"] for task in ("train", "validation")] == [len(bursts[True]), len(bursts[False])]
+    assert tasks["train"]["state_before"] != tasks["train"]["state_after"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({}, {"train": (12, 44)}),
+        ({"dataloader_drop_last": True}, {"train": (10, 40)}),
+        ({"gradient_accumulation_steps": 4, "save_strategy": "epoch"}, {"train": (4, 44), "checkpoint": (2, None)}),
+        ({"include_num_input_tokens_seen": "all"}, {"train": (12, 44 * TOKENS)}),
+        ({"eval_strategy": "epoch"}, {"train": (12, 44), "validation": (6, 20)}),
+        (
+            {"eval_strategy": "steps", "eval_steps": 4, "save_strategy": "steps", "save_steps": 4},
+            {"train": (12, 44), "validation": (9, 30), "checkpoint": (3, None)},
+        ),
+        ({"eval_on_start": True}, {"train": (12, 44), "validation": (2, 6)}),  # nothing announces its first batch
+    ],
+)
+def test_steps_and_their_samples_or_tokens_are_counted(arguments, expected, recwarn):
+    callback = EnergyCallback(trackers=[], **NO_WAIT)
+    trainer_with(callback, **arguments).train()
+    assert counts(callback.record) == expected
+    assert not [warning for warning in energy_warnings(recwarn) if "failed" in warning]
+
+
+def test_tokens_are_called_that_and_examples_are_not():
+    callback = EnergyCallback(trackers=[], **NO_WAIT)
+    trainer_with(callback, include_num_input_tokens_seen="all", eval_strategy="epoch").train()
+    assert [figures["unit"] for figures in callback.record["tasks"].values()] == ["token", "sample"]
+
+
+def test_the_figures_join_the_trainers_mlflow_run_and_so_does_a_later_prediction(store, monkeypatch):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)
+    trainer = trainer_with(callback := EnergyCallback(**NO_WAIT), report_to=["mlflow"])
+    trainer.train()
+    trainer.predict(examples(12))
+    metrics = store.only_run().data.metrics
+    assert (metrics["energy_train/invocations"], metrics["energy_predict/invocations"]) == (12, 2)
+    assert "loss" in metrics
+    assert callback.record["tasks"]["predict"]["state_unchanged"] is True
+
+
+def test_after_an_error_the_steps_so_far_are_kept_and_flagged(store):
+    def work(training):
+        rig.sleep(0.05)
+        if trainer.state.global_step == 5:
+            raise ZeroDivisionError
+
+    trainer = trainer_with(EnergyCallback(**NO_WAIT), work)
+    with pytest.raises(ZeroDivisionError):
+        trainer.train()
+    session._flush_at_exit()
+    record = store.record()
+    assert (counts(record), "interrupted" in record["flags"]) == ({"train": (5, 20)}, True)
+    assert store.only_run().info.status == "FAILED"
+
+
+def test_a_cpu_job_is_charged_for_no_gpu(board):
+    trainer_with(callback := EnergyCallback(trackers=[])).train()
+    assert (callback.record["source"], callback.record["total_j"]) == ("none", None)
+
+
+def test_when_disabled_it_does_nothing(monkeypatch):
+    monkeypatch.setenv("ENERGY_TRACKING_DISABLED", "1")
+    trainer_with(callback := EnergyCallback(), eval_strategy="epoch").train()
+    assert (callback.record, session.existing()) == (None, None)
+
+
+def test_the_phases_of_a_step_each_get_their_own_time_and_a_given_limit_is_put_back():
+    board, limits_w = rig.add_board("a100-tunable", chosen_limit_w=380), set()
+    callback = EnergyCallback(breakdown=True, power_limit=350, devices="all", **OFFLINE)
+    trainer = trainer_with(callback, lambda _: board.run(200, 0.1), train=24, gradient_accumulation_steps=2)
+    trainer.model.lm_head.weight.register_hook(lambda _: limits_w.add(board["chosen_limit_w"]) or rig.sleep(0.3))
+    trainer.train()
+    tasks = callback.record["tasks"]
+    times_ms = [tasks[f"train.{phase}"]["wall_ms_per_task"] for phase in ("data", "forward", "backward", "optimizer")]
+    assert (times_ms, limits_w, board["chosen_limit_w"]) == (approx([0, 200, 600, 0], abs=2), {350}, 380)
+
+
+def test_autolog_gives_a_trainer_the_callback():
+    autolog(trackers=[], **NO_WAIT)
+    trainer_with(TrainerCallback()).train()
+    assert counts(flush()) == {"train": (12, 44)}
