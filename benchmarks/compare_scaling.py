@@ -13,7 +13,7 @@ import mlflow
 
 from energy_tracking import compare
 from energy_tracking.export.keys import Keys
-from energy_tracking.record.layout import read_record
+from energy_tracking.record.folder import read_record
 
 SAMPLE = Path(__file__).parents[1] / "tests/record/samples/format-1/record.json"
 FEW, MANY = 20, 200

@@ -92,9 +92,10 @@ def a_segment(rank, ranks):
 
 def harvests(chance, rank):
     """A board's week, in the parts that a meter would hand over. The fit is left out, as it stores nothing."""
-    from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY
     from energy_tracking.analysis.ledger import Charges
     from energy_tracking.engine.meter import Harvest
+
+    from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY
     from energy_tracking.record.trace import TracePart
 
     def rows(columns, count, start_s):

@@ -10,9 +10,9 @@ from typing import Any, TypeAlias
 
 from typing_extensions import Unpack
 
-from energy_tracking.errors import absorb
+from energy_tracking.errors import warn_and_continue
 from energy_tracking.integrations.decorator import flush
-from energy_tracking.integrations.site import RAISED, Site
+from energy_tracking.integrations.site import RAISED, TrackedFunction
 from energy_tracking.options import Keywords, Options, check_switch, lists_options
 from energy_tracking.runtime import background
 
@@ -45,7 +45,7 @@ class EnergyMiddleware:
         # A request that gives no count, such as one that is refused, has made no tokens.
         self._options = replace(checked, idle=idle, samples=checked.samples or 0)
         self._excluded = {exclude} if isinstance(exclude, str) else set(exclude)
-        self._sites: dict[str, Site] = {}
+        self._sites: dict[str, TrackedFunction] = {}
         self._templates: dict[tuple[str, str], str | None] = {}
         self.app = app
 
@@ -68,7 +68,7 @@ class EnergyMiddleware:
         finally:
             site.end(handle, result)
 
-    def _site(self, scope: _Scope) -> Site | None:
+    def _site(self, scope: _Scope) -> TrackedFunction | None:
         if (key := (scope["method"], scope["path"])) not in self._templates:
             if len(self._templates) >= MAX_REMEMBERED:
                 self._templates.clear()
@@ -76,12 +76,12 @@ class EnergyMiddleware:
                 routes = getattr(scope.get("app", self.app), "routes", None)
                 self._templates[key] = ANY_ROUTE if routes is None else _template(routes, scope)
             except Exception as error:
-                absorb(error, "finding a request's route")
+                warn_and_continue(error, "finding a request's route")
                 return None
         if (template := self._templates[key]) is None or not self._excluded.isdisjoint((template, scope["path"])):
             return None
         if template not in self._sites:
-            self._sites[template] = Site(template, self._options, None)
+            self._sites[template] = TrackedFunction(template, self._options, None)
         return self._sites[template]
 
 

@@ -52,13 +52,17 @@ def warn_once(message: str, key: object = None) -> None:
     if key in _warned:
         return
     _warned.add(key)
+    warn(message)
+
+
+def warn(message: str) -> None:
     try:
         warnings.warn_explicit(message, EnergyWarning, "energy_tracking", 0)  # no line of source would help the reader
     except EnergyWarning:  # `-W error` must not turn a doubt into a crashed job
         log.warning(message)
 
 
-def absorb(error: Exception, doing: str, *, strict: bool = False) -> None:
+def warn_and_continue(error: Exception, doing: str, *, strict: bool = False) -> None:
     """Keep a failure of ours out of the user's job, unless they asked for it."""
     if strict:
         raise error

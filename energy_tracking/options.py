@@ -12,15 +12,14 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar, get_type_hints
 
-from energy_tracking.errors import absorb
+from energy_tracking.errors import warn_and_continue
 
 DeviceChoice: TypeAlias = int | str | Sequence[int | str] | None
 TrackerChoice: TypeAlias = str | Sequence[str] | None
 Samples: TypeAlias = float | Callable[..., float] | None
 F = TypeVar("F", bound=Callable[..., Any])
 
-SETTLE_S = 3.0
-IDLE_S = 3.0
+USUAL_WAIT_S = 4.5  # the longest that an idle takes, unless its lengths are given
 AUTO = "auto"
 TRACKERS = ("mlflow", "wandb")
 PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.[0-7])?", re.IGNORECASE)
@@ -36,8 +35,8 @@ class SharedKeywords(TypedDict, total=False):
     """For `tune`, which counts samples in a way of its own."""
 
     devices: DeviceChoice
-    settle_s: float
-    idle_s: float
+    settle_s: float | None
+    idle_s: float | None
     idle_w: float | None
     trackers: TrackerChoice
     run_id: str | None
@@ -63,15 +62,21 @@ class Keywords(KeywordsButStrict, total=False):
 
 @dataclass(frozen=True)
 class IdlePlan:
-    settle_s: float = SETTLE_S
-    idle_s: float = IDLE_S
+    """How a task gets its idle power. A length that is None is as short as the GPU allows."""
+
+    settle_s: float | None = None
+    idle_s: float | None = None
     idle_w: float | None = None
     waits: bool = True  # if not, idle power is taken from moments that happen to be quiet
     by_protocol: bool = False  # for `measure`, whose figures follow the published formula with no correction
 
     @property
     def measures(self) -> bool:
-        return self.idle_s > 0 and self.idle_w is None
+        return self.idle_s != 0 and self.idle_w is None
+
+    @property
+    def longest_wait_s(self) -> float:
+        return (USUAL_WAIT_S if self.settle_s is None else self.settle_s) + (self.idle_s or 0)
 
 
 @dataclass(frozen=True)
@@ -92,14 +97,14 @@ class Tariff:
         return cls(**given) if given else None
 
 
-class Wish(NamedTuple):
-    """For a Trainer call's power limit."""
+class PowerLimitOptions(NamedTuple):
+    """What the user has asked of a Trainer call's power limit."""
 
     power_limit: float | str | None = None
     max_slowdown: float = 0.05
 
     @classmethod
-    def checked(cls, power_limit: object, max_slowdown: object) -> Wish:
+    def checked(cls, power_limit: object, max_slowdown: object) -> PowerLimitOptions:
         slowdown = check_slowdown(max_slowdown)
         return cls(
             None if power_limit is None else AUTO if is_auto(power_limit) else watts("power_limit", power_limit),
@@ -109,6 +114,8 @@ class Wish(NamedTuple):
 
 @dataclass(frozen=True)
 class Options:
+    """The checked options of one way in."""
+
     devices: tuple[int | str, ...] | None
     idle: IdlePlan
     trackers: tuple[str, ...] | None
@@ -125,8 +132,8 @@ class Options:
         cls,
         *,
         devices: DeviceChoice = None,
-        settle_s: float = SETTLE_S,
-        idle_s: float = IDLE_S,
+        settle_s: float | None = None,
+        idle_s: float | None = None,
         idle_w: float | None = None,
         trackers: TrackerChoice = None,
         run_id: str | None = None,
@@ -150,8 +157,8 @@ class Options:
         options = cls(
             devices=None if devices is None else _devices(devices),
             idle=IdlePlan(
-                check_amount("settle_s", settle_s),
-                check_amount("idle_s", idle_s),
+                None if settle_s is None else check_amount("settle_s", settle_s),
+                None if idle_s is None else check_amount("idle_s", idle_s),
                 None if idle_w is None else check_amount("idle_w", idle_w),
             ),
             trackers=None if trackers is None else _trackers(trackers),
@@ -201,7 +208,7 @@ def count_samples(options: Options, args: Sequence[Any], kwargs: Mapping[str, An
     try:
         return check_amount("samples", float(samples(*args, **kwargs)))
     except Exception as error:
-        absorb(error, "calling the samples function", strict=options.strict)
+        warn_and_continue(error, "calling the samples function", strict=options.strict)
         return math.nan
 
 

@@ -10,11 +10,19 @@ from typing import Any
 from typing_extensions import Unpack, override
 
 from energy_tracking.devices.selection import Target
-from energy_tracking.errors import absorb
+from energy_tracking.errors import warn_and_continue
 from energy_tracking.integrations import compiling
 from energy_tracking.integrations.pickling import from_keywords, to_keywords
 from energy_tracking.integrations.stage import Stage, guarded
-from energy_tracking.options import Keywords, Options, Wish, check_count, check_switch, is_disabled, lists_options
+from energy_tracking.options import (
+    Keywords,
+    Options,
+    PowerLimitOptions,
+    check_count,
+    check_switch,
+    is_disabled,
+    lists_options,
+)
 from energy_tracking.record.merge import Record
 from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.segment import Checks
@@ -49,7 +57,7 @@ class EnergyCallback(TrainerCallback):
         max_slowdown: float = 0.05,
         **options: Unpack[Keywords],
     ) -> None:
-        self._options, self._wish = Options.checked(**options), Wish.checked(power_limit, max_slowdown)
+        self._options, self._wish = Options.checked(**options), PowerLimitOptions.checked(power_limit, max_slowdown)
         self._breakdown = check_switch("breakdown", breakdown)
         self._forward_hook: Any = None
         self._every_n_steps = None if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
@@ -66,9 +74,22 @@ class EnergyCallback(TrainerCallback):
         return vars(self) | plain | {"_stage": None, "_last_run": None, "_forward_hook": None}  # no threads or locks
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_breakdown": False, "_forward_hook": None} | state, _wish=Wish(*state.get("_wish", ())))
+        vars(self).update(state, _wish=PowerLimitOptions(*state["_wish"]))
         self._options, self.record = from_keywords(state["_options"]), state["record"] and Record(state["record"])
-        self.last = Record(state["last"]) if state.get("last") else None
+        self.last = Record(state["last"]) if state["last"] else None
+
+    @override
+    def on_init_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        # Every later hook comes inside the Trainer's own clock, where a wait would lower its samples per second.
+        self._see_idle(args)
+
+    def _see_idle(self, args: Any) -> None:
+        """Wait for the GPU's idle power now, unless it has been seen."""
+        try:
+            if not is_disabled():
+                session.current().see_idle(self._targets(args), self._options)
+        except Exception as error:
+            warn_and_continue(error, "setting up", strict=self._options.strict)
 
     @override
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
@@ -192,6 +213,7 @@ class EnergyCallback(TrainerCallback):
                 every_n_steps=self._every_n_steps or int(state.logging_steps) or 1,
                 precision="bf16-mixed" if args.bf16 else "16-mixed" if args.fp16 else None,
                 ranks=args.world_size,
+                may_wait=self._options.idle.settle_s is not None or self._options.idle.idle_s is not None,
             )
             self._stage = Stage(
                 task,
@@ -200,9 +222,10 @@ class EnergyCallback(TrainerCallback):
                 self._wish,
                 counts_tokens=name == "train" and _counts_tokens(args),
             )
+            self._stage.join_or_lead(state)
             self._evaluating = False
         except Exception as error:
-            absorb(error, "setting up", strict=self._options.strict)
+            warn_and_continue(error, "setting up", strict=self._options.strict)
 
     def _finish(self, failed: bool) -> None:
         stage, self._stage, self._evaluated = self._stage, None, 0
@@ -213,13 +236,13 @@ class EnergyCallback(TrainerCallback):
                 self.record, self.last = record, stage.record
                 stage.run.enforce_strict()
         except Exception as error:
-            absorb(error, "finishing the stage", strict=self._options.strict and not failed)
+            warn_and_continue(error, "finishing the stage", strict=self._options.strict and not failed)
 
     def _targets(self, args: Any) -> list[Target]:
         if self._options.devices is None and args.device.type != "cuda":
             return [Target(no_sensor=f"the Trainer runs on {args.device.type}, not on a GPU that can be measured")]
         used = tuple(range(args.n_gpu)) if args.n_gpu > 1 else (args.device.index or 0,)
-        return session.current().boards.select(self._options.devices, home=used)
+        return session.current().gpus.select(self._options.devices, home=used)
 
 
 class _AfterForward:

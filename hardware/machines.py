@@ -20,14 +20,14 @@ def board() -> Gpu:
 
 
 def target() -> Target:
-    (found,) = session.current().boards.select((0,))
+    (found,) = session.current().gpus.select((0,))
     if found.no_sensor:
         raise RuntimeError(f"cuda:0 has no sensor to read: {found.no_sensor}")
     return found
 
 
 def sampler() -> Sampler:
-    return session.current().boards.sampler(target().device)
+    return session.current().gpus.sampler(target().device)
 
 
 class Real:

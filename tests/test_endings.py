@@ -214,8 +214,8 @@ def test_a_pools_worker_that_is_dismissed_has_not_failed(store):
 
 def die_once_journalled():
     """The journal's thread is on the real clock."""
-    for pipeline in session.current()._processor.pipelines:
-        pipeline.run.destination.flush(time.perf_counter() + 60)
+    for ledger in session.current().ledgers.all:
+        ledger.run.destination.flush(time.perf_counter() + 60)
     os.kill(os.getpid(), signal.SIGKILL)
 
 

@@ -23,6 +23,11 @@ def add_board(monkeypatch):
     return add
 
 
+def last_segment():
+    (ledger,) = session.current().ledgers.all
+    return session.current().close(ledger.run)[-1]
+
+
 def check(outcome, within=0.01, quality="ok"):
     assert outcome.record["quality"] == quality
     assert abs(outcome.error) <= min(within, outcome.margin)
@@ -93,9 +98,9 @@ def test_or_else_it_is_said_to_be_included():
 
 def test_an_idle_taken_asleep_gives_no_figure_on_its_own(add_board):
     track_energy(name="step", trackers=[])(add_board("rtx3070ti").run)(200, 5)
-    (run,) = session.current().flush(interrupted=True)
-    step = run.record["tasks"]["step"]
-    assert (run.record["quality"], step[ADJUSTED]) == ("idle_asleep,interrupted", None)
+    record = session.current().flush(failed=True)
+    step = record["tasks"]["step"]
+    assert (record["quality"], step[ADJUSTED]) == ("idle_asleep,interrupted", None)
     assert step[UNADJUSTED] == approx(5 * 277_000, rel=0.02)
 
 
@@ -173,7 +178,7 @@ def test_a_counter_that_failed_is_tried_again(add_board):
     board.set(frozen=0)
     rig.sleep(70)
     track_energy(name="later", trackers=[])(board.run)(200, 2)
-    assert session.current().flush()[-1].segments[-1].source == "counter"
+    assert last_segment().source == "counter"
 
 
 def test_a_driver_that_was_missing_is_found_later(add_board):
@@ -183,7 +188,7 @@ def test_a_driver_that_was_missing_is_found_later(add_board):
     board.set(init_error=0)
     for _ in range(100):  # the search is on a thread of its own
         rig.sleep(6)
-        if not session.current().boards.select(None)[0].no_sensor:
+        if not session.current().gpus.select(None)[0].no_sensor:
             break
     later(200, 2)
     assert flush()["tasks"]["later"][ADJUSTED] == approx(2 * 217_000, rel=0.01)
@@ -210,6 +215,6 @@ def test_a_slow_hash_comes_after_the_closing_idle(add_board):
         return [1.0]
 
     track_energy(name="step", state=state, trackers=[])(board.run)(200, 5)
-    (segment,) = session.current().flush()[0].segments
+    segment = last_segment()
     assert hashed_s[0] < segment.idle_before.window.start.time_s < segment.idle_after.window.end.time_s < hashed_s[1]
     assert segment.checks["step"].state_after == segment.checks["step"].state_before

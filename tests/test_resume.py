@@ -111,8 +111,8 @@ def test_a_resume_finds_the_lost_steps_in_the_journal_of_a_job_that_was_killed(s
         rig.sleep(0.05)
         if step == 35:  # the journal as SIGKILL would leave it
             session.current().snapshot(session.current().router.stage, "now")
-            for pipeline in session.current()._processor.pipelines:  # the journal's thread is on the real clock
-                pipeline.run.destination.flush(time.perf_counter() + 60)
+            for ledger in session.current().ledgers.all:  # the journal's thread is on the real clock
+                ledger.run.destination.flush(time.perf_counter() + 60)
             shutil.copytree(journal.home(), "left")
 
     fit(EnergyCallback(**NO_WAIT), work, epochs=2)

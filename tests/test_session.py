@@ -11,7 +11,7 @@ from pytest import approx
 
 import rig
 from energy_tracking import MeasurementError, flush, track_energy
-from energy_tracking.recorder import gpus as boards
+from energy_tracking.recorder import gpus
 from support import ADJUSTED, OFFLINE, QUICK, UNADJUSTED, energy_warnings, run_python
 
 
@@ -131,7 +131,7 @@ def test_with_no_memory_held_a_change_of_the_current_device_is_followed(monkeypa
 
 @pytest.mark.real_time
 def test_a_driver_that_hangs_from_the_start_does_not_hang_the_job(board, monkeypatch, recwarn):
-    monkeypatch.setattr(boards, "DRIVER_START_S", 0.05)
+    monkeypatch.setattr(gpus, "DRIVER_START_S", 0.05)
     board.set(hang_s=1)
     work(board, 0.01)
     assert flush()["quality"] == "no_sensor"

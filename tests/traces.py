@@ -3,14 +3,16 @@
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 
 import numpy as np
 
 from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY
+from energy_tracking.analysis.fitter import SensorModel
 from energy_tracking.analysis.flags import spoiling
 from energy_tracking.analysis.idle import measure_idle
-from energy_tracking.analysis.ledger import Ledger
 from energy_tracking.analysis.quality import idle_faults
+from energy_tracking.analysis.replay import replay
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.record.figures import task_figures
 from energy_tracking.record.segment import Segment
@@ -20,7 +22,14 @@ NO_TELEMETRY = np.empty(0, TELEMETRY)
 
 
 def span(task, start_s, end_s, invocations=1, samples=math.nan, step=math.nan, epoch=math.nan, outer=math.nan):
-    return (task, start_s, end_s, start_s, end_s, invocations, samples, step, epoch, outer)
+    return (task, start_s, end_s, start_s, end_s, invocations, samples, step, epoch, outer, 0)
+
+
+def settled(stamps, spans, start_s, end_s, source="counter", idle_w=math.inf, **options):
+    """A run's sums over that time."""
+    sums = replay(stamps, spans, NO_TELEMETRY, start_s, end_s, SensorModel(source, least_w=idle_w), **options)
+    total_j = sums.total().energy_j if sums.total() else 0.0
+    return SimpleNamespace(tasks=sums.totals(), total_j=total_j, flags=sums.flags, period_s=sums.period_s)
 
 
 @dataclass
@@ -32,6 +41,7 @@ class Trace:
     delay_s: float = 0.01
     jitter_s: float = 0.0005
     noise: float = 0.003
+    tail_s: float = 0.0  # the time constant with which the sensor follows the load
     missed_reads: float = 0.0
     idle_w: float = 67.0
     awake_w: float = 17.0  # during work and for two seconds after it
@@ -81,6 +91,11 @@ class Trace:
         steps_j = [0 * watts, (watts + self.awake_w) * (end_s - start_s), self.awake_w * (asleep_s - end_s)]
         return self.idle_j(time_s) + np.interp(time_s, knots_s, np.cumsum(np.column_stack(steps_j)))
 
+    def seen_j(self, time_s):
+        """What the sensor shows of that, as the mean over equally likely delays."""
+        delays_s = -self.tail_s * np.log((np.arange(200) + 0.5) / 200) if self.tail_s else [0]
+        return np.mean([self.true_j(time_s - delay_s) for delay_s in delays_s], axis=0)
+
     def idle_j(self, time_s):
         warm_s = np.maximum(np.subtract(time_s, 6), 0)
         return self.idle_w * time_s + self.warming_w * (warm_s + self.warming_s * np.expm1(-warm_s / self.warming_s))
@@ -106,7 +121,7 @@ class Trace:
         chance = np.random.default_rng([self.seed, 1])
         tick_s = np.arange(-chance.uniform(1, 2) * self.period_s, self.closed_s + 1, self.period_s)
         tick_s += 0.004 * np.sin(tick_s / 15) + chance.uniform(-1, 1, len(tick_s)) * self.jitter_s
-        rise_j = np.diff(self.true_j(tick_s)) * chance.normal(1, self.noise, len(tick_s) - 1)
+        rise_j = np.diff(self.seen_j(tick_s)) * chance.normal(1, self.noise, len(tick_s) - 1)
         return tick_s + self.delay_s, np.floor(7e10 + 1000 * np.r_[0, np.cumsum(rise_j)])
 
     def stamps(self):
@@ -127,26 +142,24 @@ class Trace:
         columns = asked_s + latency_s / 2, latency_s, counter_mj[seen], power_w[seen]
         return np.array(list(zip(*columns, strict=True)), STAMP)
 
-    def ledger(self, stamps=None, **options):
-        ledger = Ledger(self.opened_s, source=self.source, **options)
-        ledger.add(self.stamps() if stamps is None else stamps, self.spans())
-        ledger.close(self.closed_s)
-        return ledger
+    def settled(self, stamps=None, idle_w=math.inf, **options):
+        stamps = self.stamps() if stamps is None else stamps
+        return settled(stamps, self.spans(), self.opened_s, self.closed_s, self.source, idle_w, **options)
 
     def segment(self, **changes):
-        """What a meter makes of it, with the usual idles. Tasks are named by their numbers."""
+        """What a recorder makes of it, with the usual idles. Tasks are named by their numbers."""
         stamps = self.stamps()
         before, after = (
             measure_idle(stamps[stamps["time_s"] < end_s], NO_TELEMETRY, end_s - 3, end_s, 3, self.source)
             for end_s in (self.opened_s, self.closed_s)
         )
-        ledger = self.ledger(stamps, idle_w=before.window.average_power_w)
+        sums = self.settled(stamps, idle_w=before.window.average_power_w)
         fields = {
             "id": "s", "pair_id": "p", "device": DeviceInfo("GPU-a", self.source, "A100"), "clock": "cuda",
             "opened_s": self.opened_s, "closed_s": self.closed_s, "idle_before": before, "idle_after": after,
-            "given_idle_w": None, "opening_idle_w": ledger.idle_w, "tick_period_s": ledger.period_s,
-            "total_j": ledger.total_j, "tasks": {str(task): totals for task, totals in ledger.tasks.items()},
-            "checks": {}, "flags": ledger.flags | idle_faults(before, after), "scope": None, "trial": None,
+            "given_idle_w": None, "opening_idle_w": before.power_w, "tick_period_s": sums.period_s,
+            "total_j": sums.total_j, "tasks": {str(task): totals for task, totals in sums.tasks.items()},
+            "checks": {}, "flags": sums.flags | idle_faults(before, after), "scope": None, "trial": None,
             "environment": {},
         }  # fmt: skip
         return Segment(**fields | changes)

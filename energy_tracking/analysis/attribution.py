@@ -3,19 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-from scipy.ndimage import maximum_filter1d
-from scipy.special import logsumexp, softmax
 
 from energy_tracking.analysis.curve import Curve
 from energy_tracking.analysis.data import EDGE_S, Floats, Mask, Rows
-from energy_tracking.analysis.powers import Powers, fit_powers
 from energy_tracking.analysis.problem import Fit, Problem, median
-from energy_tracking.analysis.samples import Windows
 from energy_tracking.analysis.states import Pieces, States
 from energy_tracking.analysis.terms import Terms, with_empty
 from energy_tracking.analysis.ticks import Ticks
@@ -23,11 +18,6 @@ from energy_tracking.analysis.ticks import Ticks
 OFFSET_STEP_S = 0.001
 OFFSETS_S = OFFSET_STEP_S * np.arange(-30, 31)  # how late a tick may show the work in it
 ANY_OFFSET = np.full(len(OFFSETS_S), 1 / len(OFFSETS_S))
-COARSE, CHOOSING_TICKS = 3, 100  # one offset in so many, and the ticks that change most, are enough to choose a window
-AROUND_A_CHANGE = 5  # ticks
-CAUTION = 0.1  # a rival may lose for falling between the coarse offsets, so its evidence counts for this much
-FINER_WINDOWS = np.geomspace(0.75, 1 / 0.75, 11)  # as multiples of the one that was chosen
-RULED_OUT = 12.0  # the log likelihood by which a window must trail to be tried no more
 PARTS, MAX_SHAPE_SHIFT_S = 4, 0.007  # into which a state is cut to show its shape, and the shift that they may leave
 TELLING = 1.5  # log likelihood a term: three times what a needless one gains
 SOAKED_UP = 0.5  # of the scatter that misplaced ticks cause: what parts can explain with no shape behind it
@@ -50,8 +40,8 @@ def attribute(
 
     The errors are those of each task's energy between `start_s` and `end_s`.
     """
-    states, near_work = _states(ticks, pieces, ticks.window_s or 0)
-    offsets_s = _offsets_s(ticks)
+    states, near_work = states_near_work(ticks, pieces, ticks.window_s or 0)
+    offsets_s = possible_offsets_s(ticks)
     if not near_work.any():
         return _evenly(ticks.time_s - offsets_s[median(offset_chances)], ticks.energy_j, pieces, offset_chances)
 
@@ -83,44 +73,6 @@ def attribute(
         variance_j2=variance_j2,
         bias_j=np.hypot(bias_j, (chosen_j - free_j) / 2),
     )
-
-
-def attribute_samples(
-    ticks: Ticks, pieces: Pieces, start_s: float, end_s: float, windows: Windows, floor_w: float
-) -> tuple[Attribution, Windows]:
-    """For power readings, whose window is learned as well. What is left of that doubt goes into the bias."""
-    states, near_work = _states(ticks, pieces, max(windows))
-    if not near_work.any():
-        likeliest = replace(ticks, window_s=max(windows, key=lambda window_s: windows[window_s]))
-        return attribute(likeliest, pieces, start_s, end_s, ANY_OFFSET, floor_w), windows
-
-    # A change shows the window only together with the levels on either side of it.
-    change_w = np.where(near_work, maximum_filter1d(np.abs(np.gradient(ticks.power_w)), AROUND_A_CHANGE), -1)
-    some = near_work & (np.argsort(np.argsort(-change_w)) < CHOOSING_TICKS)
-    terms = Terms.of(states)
-    prior = terms.prior(floor_w, ticks.power_w[near_work])
-
-    def fitted(windows_s: Iterable[float], offsets_s: Floats) -> tuple[Problem, Powers]:
-        rivals = [replace(ticks, window_s=window_s) for window_s in windows_s]
-        problem = Problem.of(rivals, ticks.time_s - offsets_s[:, None], some, terms, pieces, start_s, end_s)
-        return problem, fit_powers(problem.seen, problem.energy_j, prior)
-
-    offsets_s = _offsets_s(ticks)
-    problem, powers = fitted(windows, coarse_s := offsets_s[::COARSE])
-    joint = CAUTION * powers.evidence + np.repeat(list(windows.values()), len(coarse_s))
-    doubt_j = problem.spread_j(powers, softmax(joint), int(joint.argmax())) * near_work.sum() / some.sum()
-
-    # A window that is a tenth out would pass for a shape within the tasks.
-    window, offset = divmod(int(joint.argmax()), len(coarse_s))
-    finer_s = list(windows)[window] * FINER_WINDOWS
-    near_s = offsets_s[np.abs(np.arange(len(offsets_s)) - COARSE * offset) <= COARSE + 1]
-    window_s = float(finer_s[fitted(finer_s, near_s)[1].evidence.argmax() // len(near_s)])
-    found = attribute(replace(ticks, window_s=window_s), pieces, start_s, end_s, ANY_OFFSET, floor_w)
-
-    evidence = logsumexp(joint.reshape(len(windows), -1), axis=1)
-    by_window = zip(windows, evidence - evidence.max(), strict=True)
-    left = {window_s: its_own for window_s, its_own in by_window if its_own > -RULED_OUT}
-    return replace(found, bias_j=np.hypot(found.bias_j, doubt_j)), left
 
 
 def unshared(stamps: Rows, pieces: Pieces, offset_chances: Floats) -> Attribution | None:
@@ -157,22 +109,22 @@ def _with_gaps_judged(free: Fit, offset_chances: Floats, period_s: float) -> Fit
     return free if free.evidence - empty.evidence > DECISIVE * ticks_with_gaps else empty
 
 
-def _states(ticks: Ticks, pieces: Pieces, window_s: float) -> tuple[States, Mask]:
-    """The states, and which ticks are near enough to a task to tell of its power."""
+def states_near_work(ticks: Ticks, pieces: Pieces, window_s: float) -> tuple[States, Mask]:
+    """Cut time into states, and say which ticks are near enough to a task to tell of its power."""
     edge_s = max(EDGE_S, 3 * ticks.period_s) + window_s
     states = States.of(pieces, ticks.time_s[0] - edge_s, ticks.time_s[-1] + edge_s, long_gap_s=2 * edge_s)
     busy_by_s = states.integral(states.busy, np.array([ticks.time_s[1:] - edge_s, ticks.time_s[:-1] + edge_s]))
     return states, busy_by_s[1] > busy_by_s[0]
 
 
-def _offsets_s(ticks: Ticks) -> Floats:
+def possible_offsets_s(ticks: Ticks) -> Floats:
     # A power reading may reach us through a tool that polls, half a period late on average.
     stretch = 1.0 if ticks.window_s is None else max(1.0, ticks.period_s / 2 / OFFSETS_S[-1])
     return np.asarray(OFFSETS_S * stretch, np.float64)
 
 
 def _curve(ticks: Ticks, tick_s: Floats, states: States, rate_w: Floats) -> Curve:
-    """The fitted powers put back what a power reading's window has missed or smeared."""
+    """The fitted powers put back what a counter's tail or a power reading's window has missed or smeared."""
     modelled_j = partial(states.integral, rate_w)
     unseen_j = np.diff(modelled_j(tick_s)) - ticks.seen(modelled_j, tick_s)
     return Curve(states, rate_w, tick_s, ticks.energy_j + np.r_[0, np.cumsum(unseen_j)])

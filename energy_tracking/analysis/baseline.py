@@ -8,11 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from energy_tracking.analysis.conditions import Conditions
-from energy_tracking.analysis.data import Z_95
 from energy_tracking.analysis.idle import ROUNDING_C, USUAL_LEAK, Idle, Leak
-from energy_tracking.analysis.readout import COUNTER
-from energy_tracking.analysis.sensor import READING_COST_W
+from energy_tracking.analysis.totals import Conditions
 
 UNPAIRED_DRIFT = 0.03  # about 5 K of warming on an A100, as a share of its idle power
 OTHER_DRIFT = 0.003  # of idle power: how far two idles differ at one temperature
@@ -24,15 +21,12 @@ UNSEEN_SLEEP = 0.5  # of idle power: about what sleep saves, where none was meas
 
 @dataclass(frozen=True)
 class Baseline:
+    """The idle power that is subtracted from one task, with its errors."""
+
     power_w: float
     idles: tuple[Idle, ...] = ()  # of which it is the mean, before any correction
     drift_w: float = 0.0  # the standard deviation that drift adds, with the sign of the drift
     doubt_w: float = 0.0  # that of its corrections
-
-
-def given(power_w: float, source: str | None) -> Baseline:
-    """With no idle to show what our own reads add to a counter, that stays in the figures."""
-    return Baseline(power_w, doubt_w=READING_COST_W / Z_95 if source == COUNTER else 0.0)
 
 
 def pair(*measured: Idle | None) -> Baseline | None:

@@ -21,17 +21,28 @@ COVERED, Z_95 = 0.95, 1.96  # the chance that a margin is to hold, and its stand
 EDGE_S = 0.4  # how much of a long gap, at either end, shows the power next to a task
 
 
-def _columns(*names: str) -> np.dtype[np.void]:
+def columns(*names: str) -> np.dtype[np.void]:
     # All doubles, so that capture can append to a flat buffer and NaN can mean "not known".
     return np.dtype([(name, np.float64) for name in names])
 
 
-STAMP = _columns("time_s", "query_latency_s", "energy_mj", "power_w")
-SPAN = _columns(
-    "task", "start_s", "end_s", "host_start_s", "host_end_s", "invocations", "samples", "step", "epoch", "outer"
+STAMP = columns("time_s", "query_latency_s", "energy_mj", "power_w")
+SPAN = columns(
+    "task",  # its label
+    "start_s",
+    "end_s",
+    "host_start_s",
+    "host_end_s",
+    "invocations",
+    "samples",
+    "step",
+    "epoch",
+    "outer",  # the label of the call that it is inside, or OUTERMOST
+    "repeated",  # 1 if its call is counted on another GPU
 )
-OUTERMOST = -1  # a span's `outer`, which is otherwise the task of the call that it is inside
-TELEMETRY = _columns(
+OUTERMOST = -1
+LABELS_PER_RUN = 1024  # a label is a run's number times this, plus a task's number within the run
+TELEMETRY = columns(
     "time_s",
     "power_w",
     "temperature_c",
@@ -49,6 +60,10 @@ TELEMETRY = _columns(
     "power_limit_w",
     "others_working",
 )
+
+
+def run_of(labels: Floats) -> Indices:
+    return (labels // LABELS_PER_RUN).astype(np.intp)
 
 
 def between(rows: Rows, start_s: float, end_s: float) -> Rows:
@@ -75,6 +90,8 @@ class Stamp:
 
 @dataclass(frozen=True)
 class Window:
+    """The time and the energy between two stamps."""
+
     start: Stamp
     end: Stamp
 

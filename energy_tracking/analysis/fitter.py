@@ -1,53 +1,77 @@
-"""Fits one block after another, and carries what each has taught it about the sensor into the next."""
+"""Fits one window's readings, with what the earlier windows have taught about the sensor."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from energy_tracking.analysis import sensor
-from energy_tracking.analysis.attribution import ANY_OFFSET, Attribution, attribute, attribute_samples, unshared
-from energy_tracking.analysis.data import Rows, between, covering
+from energy_tracking.analysis.attribution import ANY_OFFSET, Attribution, attribute, unshared
+from energy_tracking.analysis.data import Floats, Rows, between, covering
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.readout import COUNTER, unbroken
+from energy_tracking.analysis.response import ANY_TAIL, Evidence, learn_tail, learn_window, likeliest
 from energy_tracking.analysis.samples import WINDOWS_S, possible_windows, ticks_of
 from energy_tracking.analysis.states import Pieces
+from energy_tracking.analysis.ticks import Ticks
 
-CONTEXT_S = 3.0  # on either side of a block; with it, about as long as one period and phase hold on a real board
-FLOOR_SHARE = 0.98  # of the least power seen so far, below which no state is fitted
+CONTEXT_S = 3.0  # on either side of a window; with it, about as long as one period and phase hold on a real board
+FLOOR_SHARE = 0.98  # of the least power seen, below which no state is fitted
 
 
-class Fitter:
-    def __init__(self, source: str, idle_w: float | None, power_window_s: float | None) -> None:
-        self.flags: Flags = {}
-        self.period_s: float | None = None
-        self._source = source
-        self._least_w = idle_w or math.inf
-        self._offset_chances = ANY_OFFSET
-        self._windows = possible_windows(power_window_s)
+@dataclass(frozen=True)
+class SensorModel:
+    """What is known so far of one GPU's sensor."""
 
-    def fit(self, stamps: Rows, pieces: Pieces, start_s: float, end_s: float) -> Attribution | None:
-        """Of the longest stretch of the block in which the sensor kept count. None if that is too short."""
-        stretches, still_s = unbroken(covering(stamps, start_s, end_s, CONTEXT_S), self._source)
-        if still_s:
-            self.flags = flag("counter_frozen", still_s=still_s, then=sensor.LEFT_OUT) | self.flags
-        stamps = max(stretches, key=lambda stretch: len(between(stretch, start_s, end_s)))
-        edges_s = np.r_[pieces.start_s, pieces.end_s]
-        has_edges = (np.abs(edges_s - (start_s + end_s) / 2) <= (end_s - start_s) / 2 + CONTEXT_S).any()
-        if has_edges and self._source != COUNTER:  # earlier readings may average over spans that are forgotten by now
-            stamps = between(stamps, start_s - CONTEXT_S + WINDOWS_S[-1], math.inf)
-        ticks = ticks_of(stamps, self._source) if has_edges else None  # so a night's pause is caught up in seconds
-        if self._source == COUNTER:
-            self.flags = sensor.faults_in_use(stamps, ticks, pieces) | self.flags
-        if ticks is None:
-            return None if has_edges else unshared(stamps, pieces, self._offset_chances)
+    source: str = COUNTER
+    stated_window_s: float | None = None  # what the driver says that its power reading averages over
+    least_w: float = math.inf  # since the GPU was last seen at rest
+    period_s: float | None = None
+    offset_chances: Floats = field(default_factory=lambda: ANY_OFFSET)
+    responses: Evidence | None = None  # on a counter's tail, or on a power reading's window
 
-        self._least_w, self.period_s = min(self._least_w, float(ticks.power_w.min())), ticks.period_s
-        floor_w = FLOOR_SHARE * self._least_w
-        if self._source == COUNTER:
-            fit = attribute(ticks, pieces, start_s, end_s, self._offset_chances, floor_w)
-            self._offset_chances = fit.offset_chances
-        else:
-            fit, self._windows = attribute_samples(ticks, pieces, start_s, end_s, self._windows, floor_w)
-        return fit
+    @property
+    def tail_s(self) -> float:
+        return likeliest(self.responses or ANY_TAIL)
+
+
+def fit_window(
+    stamps: Rows, pieces: Pieces, start_s: float, end_s: float, model: SensorModel
+) -> tuple[Attribution | None, SensorModel, Flags]:
+    """Fit the longest stretch of the window in which the sensor kept count. There is no fit if that is too short."""
+    stretches, still_s = unbroken(covering(stamps, start_s, end_s, CONTEXT_S), model.source)
+    flags = flag("counter_frozen", still_s=still_s, then=sensor.LEFT_OUT) if still_s else {}
+    stamps = max(stretches, key=lambda stretch: len(between(stretch, start_s, end_s)))
+    edges_s = np.r_[pieces.start_s, pieces.end_s]
+    has_edges = ((edges_s >= start_s - CONTEXT_S) & (edges_s <= end_s + CONTEXT_S)).any()
+    if has_edges and model.source != COUNTER:  # earlier readings may average over spans that are forgotten by now
+        stamps = between(stamps, start_s - CONTEXT_S + WINDOWS_S[-1], math.inf)
+    ticks = ticks_of(stamps, model.source) if has_edges else None  # so a night's pause is caught up in seconds
+    if model.source == COUNTER and len(pieces.task):
+        flags |= sensor.faults_in_use(stamps, ticks, pieces, model.stated_window_s)
+    if ticks is None:
+        return None if has_edges else unshared(stamps, pieces, model.offset_chances), model, flags
+
+    model = replace(model, least_w=min(model.least_w, float(ticks.power_w.min())), period_s=ticks.period_s)
+    fit, model = _attribute(ticks, pieces, start_s, end_s, model)
+    return fit, model, flags
+
+
+def _attribute(
+    ticks: Ticks, pieces: Pieces, start_s: float, end_s: float, model: SensorModel
+) -> tuple[Attribution, SensorModel]:
+    floor_w, offset_chances = FLOOR_SHARE * model.least_w, ANY_OFFSET
+    if model.source == COUNTER:
+        response = learn_tail(ticks, pieces, start_s, end_s, model.responses or ANY_TAIL, floor_w)
+        ticks = replace(ticks, tail_s=response.length_s)
+        if response.length_s == model.tail_s:  # another tail goes with another offset
+            offset_chances = model.offset_chances
+    else:
+        windows = model.responses or possible_windows(model.stated_window_s)
+        response = learn_window(ticks, pieces, start_s, end_s, windows, floor_w)
+        ticks = replace(ticks, window_s=response.length_s)
+    fit = attribute(ticks, pieces, start_s, end_s, offset_chances, floor_w)
+    fit = replace(fit, bias_j=np.hypot(fit.bias_j, response.doubt_j))
+    return fit, replace(model, offset_chances=fit.offset_chances, responses=response.evidence)

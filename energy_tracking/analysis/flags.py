@@ -23,7 +23,6 @@ SPOILING = {
     "settle_s, stop its other work, or pass idle_w.",
     "gpu_shared": "Another program was at work on the GPU in {shared} of {readings} readings, and the figures hold its "
     "energy too. Measure on a GPU that nothing else uses.",
-    "device_changed": "torch's current device changed, and the first was measured.",  # only in stored records
     "clock_untied": "The GPU's clock could not be set against the host's for {untied_s:.0f} s, as its queue was never "
     "empty, so energy may be charged to the wrong task. Unset CUDA_DEVICE_MAX_CONNECTIONS, or go by the total.",
     "too_few_readings": "The work took {busy_s:.2g} s and power could be read only every {period_s:.2g} s, so it may "
@@ -49,7 +48,6 @@ QUALIFYING = {
     "the GPU with nvidia-smi, and the system log for a fault.",
     "thermal_throttling": "The GPU was slowed by heat in {throttled} of {readings} readings, so a cooler one would "
     "give other figures. Improve its cooling, or compare only with runs as hot.",
-    "power_throttling": "The GPU was slowed by its power limit.",  # only in stored records
     "maybe_shared": "{contexts} programs had the GPU open, and the driver does not say which were at work. If another "
     "was, the figures hold its energy too. Check with `energy-tracking gpus`.",
     "includes_context": "The program's CUDA context was never seen at rest, so the figures above idle include what it "
@@ -61,7 +59,7 @@ QUALIFYING = {
     "their memory. Compare them only with runs on such a module, and do not add the CPU's energy to them.",
     "includes_other_die": "The GPU is one of an MI250's two dies, which have one sensor, and the figures are both "
     "dies'. Leave the other idle, or use both.",
-    "idle_unpaired": "Idle power was measured on one side of the work only, so its drift is unknown and the margin is "
+    "idle_unpaired": "Idle power has not been measured after the work, so its drift is unknown and the margin is "
     "wider. Let the job and its closing wait finish.",
     "idle_asleep": "Idle power was measured only while the GPU was asleep, when it draws far less than in a pause of "
     "the work, so there are no idle-adjusted figures. Let the job and its closing wait finish.",
@@ -71,10 +69,10 @@ QUALIFYING = {
     "its end for whole ones.",
     "killed": "A process was killed, or is still running, and up to 30 s of its work are left out. Let it end, or stop "
     "it with SIGTERM.",
-    "tasks_overlap": "{task!r} and {other!r} ran at the same time, and each moment's energy is split evenly among the "
+    "tasks_overlap": "{task!r} and {other} ran at the same time, and each moment's energy is split evenly among the "
     "calls in flight. Their sum is measured. For each one's own figure, run them one after the other.",
-    "idle_not_seen": "With wait=False, idle power is learned when the GPU is next quiet for about 5 s. Till then there "
-    "are no figures above idle. Pass idle_w to have them at once.",
+    "idle_not_seen": "With wait=False, idle power is learned when the GPU is next quiet for a few seconds. Till then "
+    "there are no figures above idle. Pass idle_w to have them at once.",
     "tasks_unresolved": "The sensor cannot tell {task!r} from the work around it: its margin is {share:.0%} of its "
     "energy. Run it more often, or track a longer block.",
     "not_above_idle": "{task!r} read {energy_mj:.3g} +- {margin_mj:.2g} mJ above idle, which may be nothing. Check "

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from energy_tracking.analysis.data import Floats, Mask, Rows, Stamp, Window, between
+from energy_tracking.analysis.data import Z_95, Floats, Mask, Rows, Stamp, Window, between
 from energy_tracking.analysis.readout import COUNTER, Readout, unbroken
 from energy_tracking.analysis.samples import ticks_of
-from energy_tracking.analysis.sensor import reading_effect
+from energy_tracking.analysis.sensor import READING_COST_W, reading_effect
 from energy_tracking.analysis.ticks import Ticks
 
 CONTEXT_S = 8.0  # of stamps on either side, which help to place the window's ticks
-UTILIZATION_LAG_S = 0.5  # it reads above 0 for so long after work ends
 RANDOM_WALK = 3.0  # how much further the sum of true noise ends than it strays from its own line
 SURE = 3.0  # standard errors
 BUSY_PCT = 5.0  # a desktop keeps its GPU at 1 to 3
 UNSETTLED = 0.05  # of idle power, or of a clock; raised clocks add a quarter to an A100's power
-MIN_SETTLED_S = 0.5  # of a window in which the clocks changed
+MIN_SETTLED_S = 0.3  # of a window in which the clocks changed
 # Asleep or with no context, boards on record are in P8 or under 420 MHz. Awake, they are in P0 to P3 and over 580.
 ASLEEP_PSTATE, ASLEEP_MHZ = 5, 500
 USUAL_LEAK = 0.005  # of idle power, for each degree
 ROUNDING_C = 0.3  # the standard deviation of a reading in whole degrees
 MIN_COOLING_C = 3
+FEW_TICKS = 5  # an error that is estimated from so few would need to be twice as wide
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,8 @@ class Leak:
 
 @dataclass(frozen=True)
 class Idle:
+    """A window in which a GPU was at rest, and the state that it was in."""
+
     window: Window
     settle_s: float
     error_w: float  # the standard deviation of the window's average power
@@ -51,7 +55,7 @@ class Idle:
     contexts: int | None = None
     leak: Leak | None = None  # as the board showed it while it settled
     reading_w: float = 0.0  # what our own reads added to its power
-    wait: Window | None = None  # all the time for which it held up the job, if it did
+    reading_error_w: float | None = None  # the standard deviation of that. None if the ticks could not show it
 
     @property
     def power_w(self) -> float:
@@ -60,6 +64,36 @@ class Idle:
     @property
     def is_steady(self) -> bool:
         return self.unsteady_w <= UNSETTLED * self.power_w
+
+    @property
+    def is_quiet(self) -> bool:
+        return self.is_steady and (self.utilization_pct or 0) <= BUSY_PCT
+
+
+class ReadingCost(NamedTuple):
+    """What our own reads add to a GPU's counter, and the standard deviation of that estimate."""
+
+    power_w: float = 0.0
+    error_w: float = 0.0
+
+    @classmethod
+    def of(cls, idles: Iterable[Idle]) -> ReadingCost:
+        """Pool what the idles show with what is known of healthy counters, which is all there is without them."""
+        estimates = [(0.0, READING_COST_W / Z_95)]
+        estimates += [(idle.reading_w, idle.reading_error_w) for idle in idles if idle.reading_error_w]
+        weight = sum(error_w**-2 for _, error_w in estimates)
+        power_w = sum(each_w / error_w**2 for each_w, error_w in estimates) / weight
+        return cls(max(0.0, power_w), weight**-0.5)
+
+
+def without_overlaps(kept: Iterable[Idle], others: Iterable[Idle]) -> tuple[Idle, ...]:
+    """Join two sets of idles, the earliest first. One of the others is left out if it overlaps one that is kept."""
+    idles = list(kept)
+    for idle in others:
+        start_s, end_s = idle.window.start.time_s, idle.window.end.time_s
+        if not any(each.window.start.time_s < end_s and start_s < each.window.end.time_s for each in idles):
+            idles.append(idle)
+    return tuple(sorted(idles, key=lambda each: each.window.start.time_s))
 
 
 def drawn(stamps: Rows, start_s: float, end_s: float, source: str) -> Window | None:
@@ -83,9 +117,7 @@ def measure_idle(
     stretch = max(unbroken(stamps, source)[0], key=lambda stretch: len(between(stretch, start_s, end_s)))
     if (ticks := ticks_of(stretch, source)) is None or any(start_s <= each.time_s <= end_s for each in readout.resets):
         return None
-    since_work = between(telemetry, start_s - settle_s + UTILIZATION_LAG_S * (settle_s > 0), end_s)
     quiet = between(telemetry, start_s - settle_s, end_s)
-    utilization_pct = _mean(since_work["utilization_pct"])
 
     def within(start_s: float, end_s: float) -> Idle | None:
         if len((inside := ticks.between(start_s, end_s)).time_s) < 2 or inside.power_w.min() <= 0:
@@ -96,6 +128,11 @@ def measure_idle(
         placement_w = power_w * ticks.error_s / 2 / window.duration_s if source == COUNTER else 0
         clock_mhz, contexts = _mean(readings["graphics_clock_mhz"]), _mean(readings["contexts"])
         effect = reading_effect(stretch, inside) if source == COUNTER else None
+        reading_w, reading_error_w = 0.0, None
+        if effect and effect.is_sharp:
+            unread_w = power_w / (1 + max(0.0, effect.share))
+            caution = 1 + FEW_TICKS / len(inside.time_s)
+            reading_w, reading_error_w = unread_w * effect.share, unread_w * effect.error * caution
         return Idle(
             window,
             settle_s,
@@ -104,13 +141,14 @@ def measure_idle(
             power_reading_w=_mean(readings["power_w"]),
             source=source,
             unsteady_w=_unsteady_w(inside),
-            utilization_pct=utilization_pct,
+            utilization_pct=_median(readings["utilization_pct"]),
             graphics_clock_mhz=clock_mhz,
             temperature_c=_mean(readings["temperature_c"]),
             asleep=bool(2 * is_asleep(readings).sum() > len(readings)),
             contexts=None if contexts is None else round(contexts),
             leak=_leak(ticks, quiet, clock_mhz, power_w) if clock_mhz and source == COUNTER else None,
-            reading_w=power_w * effect.share / (1 + effect.share) if effect and effect.adds else 0.0,
+            reading_w=reading_w,
+            reading_error_w=reading_error_w,
         )
 
     parts = _at_one_clock(between(telemetry, start_s - 1, end_s + 1), start_s, end_s)
@@ -149,6 +187,10 @@ def _leak(ticks: Ticks, readings: Rows, clock_mhz: float, power_w: float) -> Lea
 
 def _mean(readings: Floats) -> float | None:
     return None if np.isnan(readings).all() else float(np.nanmean(readings))
+
+
+def _median(readings: Floats) -> float | None:
+    return None if np.isnan(readings).all() else float(np.nanmedian(readings))
 
 
 def _noise_w(ticks: Ticks) -> float:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from energy_tracking.analysis.data import Indices, Rows
@@ -10,12 +12,14 @@ CELL_S = 0.002  # about as well as a tick is placed
 CROWD = 4  # spans in a cell
 
 
-def packed(spans: Rows) -> Rows:
+def packed(spans: Rows, watched_starts_s: Sequence[float] = ()) -> Rows:
     """In each crowded cell, a task's spans become one. It has their counts, and lasts as long as they did together.
 
     `spans` are in the order of their ends. The first and the last stay, as a total runs from the one to the other.
+    So do those that started on the host at `watched_starts_s`, whose callers want to know their own costs.
     """
-    brief = 1 + np.flatnonzero((spans["end_s"] - spans["start_s"])[1:-1] < CELL_S)
+    may_join = (spans["end_s"] - spans["start_s"] < CELL_S) & ~np.isin(spans["host_start_s"], watched_starts_s)
+    brief = 1 + np.flatnonzero(may_join[1:-1])
     start_s, end_s = spans["start_s"][brief], spans["end_s"][brief]
     cell = np.cumsum(np.diff(end_s // CELL_S, prepend=-np.inf) != 0)
     overlaps = np.bincount(cell[1:], start_s[1:] < end_s[:-1], minlength=cell.max(initial=0) + 1)  # as nested tasks do
@@ -31,8 +35,9 @@ def _joined(spans: Rows, cell: Indices) -> Rows:
     """One for each task in each cell. They lie end to end, in the middle of the time that the cell's spans took."""
     edges = np.flatnonzero(np.diff(cell, prepend=-1, append=-1))
     middle_s = (spans["start_s"][edges[:-1]] + spans["end_s"][edges[1:] - 1]) / 2
-    spans = spans.take(np.lexsort((spans["task"], cell)))
-    firsts = np.union1d(edges[:-1], 1 + np.flatnonzero(np.diff(spans["task"])))
+    spans = spans.take(np.lexsort((spans["repeated"], spans["task"], cell)))
+    differs = (np.diff(spans["task"]) != 0) | (np.diff(spans["repeated"]) != 0)
+    firsts = np.union1d(edges[:-1], 1 + np.flatnonzero(differs))
     joined, place = spans[firsts], np.searchsorted(edges, firsts, side="right") - 1
     for count in ("invocations", "samples"):
         joined[count] = np.add.reduceat(spans[count], firsts)

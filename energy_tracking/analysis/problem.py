@@ -36,7 +36,7 @@ def median(chances: Floats) -> int:
 @dataclass(frozen=True)
 class Problem:
     seconds: Floats  # [offset, tick, term]
-    seen: Floats  # `seconds` as the sensor weighs them: the same for a counter
+    seen: Floats  # `seconds` as the sensor weighs them: the same for a counter with no tail
     counted: Floats  # the part of `seconds` whose errors are wanted
     energy_j: Floats  # [tick]
     window: Floats  # [tick]: what the sensor averaged over, as a multiple of the time since the last tick
@@ -54,15 +54,17 @@ class Problem:
         start_s: float,
         end_s: float,
     ) -> Problem:
-        """`rivals` differ in their window alone. The first axis holds every offset of `shifted_s` for each in turn."""
+        """`rivals` differ in their window or tail. Axis 0 holds every offset of `shifted_s` for each in turn."""
         ticks, integrals = rivals[0], terms.integrals()
         both_s = np.array([shifted_s, shifted_s.clip(start_s, end_s)])
         both = np.stack([np.diff(integral(both_s))[..., used] for integral in integrals], axis=-1)
         seconds, counted = np.tile(both, (1, len(rivals), 1, 1))
         seen, window = seconds, np.ones(len(ticks.time_s) - 1)
-        if ticks.window_s:
+        if ticks.window_s or any(each.tail_s for each in rivals):
             by_term = [np.concatenate([each.seen(integral, shifted_s) for each in rivals]) for integral in integrals]
-            seen, window = np.stack(by_term, axis=-1)[:, used], ticks.window_s / np.diff(ticks.time_s)
+            seen = np.stack(by_term, axis=-1)[:, used]
+        if ticks.window_s:
+            window = ticks.window_s / np.diff(ticks.time_s)
         membership = _membership(terms.states, pieces, start_s, end_s)[:, terms.state]
         return cls(seconds, seen, counted, np.diff(ticks.energy_j)[used], window[used], membership, terms)
 

@@ -21,6 +21,7 @@ LEAST_RISE = 0.05  # of idle power, under load; the broken sensor on record rose
 THROTTLED_SHARE = 0.1  # of the readings; a sound board touches its limit of heat now and then
 FAILING_S = 0.5  # a counter loses nothing to a failed read or two
 MIN_SHARED_READINGS = 2  # a desktop's window may be redrawn in one
+LEAST_GAP_S = 0.9  # between two readings that both count
 SELDOM_S, MIN_READINGS = 0.2, 3
 
 
@@ -30,7 +31,7 @@ def idle_faults(before: Idle | None, after: Idle | None, pauses: Sequence[Idle] 
         return flag("idle_missing")
     if not (used := Idles.of(before, after, pauses).of_work):
         return flag("idle_asleep")
-    flags = {} if before and after else flag("idle_unpaired")
+    flags = {} if after else flag("idle_unpaired")
     stayed_awake = before and after and before.asleep and not after.asleep  # as a GeForce does, with no context
     if contexts and all(idle.contexts == 0 for idle in used) and not stayed_awake:
         flags |= flag("includes_context")
@@ -63,8 +64,18 @@ def unresponsive(load_w: float, idle_w: float) -> Flags:
     return flag("sensor_unresponsive", load_w=load_w, idle_w=idle_w) if load_w < (1 + LEAST_RISE) * idle_w else {}
 
 
+def once_a_second(telemetry: Rows, previous_s: float, opened_s: float) -> Rows:
+    """Thin out the readings that a wait asks for, so that they outweigh no others. A segment's first one stays."""
+    kept = []
+    for row, time_s in enumerate(telemetry["time_s"].tolist()):
+        if time_s > previous_s + LEAST_GAP_S or previous_s < opened_s <= time_s:
+            kept.append(row)
+            previous_s = time_s
+    return telemetry[kept]
+
+
 class Watch:
-    """Running tallies of one board's readings, from the moment that a pair opens."""
+    """Running tallies of one board's readings, from the moment that a segment opens."""
 
     def __init__(self, opened_s: float, source: str) -> None:
         self._opened_s, self._column = opened_s, "energy_mj" if source == COUNTER else "power_w"

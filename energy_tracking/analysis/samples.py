@@ -7,7 +7,6 @@ or ten times that time, so attribution learns it.
 from __future__ import annotations
 
 import math
-from typing import TypeAlias
 
 import numpy as np
 
@@ -15,17 +14,17 @@ from energy_tracking.analysis.data import Rows
 from energy_tracking.analysis.readout import COUNTER, USUAL_PERIOD_S
 from energy_tracking.analysis.ticks import JITTER_S, Changes, Ticks, fit_ticks, periodic_changes
 
-Windows: TypeAlias = dict[float, float]  # the log likelihood of each length, in seconds
-
 WINDOWS_S = np.geomspace(0.01, 1.0, 21).tolist()  # from the shortest on record to the longest
 STATED = 3.0  # the log likelihood that a device's own word for its window is worth
 MAX_PERIOD_S = 1.0
 RELAYED_S = 0.098  # the sampler's own gaps are all shorter
 MIN_CHANGES = 8  # from which to learn the period
+MAX_UNPLACED_PERIODS = 4
 LATE = 0.3  # of a period: how overdue a change must be before the reading is taken to have repeated
 
 
-def possible_windows(stated_s: float | None) -> Windows:
+def possible_windows(stated_s: float | None) -> dict[float, float]:
+    """Give the log likelihood of each length of window, before any reading is seen."""
     return dict.fromkeys(WINDOWS_S, 0.0) | ({stated_s: STATED} if stated_s else {})
 
 
@@ -37,10 +36,19 @@ def sample_ticks(stamps: Rows) -> Ticks | None:
     """None if there are not three."""
     if len(stamps) < 2:
         return None
-    changes = _relayed(stamps) or periodic_changes(stamps, stamps["power_w"]) or _changes(stamps)
+    changes = _relayed(stamps) or periodic_changes(stamps, stamps["power_w"])
+    if changes is None or _has_dropped_repeats(changes, stamps):
+        changes = _changes(stamps)
     tick_s, power_w, period_s, error_s = changes
     energy_j = np.r_[0, np.cumsum(power_w[1:] * np.diff(tick_s))]
     return Ticks(tick_s, energy_j, period_s, error_s, window_s=period_s) if len(tick_s) > 2 else None
+
+
+def _has_dropped_repeats(changes: Changes, stamps: Rows) -> bool:
+    """Say whether a rhythm leaves some of the time out. It places only new values, and a resting GPU repeats one."""
+    gaps_s = np.diff(np.r_[stamps["time_s"][0], changes.time_s, stamps["time_s"][-1]])
+    read_gap_s = float(np.diff(stamps["time_s"]).max())
+    return bool(gaps_s.max() > MAX_UNPLACED_PERIODS * max(changes.period_s, read_gap_s))
 
 
 def _relayed(stamps: Rows) -> Changes | None:

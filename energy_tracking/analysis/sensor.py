@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from energy_tracking.analysis.data import Rows, between
+from energy_tracking.analysis.data import Floats, Rows, between
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.readout import COUNTER, STALL_S, USUAL_PERIOD_S, Readout, unbroken
 from energy_tracking.analysis.states import Pieces, by_task
@@ -16,7 +16,7 @@ from energy_tracking.analysis.ticks import Ticks, fit_ticks
 MAX_DISAGREEMENT = 0.08  # healthy boards are within 4%
 READING_COST_W = 3.0  # what reading may add to a healthy counter
 MAX_DRAIN = 0.04  # of the energy
-LIKELY, SURE = 2.0, 4.0  # standard errors
+SURE = 4.0  # standard errors
 SHARP = 0.03  # of a period: how well ticks must be placed
 MIN_TICKS = 8
 MIN_SECONDS = 0.5
@@ -29,6 +29,8 @@ REPLACED = "Figures come from power readings, which are coarser."
 
 
 class Powers(NamedTuple):
+    """One time's mean power by the counter and by the power reading."""
+
     counter_w: float
     reading_w: float
     slack_w: float  # how far apart a sound board's two may be, over and above their gains
@@ -45,12 +47,8 @@ class Effect(NamedTuple):
     def drains(self) -> bool:
         return self.share < -max(MAX_DRAIN, SURE * self.error)
 
-    @property
-    def adds(self) -> bool:
-        return self.is_sharp and self.share > LIKELY * self.error
 
-
-def unfit_counter(raw: Rows, quiet_from_s: float = -math.inf) -> Flags:
+def unfit_counter(raw: Rows, quiet_from_s: float = -math.inf, window_s: float | None = None) -> Flags:
     """Why the board's power readings should be used and not its counter. Empty if they should not.
 
     The two are compared only from `quiet_from_s` on, as readings may see too little of the work before it.
@@ -64,16 +62,16 @@ def unfit_counter(raw: Rows, quiet_from_s: float = -math.inf) -> Flags:
         return flag("counter_frozen", still_s=still_s, then=REPLACED)
     if lost := _drained(stretches[-1], fit_ticks(stretches[-1])):
         return flag("counter_drained", lost=lost)
-    return disagreement(both_powers(between(stretches[-1], quiet_from_s, math.inf)), REPLACED)
+    return disagreement(both_powers(between(stretches[-1], quiet_from_s, math.inf), window_s), REPLACED)
 
 
-def faults_in_use(stamps: Rows, ticks: Ticks | None, pieces: Pieces) -> Flags:
+def faults_in_use(stamps: Rows, ticks: Ticks | None, pieces: Pieces, window_s: float | None) -> Flags:
     """Of a counter from which figures are being made."""
     if _drained(stamps, ticks):
         return disagreement(both_powers(stamps), KEPT, certain=True)  # however well a varying load hides it
     if ticks and _in_step(pieces, ticks.period_s):
         stamps = between(stamps, pieces.end_s.max(), math.inf)
-    return disagreement(both_powers(stamps), KEPT)
+    return disagreement(both_powers(stamps, window_s), KEPT)
 
 
 def _drained(stamps: Rows, ticks: Ticks | None) -> float:
@@ -109,20 +107,35 @@ def disagreement(powers: Powers | None, then: str, certain: bool = False) -> Fla
     return flag("counter_disagrees", counter_w=counter_w, reading_w=reading_w, then=then)
 
 
-def both_powers(stamps: Rows) -> Powers | None:
-    """The mean power by each readout, between the counter's first tick and its last."""
+def both_powers(stamps: Rows, window_s: float | None = None) -> Powers | None:
+    """Give the mean power by each readout, between the counter's first tick and its last.
+
+    Where a reading is known to be the mean over `window_s`, the counter is averaged likewise. Otherwise the work just
+    before those stamps would be in the one and not in the other.
+    """
     stamps = _unstalled(stamps)
-    moved = np.flatnonzero(np.diff(stamps["energy_mj"]) > 0) + 1
-    if len(moved) < 2 or (duration_s := float(np.ptp(stamps["time_s"][moved]))) < MIN_SECONDS:
+    moved = stamps[1:][np.diff(stamps["energy_mj"]) > 0]
+    if len(moved) < 2 or (duration_s := float(np.ptp(moved["time_s"]))) < MIN_SECONDS:
         return None
-    readings_w = stamps["power_w"][moved[0] : moved[-1] + 1]
-    if not len(readings_w := readings_w[readings_w > 0]):
+    time_s, energy_j = moved["time_s"], moved["energy_mj"] / 1000
+    read = between(stamps, time_s[0] + (window_s or 0), time_s[-1])
+    if not len(read := read[read["power_w"] > 0]):
         return None
-    counter_w = float(np.ptp(stamps["energy_mj"][moved])) / 1000 / duration_s
+    counter_w, readings_w = float(np.ptp(energy_j)) / duration_s, read["power_w"]
+    if window_s:
+        before_j, now_j = np.interp([read["time_s"] - window_s, read["time_s"]], time_s, energy_j)
+        counter_w = float(np.mean(now_j - before_j)) / window_s
     reading_w = float(readings_w.mean())
-    # Readings may lag by a second, or sample only part of a varying load. Each end of the counter is a little stale.
-    slack_w = max(readings_w.std(), np.ptp(readings_w) / duration_s) + reading_w * USUAL_PERIOD_S / duration_s
+    # Readings may lag, or sample only part of a varying load. Each end of the counter is a little stale.
+    slack_w = max(readings_w.std(), np.ptp(readings_w) / duration_s)
+    slack_w += _highest_w(energy_j, reading_w) * USUAL_PERIOD_S / duration_s
     return Powers(counter_w, reading_w, float(slack_w))
+
+
+def _highest_w(energy_j: Floats, reading_w: float) -> float:
+    """Give the power of the counter's highest tick, scaled as if its mean were the readings'."""
+    rises_j = np.diff(energy_j)
+    return float(reading_w * rises_j.max() / rises_j.mean())
 
 
 def reading_effect(stamps: Rows, ticks: Ticks) -> Effect | None:

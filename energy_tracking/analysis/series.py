@@ -3,47 +3,47 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from energy_tracking.analysis.totals import Charges
+from energy_tracking.analysis.data import Floats, Rows
 
 MIN_TICKS = 10  # in a point; fewer would chart the counter, not the task
 POOLED_SHARE = 0.002  # of all the ticks, or epochs, so far: a run ten times as long has 1,150 more points
 
 
 class Point(NamedTuple):
+    """One point of a chart of energy."""
+
     series: str
     step: int
     value_mj: float
 
 
-def across_devices(by_device: Sequence[Sequence[Charges]]) -> list[Charges]:
-    """The charges on each task's first device, scaled up to the energy on all of them."""
-    energy_j: dict[int, dict[int, float]] = {}
-    for device, charges in enumerate(by_device):
-        for each in charges:
-            sums = energy_j.setdefault(each.task, {})
-            sums[device] = sums.get(device, 0.0) + float(each.energy_j.sum())
-    return [
-        replace(each, energy_j=each.energy_j * sum(sums.values()) / (sums[device] or 1))
-        for device, charges in enumerate(by_device)
-        for each in charges
-        if device == min(sums := energy_j[each.task])
-    ]
+class Steps(NamedTuple):
+    """One task's spans that ended in a window, in the order of their ends."""
+
+    spans: Rows
+    energy_j: Floats
+    ticks: Floats  # each one's length, in periods of the counter
+
+    @property
+    def invocations(self) -> Floats:
+        return self.spans["invocations"]
 
 
 @dataclass
 class _Pool:
+    """The calls that will make a series' next point."""
+
     series: str
     energy_j: float = 0.0
     invocations: float = 0.0
     ticks: float = 0.0
 
-    def fill(self, charges: Charges, rows: slice) -> None:
+    def fill(self, charges: Steps, rows: slice) -> None:
         self.energy_j += float(charges.energy_j[rows].sum())
         self.invocations += float(charges.invocations[rows].sum())
         self.ticks += float(charges.ticks[rows].sum())
@@ -66,7 +66,7 @@ class Series:
         self._pooled_from = math.inf  # the step
         self._step = self._epoch = math.nan
 
-    def add(self, charges: Charges) -> list[Point]:
+    def add(self, charges: Steps) -> list[Point]:
         return self._step_points(charges) + self._epoch_points(charges)
 
     def close(self) -> list[Point]:
@@ -80,7 +80,7 @@ class Series:
         self._pooled_epochs = 0
         return [self._by_epoch.empty(self._epoch)] if self._by_epoch.invocations else []
 
-    def _step_points(self, charges: Charges) -> list[Point]:
+    def _step_points(self, charges: Steps) -> list[Point]:
         counted = self._invocations + np.cumsum(charges.invocations)
         self._invocations = float(counted[-1])
         step = np.where(np.isnan(charges.spans["step"]), counted, charges.spans["step"])
@@ -105,7 +105,7 @@ class Series:
             self._charted_ticks += self._by_step.ticks
             points.append(self._by_step.empty(self._pooled_from - 1))
 
-    def _epoch_points(self, charges: Charges) -> list[Point]:
+    def _epoch_points(self, charges: Steps) -> list[Point]:
         epochs, points = charges.spans["epoch"], []
         for epoch in np.unique(epochs[~np.isnan(epochs)]):
             if epoch != self._epoch:

@@ -5,46 +5,71 @@ The innermost calls get equal parts, and a call that encloses some has theirs. S
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
-from energy_tracking.analysis.data import OUTERMOST, Floats, Mask
+from energy_tracking.analysis.data import OUTERMOST, Floats, Indices, Mask
 from energy_tracking.analysis.states import Pieces, by_task
 
 
 class Sharing:
-    """Of one block. Its arrays by time run from each knot, where a span begins or ends, to the next."""
+    """The calls in flight during one window. Arrays by time run from each knot, where a span has an edge, to the next.
+
+    What is shared is given as running integrals at the knots, one to a row.
+    """
 
     def __init__(self, pieces: Pieces, start_s: float, end_s: float) -> None:
         spans = pieces.spans
-        self._task, self._outer = pieces.task, spans["outer"]
-        self._knot_s, knots = np.unique(
-            np.r_[spans["start_s"], spans["end_s"]].clip(start_s, end_s), return_inverse=True
-        )
-        self._first, self._last = knots.reshape(2, -1)
-        self._innermost = self._running(self._outer >= OUTERMOST)  # none, in a trace from before `outer`
+        self._task, self._outer, self._end_s = pieces.task, spans["outer"], spans["end_s"]
+        edges_s = np.r_[spans["start_s"], spans["end_s"], start_s, end_s].clip(start_s, end_s)
+        self.knot_s, knots = np.unique(edges_s, return_inverse=True)
+        self._first, self._last = knots[:-2].reshape(2, -1)
+        self._innermost = self._running(self._outer >= OUTERMOST)
         for outer in np.unique(self._outer[self._outer > OUTERMOST]):
             self._innermost -= np.minimum(self._running(self._task == outer), self._running(self._outer == outer))
         self.is_concurrent = bool((self._innermost > 1).any())
         self._is_plain = not self.is_concurrent and bool((pieces.start_s == spans["start_s"]).all())
 
-    def of(self, integral: Callable[[Floats], Floats]) -> Floats:
-        """Each span's share of whatever has that running integral."""
-        at_knots = integral(self._knot_s)
-        shares = at_knots[self._last] - at_knots[self._first]
+    def whole(self, integrals: Floats) -> Floats:
+        """Give each span all that there was while it ran."""
+        return integrals[..., self._last] - integrals[..., self._first]
+
+    def by_span(self, integrals: Floats) -> Floats:
+        """Give each span its share."""
+        shares = self.whole(integrals)
         for task, rows in () if self._is_plain else by_task(self._task).items():
-            weight = np.where(self._innermost > 1, self._under(task) / self._innermost.clip(1), 1)
-            each = np.r_[0, np.cumsum(np.diff(at_knots) * weight / self._running(self._task == task).clip(1))]
-            shares[rows] = each[self._last[rows]] - each[self._first[rows]]
+            calls = self._running(self._task == task).clip(1)
+            each = _accumulated(integrals, self._part(self._under(task)) / calls)
+            shares[:, rows] = each[:, self._last[rows]] - each[:, self._first[rows]]
         return shares
 
+    def by_run(self, integrals: Floats, run: Indices, last_run: int | None) -> dict[int, Floats]:
+        """Give each run's share, as running integrals. `run` has each span's.
+
+        A gap goes to the run whose call ended last, which was `last_run` before any of these spans.
+        """
+        in_gap = self._running(np.ones(len(run), bool)) == 0
+        in_order = np.argsort(self._end_s, kind="stable")
+        ended = np.searchsorted(self._end_s[in_order], self.knot_s[:-1], side="right")
+        gap_run = np.r_[-1 if last_run is None else last_run, run[in_order]][ended]
+        runs = {*run.tolist(), *gap_run[in_gap].tolist()} - {-1}
+        shares = {}
+        for each in runs:
+            weight = (self._running(run == each) > 0).astype(float)
+            if self.is_concurrent and len(runs) > 1:
+                weight *= self._part(self._under_run(run == each))
+            shares[each] = _accumulated(integrals, weight + (in_gap & (gap_run == each)))
+        return shares
+
+    def _part(self, calls: Floats) -> Floats:
+        """Return the part of each moment that falls to so many of the innermost calls."""
+        return np.where(self._innermost > 1, calls / self._innermost.clip(1), 1).clip(max=1)
+
     def _running(self, chosen: Mask) -> Floats:
-        begun, ended = (np.bincount(each[chosen], minlength=len(self._knot_s)) for each in (self._first, self._last))
+        begun, ended = (np.bincount(each[chosen], minlength=len(self.knot_s)) for each in (self._first, self._last))
         return np.cumsum(begun - ended, dtype=float)[:-1]
 
     def _under(self, task: int, above: tuple[int, ...] = ()) -> Floats:
-        """How many innermost calls are the task's own, or inside its calls."""
+        """Count the innermost calls that are the task's own, or inside its calls."""
         calls, inside = self._running(self._task == task), self._outer == task
         under = (calls - self._running(inside)).clip(0)
         for inner in set(self._task[inside].tolist()) - {task, *above}:
@@ -52,3 +77,18 @@ class Sharing:
             part = self._running(its_own & inside) / self._running(its_own & (self._outer != inner)).clip(1)
             under += (calls > 0) * part * self._under(inner, (*above, task))
         return under
+
+    def _under_run(self, in_run: Mask) -> Floats:
+        """Count the innermost calls that are a run's own, or inside its calls."""
+        tasks = np.unique(self._task[in_run])
+        outermost = ~np.isin(self._outer, tasks)
+        under = np.zeros(len(self.knot_s) - 1)
+        for task in tasks.tolist():
+            its_own = self._task == task
+            part = self._running(its_own & outermost) / self._running(its_own & (self._outer != task)).clip(1)
+            under += part * self._under(task)
+        return under
+
+
+def _accumulated(integrals: Floats, weight: Floats) -> Floats:
+    return np.cumsum(np.diff(integrals, prepend=integrals[:, :1]) * np.r_[0, weight], axis=1)

@@ -90,6 +90,20 @@ class States:
     def __len__(self) -> int:
         return int(self.state.max()) + 1
 
-    def integral(self, rate: Floats, time_s: Floats) -> Floats:
-        """The running integral, at those times, of something that has one rate from each knot to the next."""
-        return np.interp(time_s, self.knot_s, np.r_[0, np.cumsum(rate * np.diff(self.knot_s))])
+    def integral(self, rate: Floats, time_s: Floats, tail_s: float = 0.0) -> Floats:
+        """Integrate, up to those times, something that has one rate from each knot to the next.
+
+        With `tail_s`, give what a sensor shows by then if it follows the rate with that time constant.
+        """
+        whole = np.interp(time_s, self.knot_s, np.r_[0, np.cumsum(rate * np.diff(self.knot_s))])
+        return whole - tail_s * self._lagging(rate, time_s, tail_s) if tail_s else whole
+
+    def _lagging(self, rate: Floats, time_s: Floats, tail_s: float) -> Floats:
+        """Pass a rate that is never negative through a first-order lag, and read it at those times."""
+        age = (self.knot_s - self.knot_s[0]) / tail_s
+        gained = np.r_[rate[0], -rate * np.expm1(-np.diff(age))]
+        with np.errstate(divide="ignore"):  # summed as logarithms, since exp(age) would overflow
+            at_knots = np.exp(np.logaddexp.accumulate(np.log(gained) + age) - age)
+        knot = np.searchsorted(self.knot_s[1:-1], time_s)
+        fading = np.exp((self.knot_s[knot] - time_s).clip(max=0) / tail_s)
+        return np.asarray(rate[knot] + (at_knots[knot] - rate[knot]) * fading)

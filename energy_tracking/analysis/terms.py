@@ -47,7 +47,7 @@ class Terms:
         call_s = total_s / np.bincount(states.state, states.calls)
         return cls(states, state, works, total_s / occurrences, call_s[states.state] * states.calls / length_s)
 
-    def integrals(self) -> list[Callable[[Floats], Floats]]:
+    def integrals(self) -> list[Callable[..., Floats]]:
         """For each term, how much of it there has been by given times."""
         return [partial(self.states.integral, self.rate_w(one)) for one in np.eye(len(self.state))]
 

@@ -37,6 +37,7 @@ class Ticks:
     period_s: float
     error_s: float  # the standard deviation of a tick's placement
     window_s: float | None = None  # what each tick's power is the mean of, if not the whole time since the last
+    tail_s: float = 0.0  # the time constant with which a counter follows a change of load
 
     @property
     def power_w(self) -> Floats:
@@ -46,10 +47,10 @@ class Ticks:
         inside = (self.time_s >= start_s) & (self.time_s <= end_s)
         return replace(self, time_s=self.time_s[inside], energy_j=self.energy_j[inside])
 
-    def seen(self, integral: Callable[[Floats], Floats], tick_s: Floats) -> Floats:
+    def seen(self, integral: Callable[..., Floats], tick_s: Floats) -> Floats:
         """What each tick would add, if the ticks fell at `tick_s` and measured what has that running integral."""
         if self.window_s is None:
-            return np.diff(integral(tick_s))
+            return np.diff(integral(tick_s, self.tail_s))
         mean = (integral(tick_s[..., 1:]) - integral(tick_s[..., 1:] - self.window_s)) / self.window_s
         return mean * np.diff(tick_s)
 

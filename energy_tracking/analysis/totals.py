@@ -1,17 +1,25 @@
-"""What the ledger gives out. It stands apart, so that a stored run can be read without the fit."""
+"""One task's sums as they are stored. They stand apart, so that a stored run can be read without the fit."""
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, field
 
-from energy_tracking.analysis.conditions import Conditions
-from energy_tracking.analysis.data import Floats, Rows, Stamp
+from energy_tracking.analysis.data import Stamp
+
+MAX_MISSED = 0.05  # of a task's time. So much goes wholly into its margin, and more spoils its figure
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """The state of the GPU during a task. They are means over its time, so they hold however its sums are scaled."""
+
+    asleep_share: float = 0.0
+    temperature_c: float | None = None  # while the board was awake
 
 
 @dataclass
 class Totals:
-    """One task's sums."""
+    """One task's sums on one GPU."""
 
     invocations: int = 0
     samples: float | None = 0.0  # None once an invocation has gone uncounted
@@ -27,20 +35,15 @@ class Totals:
     running_s: float = 0.0  # the part of `busy_s`, and the joules in it, of calls that have yet to be counted
     running_j: float = 0.0
 
-    def count(self, spans: Rows) -> None:
-        samples = float(spans["samples"].sum())
-        self.invocations += int(spans["invocations"].sum())
-        self.samples = None if self.samples is None or math.isnan(samples) else self.samples + samples
-        self.wall_s += float((spans["host_end_s"] - spans["host_start_s"]).sum())
-        self.device_s += float((spans["end_s"] - spans["start_s"]).sum())
+    @property
+    def whole_j(self) -> float:
+        """The energy, with any time that the sensor missed taken at the same power."""
+        return self.energy_j * self.busy_s / self.measured_s if self.measured_s else 0.0
 
 
 @dataclass(frozen=True)
-class Charges:
-    """What one task was charged in one block, span by span. A span counts as invoked in the block where it ends."""
+class Usage:
+    """Where one task ran, and how evenly."""
 
-    task: int
-    spans: Rows
-    invocations: Floats
-    energy_j: Floats
-    ticks: Floats  # each span's length, in periods of the counter
+    inside: dict[str, float] = field(default_factory=dict)  # the share of its energy that each task directly encloses
+    scatter_j: float = 0.0  # the standard deviation of its energy, gaps included, if the same work were run again

@@ -57,7 +57,7 @@ def _why_no_gpu() -> str | None:
     if not torch.cuda.is_available():
         return "torch sees no real one"
     torch.cuda.init()  # type: ignore[no-untyped-call]
-    return session.current().boards.select((0,))[0].no_sensor
+    return session.current().gpus.select((0,))[0].no_sensor
 
 
 def _train(name: str, epochs: int, clock: Clock, simulated: bool) -> str:

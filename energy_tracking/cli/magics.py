@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import ast
 import contextlib
-import math
 import re
 import shlex
 from collections.abc import Callable, Iterator
@@ -18,11 +17,12 @@ from IPython.display import publish_display_data
 from energy_tracking import console
 from energy_tracking.errors import InputError, MeasurementError
 from energy_tracking.integrations.protocol import measure
-from energy_tracking.options import IDLE_S, SETTLE_S, Options, check_text
+from energy_tracking.options import Options, check_text, count_samples
 from energy_tracking.record.names import stored_name
 from energy_tracking.record.profile_sheets import profile_sheets
-from energy_tracking.record.sheet import Sheet
+from energy_tracking.record.sheet import Table
 from energy_tracking.recorder.gpus import check_sensors
+from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
 from energy_tracking.runs.router import one_off
 from energy_tracking.runs.task import Task
@@ -57,15 +57,15 @@ class _Magics:
             wants_record, name = given.pop("o"), check_text("name", given.pop("name")) or self._cell_name()
             options = Options.checked(**given, strict=False, state=None)
         body, current = self._compiled(cell), session.current()
-        targets, run = current.boards.select(options.devices), current.router.route(options, one_off())
+        targets, run = current.gpus.select(options.devices), current.router.route(options, one_off())
         check_sensors(targets, strict=False)
-        call, failed = current.begin(Task(stored_name(name), options, targets), run), True
+        call, failed = current.start_call(Task(stored_name(name), options, targets), run), True
         current.enter_stage(run)  # tracked functions that the cell calls are shown with it
         try:
             value, failed = body(), False
         finally:
             if call:
-                current.end(call, (1, math.nan if given["samples"] is None else given["samples"], math.nan, math.nan))
+                current.end_call(call, Counts(samples=count_samples(options, (), {})))
             current.enter_stage(None)
             with console.showing_with(_display):
                 current.finish(run, failed)
@@ -159,8 +159,8 @@ def _energy_parser(magic: str) -> _Parser:
     parser.add_argument("-o", action="store_true")
     for name in ("--name", "--devices", "--run-id", "--scope"):
         parser.add_argument(name)
-    for name, default in {"--samples": None, "--settle-s": SETTLE_S, "--idle-s": IDLE_S, "--idle-w": None}.items():
-        parser.add_argument(name, type=float, default=default)
+    for name in ("--samples", "--settle-s", "--idle-s", "--idle-w"):
+        parser.add_argument(name, type=float)
     parser.add_argument("--trackers", type=lambda names: [] if names == "none" else names.split(","))
     return parser
 
@@ -178,9 +178,9 @@ def _show_capture(recorder: Recorder) -> None:
     try:
         found, report = recorder.stop()
     except InputError as error:  # the cell has run, and keeps its own value or error
-        sheets = [Sheet("No profile", note=str(error))]
+        sheets = [Table("No profile", note=str(error))]
     else:
-        sheets = [*profile_sheets(found), Sheet("", note=reports.how_to_open(found.tool, report))]
+        sheets = [*profile_sheets(found), Table("", note=reports.how_to_open(found.tool, report))]
     _publish("\n\n".join(sheet.text() for sheet in sheets), "".join(sheet.html() for sheet in sheets))
 
 

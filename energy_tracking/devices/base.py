@@ -12,6 +12,8 @@ class DeviceError(Exception):
 
 @dataclass(frozen=True)
 class DeviceInfo:
+    """What does not change about a device, as it is stored."""
+
     uuid: str
     source: str  # where its energy comes from: "counter", "power_samples", "simulated" or "none"
     name: str | None = None
@@ -26,6 +28,10 @@ class DeviceInfo:
 
 
 class Device(Protocol):
+    """A GPU, a CPU or its memory, as far as its energy can be read."""
+
+    resting_mhz: float  # up to this clock it is known to rest. A higher one may only be left from work, and still fall
+
     @property
     def info(self) -> DeviceInfo: ...
 

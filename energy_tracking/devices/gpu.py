@@ -33,6 +33,7 @@ class Gpu(ABC):
     vendor: str
     backend: str
     info: DeviceInfo
+    resting_mhz = 0.0
     stand_in: Gpu | None = None  # what is measured in its place, if another's sensor covers it
 
     @abstractmethod

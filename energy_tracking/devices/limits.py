@@ -159,7 +159,7 @@ def _watch(pid: int) -> None:
 
 
 process.at_exit(put_all_back)
-process.after_fork(_held.clear)
+process.around_fork(after_in_child=_held.clear)
 
 if __name__ == "__main__":
     _watch(int(sys.argv[1]))

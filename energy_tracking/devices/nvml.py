@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -16,7 +17,10 @@ from energy_tracking.devices.processes import Process
 from energy_tracking.devices.values import Readings
 from energy_tracking.errors import warn_once
 
-_AMPERE = 7
+_AMPERE, _HOPPER = 7, 9
+_RESTING_SHARE = (
+    0.85  # of the highest clock. The plateaus on record are above 90% of it, and the rest after them under 82%
+)
 _MODULE_SCOPE = 1
 _PROCESS_SAMPLES_S = 2.0  # how far back a process's utilisation may be from
 _REOPEN_S = 5.0  # between tries to get a working handle
@@ -92,6 +96,8 @@ _STATUS: _Calls = {
 
 
 class NvmlDevice(Gpu):
+    """One NVIDIA GPU, read through NVML."""
+
     vendor, backend = "NVIDIA", "nvml"
 
     def __init__(self, handle: Any) -> None:
@@ -111,6 +117,7 @@ class NvmlDevice(Gpu):
             power_window_s=_optional(lambda: _power_window_s(handle)),
             caveat="includes_module" if is_module else None,
         )
+        self.resting_mhz = _optional(lambda: _resting_mhz(handle)) or 0.0
 
     def energy_mj(self) -> float:
         return self._sense("energy counter", pynvml.nvmlDeviceGetTotalEnergyConsumption)
@@ -202,6 +209,12 @@ def _power_window_s(handle: Any) -> float | None:
     major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
     averages = major + minor / 10 > nvidia.LAST_INSTANT_CAPABILITY or pynvml.nvmlDeviceGetArchitecture(handle) > _AMPERE
     return nvidia.AVERAGE_S if averages else None
+
+
+def _resting_mhz(handle: Any) -> float:
+    if pynvml.nvmlDeviceGetArchitecture(handle) == _HOPPER:  # it rests at its highest clock, and has no plateau
+        return math.inf
+    return _RESTING_SHARE * float(pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_GRAPHICS))
 
 
 def _optional(read: Callable[..., Any]) -> Any:

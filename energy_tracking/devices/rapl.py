@@ -34,6 +34,8 @@ class _Zone:
 class RaplDevice:
     """All the zones of one kind, summed."""
 
+    resting_mhz = 0.0
+
     def __init__(self, kind: str, name: str, zones: Sequence[Path]) -> None:
         self.info = DeviceInfo(uuid=files.stand_in_uuid(kind), source="counter", name=name, driver="rapl", kind=kind)
         self._zones = [_Zone(folder) for folder in zones]

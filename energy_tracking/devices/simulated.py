@@ -17,6 +17,7 @@ class SimulatedDevice:
     """Like a real board, it shows its energy only at ticks, so the whole method runs on it."""
 
     info = DeviceInfo(uuid="simulated", source="simulated", name="Simulated GPU", driver="simulated", power_limit_w=300)
+    resting_mhz = math.inf
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
@@ -26,7 +27,7 @@ class SimulatedDevice:
         self._energy_j = self._latched_j = 0.0
 
     def load(self, change: int) -> None:
-        """A task has begun (+1) or ended (-1)."""
+        """Note that so many tasks have begun, or if negative have ended."""
         with self._lock:
             self._update()
             self._running += change

@@ -18,12 +18,14 @@ from energy_tracking.export.keys import FOLDER, SERIES, Keys
 from energy_tracking.record.folder import UNFINISHED
 from energy_tracking.record.merge import merge
 from energy_tracking.record.resumes import of_training
-from energy_tracking.record.segment import Attempt, Segment, fullness, latest, segments_to_json
+from energy_tracking.record.segment import Attempt, Segment, latest, segments_to_json, version
 
 MAX_MERGES = 3  # for a record that other processes keep adding to as it is written
 
 
 class Channel:
+    """One run's way to one tracker."""
+
     def __init__(
         self,
         exporter: Exporter,
@@ -35,7 +37,8 @@ class Channel:
         self.exporter, self.journal = exporter, journal or Journal(exporter.address)
         self.error: ExportError | None = None  # of the queue's last try
         self.stored: dict[str, Segment] = {}  # replaced, never changed: other threads read it
-        self.has_ended = False  # and its exporter has yet to conclude
+        self.needs_conclusion = False  # by its exporter, as the run has ended
+        self._is_over = False
         self._name = self.journal.folder.name
         self._figures = Figures(keys)
         self._elsewhere = elsewhere
@@ -61,8 +64,8 @@ class Channel:
             raise
 
     def conclude(self) -> None:
-        if self.has_ended:
-            self.has_ended = False
+        if self.needs_conclusion:
+            self.needs_conclusion = False
             self.exporter.conclude()
 
     def _export(self, batch: Batch) -> None:
@@ -106,8 +109,12 @@ class Channel:
                 self._forced = status
             raise
         self._export(Batch(status=batch.status, status_ms=batch.status_ms))
+        if batch.status:
+            self._is_over = batch.ends_run
         if batch.ends_run:
-            self._redone, self.has_ended = {}, True
+            self._redone = {}
+        # A later idle revises a run that is over, and then its report must be drawn again.
+        self.needs_conclusion |= self._is_over and bool(batch.status or batch.segments)
 
     def _send_figures(self, closed: list[Segment]) -> None:
         try:
@@ -118,7 +125,7 @@ class Channel:
             self._export(self._figures.changes(record, final=bool(closed)))
         if not closed:
             return
-        self._export(Batch(artifacts=segment_files(new := self._fuller(latest(closed)))))
+        self._export(Batch(artifacts=segment_files(new := self._newer(latest(closed)))))
         self._learn(new)
         self._settled |= {segment.id for segment in new}
         for _ in range(MAX_MERGES):
@@ -140,7 +147,7 @@ class Channel:
         """Whether the run holds more than was known."""
         self._figures.learn(self.exporter.logged())
         try:
-            new = self._fuller(self.exporter.segments(self._settled))
+            new = self._newer(self.exporter.segments(self._settled))
         except InputError as error:
             warn_once(f"The record leaves out what {self.exporter} held before. {error}")
             new = []
@@ -149,9 +156,9 @@ class Channel:
         self._in_step = True
         return bool(new)
 
-    def _fuller(self, segments: Iterable[Segment]) -> list[Segment]:
+    def _newer(self, segments: Iterable[Segment]) -> list[Segment]:
         stored = self.stored
-        return [each for each in segments if each.id not in stored or fullness(each) > fullness(stored[each.id])]
+        return [each for each in segments if each.id not in stored or version(each) > version(stored[each.id])]
 
     def _learn(self, segments: Iterable[Segment]) -> None:
         self.stored = self.stored | {segment.id: segment for segment in segments}

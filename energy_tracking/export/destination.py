@@ -16,6 +16,8 @@ from energy_tracking.record.segment import Segment, latest
 
 
 class Destination:
+    """The trackers of one run, each behind a channel."""
+
     def __init__(self, queue: ExportQueue, mlflow: MlflowExporter | None = None) -> None:
         self.mlflow, self.keys = mlflow, Keys()
         self._queue = queue
@@ -31,6 +33,10 @@ class Destination:
     def stored(self) -> dict[str, Segment]:
         """What the MLflow run is known to hold, from any process."""
         return self._channels[0].stored if self.mlflow else {}
+
+    @property
+    def has_unsent(self) -> bool:
+        return any(not self._queue.is_written(each) or each.journal.has_unsent for each in self._channels)
 
     def add(self, exporter: Exporter) -> None:
         """Its whole-run figures will cover what came before it too."""

@@ -56,6 +56,11 @@ def active_run() -> Any:
     return run
 
 
+def has_own_run() -> bool:
+    """Say whether this very thread has started a run that is still active."""
+    return bool(getattr(sys.modules.get(_FLUENT), "active_run", bool)())
+
+
 def last_ended_run_id() -> str | None:
     # The public last_active_run() fetches the run from the store.
     last = getattr(sys.modules.get(_FLUENT), "_last_active_run_id", None)

@@ -18,10 +18,10 @@ from energy_tracking.export.keys import FOLDER, RECORD, REPORT
 from energy_tracking.export.stored import Store
 from energy_tracking.export.uris import without_secrets
 from energy_tracking.export.view import add_view, artifact_link, view_link
-from energy_tracking.record.layout import read_record
+from energy_tracking.record.folder import read_record
 from energy_tracking.record.sheet import invocation, markdown_text
 from energy_tracking.record.text import number
-from energy_tracking.report.drawing import draw_apart, is_wanted
+from energy_tracking.report.drawing import is_wanted, render_in_subprocess
 
 DESCRIPTION = "mlflow.note.content"
 MAX_DESCRIPTION = 8000  # beyond which MLflow would cut the user's text
@@ -58,7 +58,12 @@ def _draw_report(store: Store, run_id: str) -> None:
         with tempfile.TemporaryDirectory(prefix="energy-") as download:
             folder = store.download(run_id, FOLDER, download)
             record, name = read_record(folder / RECORD), store.client.get_run(run_id).info.run_name or run_id
-            add_report(store, run_id, record, draw_apart(name, folder, store.series(run_id, record["tasks"])).decode())
+            add_report(
+                store,
+                run_id,
+                record,
+                render_in_subprocess(name, folder, store.series(run_id, record["tasks"])).decode(),
+            )
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from energy_tracking.errors import absorb, warn_once
+from energy_tracking.errors import warn_and_continue, warn_once
 from energy_tracking.export.base import Batch, ExportError
 from energy_tracking.export.channel import Channel
 
@@ -22,7 +22,7 @@ LAST_CHANCE_S = 3.0  # for one that has used that up already
 
 @dataclass
 class _Backlog:
-    """Of one tracker."""
+    """What one tracker has yet to take."""
 
     due_s: dict[Channel, float] = field(default_factory=dict)
     down_since_s: float | None = None
@@ -30,6 +30,8 @@ class _Backlog:
 
 
 class ExportQueue:
+    """All that this process has yet to write to a journal or send to a tracker."""
+
     def __init__(self) -> None:
         self._unwritten: dict[Channel, Batch] = {}
         self._writing: Channel | None = None
@@ -62,16 +64,16 @@ class ExportQueue:
                     break
             return self.is_written(channel) and channel not in backlog.due_s
 
-    def wait_for_conclusions(self, deadline_s: float) -> None:
+    def wait_for_conclusions(self) -> None:
+        """Wait for the reports of the runs that have ended, for as long as they keep coming."""
         with self._changed:
-            self._changed.wait_for(
-                lambda: (
-                    not any(
-                        set(each.ended) - {one for one in each.due_s if one.error} for each in self._backlogs.values()
-                    )
-                ),
-                deadline_s - time.perf_counter(),
-            )
+            while left := self._unconcluded():
+                if not self._changed.wait_for(lambda: self._unconcluded() != left, PATIENCE_S):
+                    return
+
+    def _unconcluded(self) -> set[Channel]:
+        ended = {channel for backlog in self._backlogs.values() for channel in backlog.ended}
+        return {channel for channel in ended if not channel.error}
 
     def is_written(self, channel: Channel) -> bool:
         return channel not in self._unwritten and self._writing is not channel
@@ -98,7 +100,7 @@ class ExportQueue:
             try:
                 channel.journal.write(batch)
             except Exception as error:
-                absorb(error, "writing the journal")
+                warn_and_continue(error, "writing the journal")
             with self._changed:
                 if channel.journal.has_unsent and not channel.error:  # or else its retry is due in time
                     due_s = time.perf_counter() + (channel.exporter.gather_s if batch.can_wait else 0.0)
@@ -118,7 +120,8 @@ class ExportQueue:
                 continue
             error = _send_some(channel)
             with self._changed:
-                backlog.ended += [channel] * (channel.has_ended and channel not in backlog.ended)
+                if channel.needs_conclusion and channel not in backlog.ended:
+                    backlog.ended.append(channel)
                 channel.error = error
                 del backlog.due_s[channel]
                 wait_s = 0.0 if error is None else RETRY_S if error.retryable else RETRY_REFUSED_S
@@ -150,6 +153,6 @@ def _send_some(channel: Channel) -> ExportError | None:
         warn_once(f"{error} Meanwhile the job runs on, and its figures are kept.", key=(ExportError, about))
         return error
     except Exception as error:
-        absorb(error, f"logging to {channel.exporter}")
+        warn_and_continue(error, f"logging to {channel.exporter}")
         return ExportError(channel.exporter, type(error).__name__)
     return None

@@ -17,8 +17,7 @@ from energy_tracking.errors import InputError
 from energy_tracking.export import mlflow_runs, mlflow_store
 from energy_tracking.export.keys import FOLDER, RECORD, charted_series
 from energy_tracking.export.uris import database_file, public_uri
-from energy_tracking.record.folder import SEGMENTS, UNFINISHED
-from energy_tracking.record.layout import read_record
+from energy_tracking.record.folder import SEGMENTS, UNFINISHED, read_record
 from energy_tracking.record.merge import Record
 from energy_tracking.report.drawing import Series
 

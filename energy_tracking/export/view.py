@@ -5,7 +5,6 @@ The format is internal to MLflow's UI, so a test opens the view in a browser.
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 import time
@@ -20,14 +19,12 @@ TAG = f"mlflow.sharedViewState.{KEY}"
 FIXED = {"attributes.`Run Name`": 106, "runDateAndNestInfo": 36}  # the second then shows the status alone
 METRICS = {"energy/total_j": 98, "energy/unit_mj": 99, "energy/samples": 103}
 TAGS = {"energy.source": 92, "energy.quality": 90}
-_OUTDATED = "017a215a0cb0a85d"  # the hash of release 0.1.0's view, by which a bigger batch always loses
 WORKFLOW = "workflowType=machine_learning"  # without it, the UI opens on a page that has no runs
 
 
 def add_view(client: MlflowClient, experiment_id: str) -> None:
     """One that is there already may have been changed by the user, and stays."""
-    saved = client.get_experiment(experiment_id).tags.get(TAG)
-    if saved is None or hashlib.sha256(saved.partition('"state"')[2].encode()).hexdigest().startswith(_OUTDATED):
+    if TAG not in client.get_experiment(experiment_id).tags:
         view = {"name": "GPU energy", "createdAt": round(1000 * time.time()), "state": json.dumps(_state())}
         client.set_experiment_tag(experiment_id, TAG, json.dumps(view))
 

@@ -14,12 +14,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from energy_tracking.errors import absorb
+from energy_tracking.errors import warn_and_continue
 from energy_tracking.export.base import Batch, Metric, RunExporter
 from energy_tracking.export.keys import FOLDER, RECORD, REPORT, SERIES, charted_series, is_reading
 from energy_tracking.export.trainer_loggers import is_a
-from energy_tracking.record.layout import read_record
-from energy_tracking.report.drawing import draw_apart, is_wanted
+from energy_tracking.record.folder import read_record
+from energy_tracking.report.drawing import is_wanted, render_in_subprocess
 
 LABELS = ("energy.task", "energy.source", "energy.quality", "energy.footprint")  # which belong beside the figures
 MAX_KEPT_POINTS = 20_000  # of one series; beyond that every other one goes
@@ -78,7 +78,7 @@ class WandbExporter(RunExporter):
             try:
                 self._conclude()
             except Exception as error:  # the figures are there, and a retry would fare no better
-                absorb(error, "drawing the report for W&B")
+                warn_and_continue(error, "drawing the report for W&B")
 
     def _log(self, key: str, value: float, axis: str, position: float) -> None:
         if key not in self._latest:
@@ -113,7 +113,7 @@ class WandbExporter(RunExporter):
             return
         folder = Path(self.run.dir, FOLDER)
         keys = charted_series(self._latest, read_record(folder / RECORD)["tasks"])
-        page = draw_apart(self._name, folder, {task: self._points[key] for task, key in keys.items()})
+        page = render_in_subprocess(self._name, folder, {task: self._points[key] for task, key in keys.items()})
         self._attach(f"{FOLDER}/{REPORT}", page)
         self.run.summary["energy/report"] = wandb.Html(page.decode(), inject=False)
 

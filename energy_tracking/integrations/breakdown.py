@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
-from energy_tracking.recorder.calls import Call, Probe
-from energy_tracking.recorder.timeline import NOTHING
+from energy_tracking.recorder.calls import Call, CallFactory
+from energy_tracking.recorder.timeline import NOTHING, Counts
 
 PHASES = ("data", "forward", "backward", "optimizer")
 
 
 class Breakdown:
-    """Each phase is one invocation a batch, however often it is entered, so that the phases add up to the step."""
+    """A step's phases. Each is one invocation a batch, however often it is entered, so that they add up to the step."""
 
-    def __init__(self, call: Call, probes: Mapping[str, Probe]) -> None:
+    def __init__(self, call: Call, factories: Mapping[str, CallFactory]) -> None:
         """`call` is of the first phase."""
-        self._call, self._probes = call, probes
+        self._call, self._factories = call, factories
         self._phase = PHASES[0]
         self._counted: set[str] = set()
 
     def enter(self, phase: str) -> None:
-        tally = NOTHING if self._phase in self._counted else (1, math.nan, math.nan, math.nan)
+        counts = NOTHING if self._phase in self._counted else Counts()
         self._counted.add(self._phase)
-        self._call.hand_over(tally, self._probes[phase])
+        self._call.lap(counts, self._factories[phase])
         self._phase = phase
 
     def end_batch(self) -> None:

@@ -16,6 +16,8 @@ from energy_tracking.runs.run import Run
 
 
 class CallbackRuns:
+    """The runs and records of one Lightning callback."""
+
     def __init__(self, state: dict[str, Any] | None = None) -> None:
         self._file, self._pid = OutcomeFile(), os.getpid()
         self._record: Record | None = None
@@ -24,13 +26,13 @@ class CallbackRuns:
         self._own: dict[Hashable, Run] = {}
         self._last: Run | None = None
         if state:
-            self._file.load_state(state["_relay"])
-            self._record, self._training_id = state["_record"] and Record(state["_record"]), state["_training_id"]
+            self._file.load_state(state["file"])
+            self._record, self._training_id = state["record"] and Record(state["record"]), state["training_id"]
 
     def state(self) -> dict[str, Any]:
-        """For a pickle, under the keys that release 0.1.0 has. Runs stay behind, with their threads and locks."""
+        """Give what a pickle holds. Runs stay behind, with their threads and locks."""
         record = self.record
-        return {"_relay": self._file.state(), "_record": record and dict(record), "_training_id": self._training_id}
+        return {"file": self._file.state(), "record": record and dict(record), "training_id": self._training_id}
 
     @property
     def record(self) -> Record | None:

@@ -12,11 +12,10 @@ from typing_extensions import Unpack
 
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.recent import KEPT_S
-from energy_tracking.engine.measurement import TICKS_S
-from energy_tracking.errors import absorb, warn_once
+from energy_tracking.errors import MeasurementError, RepeatError, warn_and_continue, warn_once
 from energy_tracking.integrations import compiling, wrappers
 from energy_tracking.integrations.handle import TrackedCall
-from energy_tracking.integrations.site import RAISED, Site
+from energy_tracking.integrations.site import RAISED, TrackedFunction
 from energy_tracking.options import (
     Keywords,
     Options,
@@ -30,6 +29,7 @@ from energy_tracking.options import (
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import cleaned
 from energy_tracking.recorder.calls import enclosing_calls
+from energy_tracking.recorder.recorders import TICKS_S
 from energy_tracking.runs import live, session
 from energy_tracking.runtime import process
 
@@ -74,22 +74,20 @@ def track_energy(
 
 
 def flush(*, reset: bool = False) -> Record:
-    """Measure the closing idle, log the figures, and return the record of the run that was used last.
+    """Measure the closing idle, log the figures, and return the record of the run that this thread used last.
 
-    While other threads or coroutines are making calls, it gives the figures of those that have finished, and takes no
-    idle. With `reset`, the next record holds only what comes after.
+    The main thread flushes every run, and another thread its own. While other threads or coroutines are making calls on
+    a GPU, it takes no idle there, and gives the figures of the calls that have finished. With `reset`, the next record
+    holds only what comes after.
     """
     flags, reset = _warn_of_compiled(), check_switch("reset", reset)
     try:
-        ended, record = (
-            current.flush_beside_others(flags, reset) if (current := session.existing()) else ([], merge([]))
-        )
+        return current.flush(reset=reset, flags=flags) if (current := session.existing()) else merge([])
+    except (MeasurementError, RepeatError):  # under `strict`
+        raise
     except Exception as error:
-        absorb(error, "flushing")
+        warn_and_continue(error, "flushing")
         return merge([])
-    for run in ended:
-        run.enforce_strict(record if run is ended[-1] else None)
-    return record
 
 
 def snapshot(last_s: float = 60.0) -> Record:
@@ -100,10 +98,10 @@ def snapshot(last_s: float = 60.0) -> Record:
     if not 0 < check_amount("last_s", last_s) <= KEPT_S:
         raise ValueError(f"last_s={last_s!r} is not valid. Give a number of seconds above 0, up to {KEPT_S:,.0f}.")
     try:
-        windows = current.windows(current.clock.now() - TICKS_S - last_s) if (current := session.existing()) else []
-        return merge([live.as_segment(*each) for each in windows])
+        gpus = current.live(current.clock.now() - TICKS_S - last_s) if (current := session.existing()) else []
+        return merge(live.as_segments(gpus))
     except Exception as error:
-        absorb(error, "taking a snapshot")
+        warn_and_continue(error, "taking a snapshot")
         return merge([])
 
 
@@ -122,7 +120,7 @@ class Tracking:
 
     def __init__(self, name: str | None, options: Options, synchronize: Callable[[Any], object] | None) -> None:
         self._name, self._options, self._synchronize = name, options, synchronize
-        self._blocks: dict[TrackedCall, Site] = {}  # the open ones
+        self._blocks: dict[TrackedCall, TrackedFunction] = {}  # the open ones
 
     def __call__(self, function: F) -> F:
         if isinstance(function, staticmethod | classmethod):
@@ -131,13 +129,13 @@ class Tracking:
             raise TypeError(f"track_energy takes a function, not {function!r}. Give options by keyword, as in name=...")
         named = function.func if isinstance(function, functools.partial) else function
         name = self._name or cleaned(getattr(named, "__qualname__", type(named).__qualname__))
-        site = Site(name, self._options, self._synchronize)
+        site = TrackedFunction(name, self._options, self._synchronize)
         # Only a function's attributes are copied: those of a module or a class are its innards.
         copied = functools.WRAPPER_UPDATES if inspect.isfunction(function) else ()
         return cast(F, functools.update_wrapper(wrappers.wrap(function, site), function, updated=copied))
 
     def __enter__(self) -> TrackedCall:
-        site = wrappers.reach(Site(self._name or BLOCK_NAME, self._options, self._synchronize))
+        site = wrappers.reach(TrackedFunction(self._name or BLOCK_NAME, self._options, self._synchronize))
         site.begin(handle := (site.new() or TrackedCall())._watch())
         self._blocks[handle] = site
         return handle
@@ -148,7 +146,7 @@ class Tracking:
         self._blocks.pop(handle).end(handle, None if raised is None else RAISED)
 
     async def __aenter__(self) -> TrackedCall:
-        site = Site(self._name or BLOCK_NAME, self._options, self._synchronize)
+        site = TrackedFunction(self._name or BLOCK_NAME, self._options, self._synchronize)
         await site.begin_async(handle := site.new()._watch())
         self._blocks[handle] = site
         return handle

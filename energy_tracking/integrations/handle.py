@@ -6,11 +6,12 @@ import math
 from typing import Any
 
 from energy_tracking.analysis.data import Z_95
-from energy_tracking.errors import absorb, warn_once
+from energy_tracking.analysis.flags import spoiling
+from energy_tracking.errors import warn_and_continue, warn_once
 from energy_tracking.options import check_amount
 from energy_tracking.recorder import calls
-from energy_tracking.recorder.account import Account
 from energy_tracking.runs import session
+from energy_tracking.runs.accounts import Account, CallCost
 from energy_tracking.runtime import background
 
 
@@ -43,33 +44,30 @@ class TrackedCall:
             self._samples = math.nan
             warn_once(f"{error} Till then the task has no count of samples.", key="samples")
 
-    def result(self) -> dict[str, float | None]:
-        """`energy_j` (idle included), `idle_adjusted_j`, `margin_j`, `samples` and `seconds`. What is unknown is None.
+    def result(self) -> dict[str, Any]:
+        """Give `energy_j` (idle included), `idle_adjusted_j`, `margin_j`, `samples`, `seconds`, `quality` and `spoiled`.
 
-        It waits for the sensor's next readings, about half a second after the call's work. The margin is 95%, and
-        holds for both energies.
+        What is unknown is None. It waits for the sensor's next readings, about half a second after the call's work. The
+        margin is 95%, and holds for both energies.
         """
         self._check_is_over()
+        cost = CallCost()
         try:
-            if self._account and self._session and self._session is session.existing():
-                self._session.settle(self._account)
+            if self._account and self._session:
+                cost = self._session.cost(self._account, wait=self._session is session.existing())
         except Exception as error:
-            absorb(error, "working out a call's result")
-        account = self._account
-        costs = list(account.costs.values()) if account and account.is_whole else []
-        measured = [(cost.energy_j, cost) for cost in costs if cost.energy_j is not None]
-        energy_j = sum(each_j for each_j, _ in measured) if costs and len(measured) == len(costs) else None
-        idles_j = [cost.idle_j for cost in costs if cost.idle_j is not None]
-        error_j = math.hypot(*(each for cost in costs for each in (cost.error_j, cost.idle_error_j)))
+            warn_and_continue(error, "working out a call's result")
         return {
-            "energy_j": energy_j,
-            "idle_adjusted_j": energy_j - sum(idles_j) if energy_j is not None and len(idles_j) == len(costs) else None,
-            "margin_j": None if energy_j is None else Z_95 * error_j,
+            "energy_j": cost.energy_j,
+            "idle_adjusted_j": None if cost.energy_j is None or cost.idle_j is None else cost.energy_j - cost.idle_j,
+            "margin_j": None if cost.energy_j is None else Z_95 * cost.error_j,
             "samples": self.samples,
-            "seconds": max((cost.seconds for cost in costs), default=None),
+            "seconds": cost.seconds,
+            "quality": None if cost.seconds is None else ",".join(sorted(cost.flags)) or "ok",
+            "spoiled": bool(spoiling(cost.flags)),
         }
 
-    async def result_async(self) -> dict[str, float | None]:
+    async def result_async(self) -> dict[str, Any]:
         """Like `result`, and the event loop runs on meanwhile."""
         self._check_is_over()
         return await background.run(self.result)
@@ -82,7 +80,7 @@ class TrackedCall:
         if self._account is None:
             self._account = Account()
             if self._call:
-                self._call.attach(self, self._account)
+                self._call.charge_to(self._account)
         return self
 
 

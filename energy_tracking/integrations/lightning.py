@@ -11,12 +11,20 @@ import pytorch_lightning
 from typing_extensions import Unpack, override
 
 from energy_tracking.devices.selection import Target
-from energy_tracking.errors import absorb
+from energy_tracking.errors import warn_and_continue
 from energy_tracking.export.trainer_loggers import TrainerExporter
 from energy_tracking.integrations.callback_runs import CallbackRuns
 from energy_tracking.integrations.pickling import from_keywords, to_keywords
 from energy_tracking.integrations.stage import Stage, guarded
-from energy_tracking.options import Keywords, Options, Wish, check_count, check_switch, is_disabled, lists_options
+from energy_tracking.options import (
+    Keywords,
+    Options,
+    PowerLimitOptions,
+    check_count,
+    check_switch,
+    is_disabled,
+    lists_options,
+)
 from energy_tracking.record.merge import Record
 from energy_tracking.record.provenance.hashing import hash_value
 from energy_tracking.record.resumes import Saved
@@ -55,7 +63,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         max_slowdown: float = 0.05,
         **options: Unpack[Keywords],
     ) -> None:
-        self._options, self._wish = Options.checked(**options), Wish.checked(power_limit, max_slowdown)
+        self._options, self._wish = Options.checked(**options), PowerLimitOptions.checked(power_limit, max_slowdown)
         self._every_n_steps = None if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
         self._hash_predictions = check_switch("hash_predictions", hash_predictions)
         self._breakdown = check_switch("breakdown", breakdown)
@@ -70,7 +78,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         return vars(self) | plain | {"_stage": None, "_exporter": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _wish=Wish(*state.get("_wish", ())))
+        vars(self).update(state, _wish=PowerLimitOptions(*state["_wish"]))
         self._options, self._runs, self._exporter = from_keywords(state["_options"]), CallbackRuns(state["_runs"]), None
 
     @property
@@ -96,12 +104,13 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             logger = next((logger for logger in trainer.loggers if isinstance(logger, MLFLOW_LOGGERS)), None)
             run = self._runs.route(session.current().router, trainer, logger, task.options)
             self._stage = Stage(task, run, self._breakdown, self._wish)
-            if trainer.is_global_zero:
+            self._stage.join_or_lead(trainer)
+            if trainer.is_global_zero and not self._stage.is_passive:
                 targets, logs = self._stage.main.targets or (), self._options.logs
                 self._exporter = TrainerExporter(trainer, targets, loggers=logs, progress_bar=self._progress_bar)
                 self._stage.run.destination.add(self._exporter)
         except Exception as error:
-            absorb(error, "setting up", strict=self._options.strict)
+            warn_and_continue(error, "setting up", strict=self._options.strict)
 
     @override
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -114,7 +123,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             if saved and trainer.is_global_zero:
                 checkpoint[self._checkpoint_key(trainer)] = saved.brief().to_text()
         except Exception as error:
-            absorb(error, "saving its sums in a checkpoint", strict=self._options.strict)
+            warn_and_continue(error, "saving its sums in a checkpoint", strict=self._options.strict)
 
     @override
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -130,7 +139,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             ):
                 stage.resume(Saved.from_text(checkpoint[key], "The checkpoint's energy record"))
         except Exception as error:
-            absorb(error, "resuming its sums from a checkpoint", strict=self._options.strict)
+            warn_and_continue(error, "resuming its sums from a checkpoint", strict=self._options.strict)
 
     @override
     @guarded
@@ -254,7 +263,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
                 self._runs.note(trainer, stage, record)
                 stage.run.enforce_strict()
         except Exception as error:
-            absorb(error, "finishing the stage", strict=self._options.strict and not failed)
+            warn_and_continue(error, "finishing the stage", strict=self._options.strict and not failed)
 
     def _main_task(self, trainer: Any, module: Any, name: str) -> Task:
         options = replace(self._options, state=module if self._options.state is None else self._options.state)
@@ -277,7 +286,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         root = trainer.strategy.root_device
         if self._options.devices is None and root.type != "cuda":
             return [Target(no_sensor=f"the Trainer runs on {root.type}, not on an NVIDIA GPU")]
-        return session.current().boards.select(self._options.devices, home=(root.index or 0,))
+        return session.current().gpus.select(self._options.devices, home=(root.index or 0,))
 
     def _checkpoint_key(self, trainer: Any) -> str:
         place = [each for each in trainer.callbacks if isinstance(each, EnergyCallback)].index(self)

@@ -15,10 +15,10 @@ from energy_tracking.devices.gpu import Gpu
 from energy_tracking.devices.limits import Limiter
 from energy_tracking.devices.processes import has_other_work
 from energy_tracking.devices.selection import Target
-from energy_tracking.errors import absorb, warn_once
-from energy_tracking.options import AUTO, Wish
-from energy_tracking.recorder.account import Account
+from energy_tracking.errors import warn_and_continue, warn_once
+from energy_tracking.options import AUTO, PowerLimitOptions
 from energy_tracking.runs import session
+from energy_tracking.runs.accounts import Account
 
 LEAD_IN_S, TRIAL_S = 0.25, 1.0  # of each trial: for the board to take up its limit, and to be measured
 MIN_STEPS = 2
@@ -27,16 +27,15 @@ STRIDE_S = 0.25  # between the steps at which a job's ranks confer
 
 @dataclass
 class Trial:
+    """The measured steps of one setting."""
+
     account: Account = field(default_factory=Account)
     samples: float = 0.0
 
-    @property
     def cost(self) -> Cost | None:
-        costs = self.account.costs.values()
-        energies_j = [cost.energy_j for cost in costs if cost.energy_j]
-        if not (self.account.is_whole and self.samples and energies_j) or len(energies_j) < len(costs):
-            return None
-        return Cost(sum(energies_j) / self.samples, max(cost.seconds for cost in costs) / self.samples)
+        """Give the cost of a sample, once the sensor has shown the trial. None if it missed it."""
+        seconds, energy_j, *_ = session.current().cost(self.account)
+        return Cost(energy_j / self.samples, seconds / self.samples) if energy_j and seconds and self.samples else None
 
 
 def limiter_for(targets: Sequence[Target], limits_w: Sequence[float]) -> Limiter | None:
@@ -63,7 +62,7 @@ def limiter_for(targets: Sequence[Target], limits_w: Sequence[float]) -> Limiter
 class Limiting:
     """With several ranks, rank 0 searches, and all set what it decides. Every rank must make the same calls."""
 
-    def __init__(self, wish: Wish, targets: Sequence[Target], ranks: int, trains: bool) -> None:
+    def __init__(self, wish: PowerLimitOptions, targets: Sequence[Target], ranks: int, trains: bool) -> None:
         self.result: dict[str, Any] | None = None
         self.account: Account | None = None  # which the training steps are to be charged to
         self._wish, self._targets, self._ranks = wish, targets, ranks
@@ -98,7 +97,7 @@ class Limiting:
         try:
             decision = pilot.decide() if self._is_leader else decision
         except Exception as error:
-            absorb(error, "searching for a power limit")
+            warn_and_continue(error, "searching for a power limit")
             decision = None, 0
         limit_w, steps = self._of_all_ranks(decision)[0]
         self._set(limit_w)
@@ -167,8 +166,8 @@ class _Pilot:
             if spent_s >= LEAD_IN_S:
                 trials.append(Trial())
                 self.account = trials[-1].account
-        elif self._session.hurry([trial.account for trial in trials]):
-            if len(costs := [cost for trial in trials if (cost := trial.cost)]) < len(trials):
+        elif self._session.request_fit([trial.account for trial in trials]):
+            if len(costs := [cost for trial in trials if (cost := trial.cost())]) < len(trials):
                 raise DeviceError("the sensor missed a trial")
             try:
                 self._settings, self._trials = self._rounds.send(costs), []

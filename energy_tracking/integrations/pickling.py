@@ -14,6 +14,5 @@ def to_keywords(options: Options) -> dict[str, Any]:
     return keywords | (vars(tariff) if tariff else {})
 
 
-def from_keywords(pickled: dict[str, Any] | Options) -> Options:
-    """Release 0.1.0 pickled the object itself."""
-    return Options.checked(**(to_keywords(pickled) if isinstance(pickled, Options) else pickled))
+def from_keywords(keywords: dict[str, Any]) -> Options:
+    return Options.checked(**keywords)

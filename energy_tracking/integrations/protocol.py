@@ -32,6 +32,7 @@ from energy_tracking.record.result import Result, Trial, build_result
 from energy_tracking.record.segment import Checks
 from energy_tracking.record.text import number
 from energy_tracking.recorder.gpus import check_sensors
+from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
 from energy_tracking.runs.router import one_off
 from energy_tracking.runs.run import Run
@@ -40,6 +41,7 @@ from energy_tracking.runs.task import Task
 DEFAULT_SCOPE = "The GPU board's energy during the task's repeats. Warm-up, calibration and the host are left out."
 TELEMETRY_TIMEOUT_S = 0.5
 MAX_SECONDS = 300.0
+PROTOCOL_S = 3.0  # for which the published protocol lets a GPU settle, and then measures it
 
 
 @lists_options
@@ -75,7 +77,7 @@ def measure(
 
     run = current.router.route(options, one_off())  # first, as it takes seconds, in which a board would cool
     subject.repeat(1)  # the warm-up, which also starts CUDA if the task uses it
-    subject.targets = targets = current.boards.select(options.devices)
+    subject.targets = targets = current.gpus.select(options.devices)
     check_sensors(targets, strict)
     before = after = subject.outputs()
     calibration_s = subject.calibrate()
@@ -83,7 +85,8 @@ def measure(
     console.say(f"energy-tracking: {name!r} takes {number(1000 * calibration_s)} ms, so a trial is {repeats:,} repeats")
 
     # The state is hashed, and strictness enforced, once for all the trials and not by the session for each.
-    idle = replace(options.idle, by_protocol=True)
+    settle_s, idle_s = (PROTOCOL_S if each is None else each for each in (options.idle.settle_s, options.idle.idle_s))
+    idle = replace(options.idle, settle_s=settle_s, idle_s=idle_s, by_protocol=True)
     once = replace(options, idle=idle, state=None, strict=False, samples=count_samples(options, (), {}))
     tracked = Task(stored_name(name), once, targets, before.checks(None))
 
@@ -157,7 +160,7 @@ def _check_precision(precision: float | None, options: Options) -> float | None:
 
 def _run_trial(current: session.Session, task: Task, run: Run, subject: Subject, repeats: int, target_s: float) -> None:
     samples = count_samples(task.options, (), {})
-    if (call := current.begin(task, run)) is None:
+    if (call := current.start_call(task, run)) is None:
         raise MeasurementError(f"{task.name!r} cannot be timed inside a graph capture, or as a task name too many.")
     invocations, elapsed_s = 0, 0.0
     try:
@@ -168,12 +171,12 @@ def _run_trial(current: session.Session, task: Task, run: Run, subject: Subject,
     except BaseException:
         call.cancel()
         raise
-    current.end(call, (invocations, samples * invocations, math.nan, math.nan))
+    current.end_call(call, Counts(invocations, samples * invocations))
 
 
 def _telemetry(current: session.Session, targets: Sequence[Target]) -> Mapping[str, float | None]:
     device = targets[0].device
-    return current.boards.sampler(device).fresh_telemetry(TELEMETRY_TIMEOUT_S) if device else {}
+    return current.gpus.sampler(device).fresh_telemetry(TELEMETRY_TIMEOUT_S) if device else {}
 
 
 def _show_trial(run: Run, task: str, done: Sequence[Trial], goal: _Goal) -> None:

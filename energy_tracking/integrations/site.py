@@ -7,19 +7,23 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from energy_tracking.errors import absorb
+from energy_tracking.errors import warn_and_continue
 from energy_tracking.integrations.handle import TrackedCall
 from energy_tracking.options import Options, count_samples, is_disabled
 from energy_tracking.record.names import stored_name
+from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
 from energy_tracking.runs.task import Task
 from energy_tracking.runtime import background, process
 
 RAISED = object()  # in place of a result
+_ONE_CALL = Counts()
 MAX_TRIES = 3  # at preparing a task off the event loop, as a flush may undo it at once
 
 
-class Site:
+class TrackedFunction:
+    """A decorated function or a `with` block, and the task that its calls are of."""
+
     def __init__(self, name: str, options: Options, synchronize: Callable[[Any], object] | None) -> None:
         self.name, self._synchronize = name, synchronize
         self._task = Task(stored_name(name), options)
@@ -35,12 +39,14 @@ class Site:
         try:
             if self._disabled or not (current := session.existing() or _new_session()):
                 return True
-            if (call := current.begin(self._task, None, wait)) is None:
+            if (call := current.start_call(self._task, None, wait)) is None:
                 return wait or not current.admits(self._task)
             handle._call, handle._session = call, current
-            call.attach(handle, handle._account)
+            call.handle = handle
+            if handle._account:
+                call.charge_to(handle._account)
         except Exception as error:
-            absorb(error, f"starting {self.name!r}", strict=self._task.options.strict)
+            warn_and_continue(error, f"starting {self.name!r}", strict=self._task.options.strict)
         return True
 
     async def begin_async(self, handle: TrackedCall) -> None:
@@ -50,7 +56,7 @@ class Site:
             try:
                 await background.run(session.current().preparer(self._task))
             except Exception as error:
-                absorb(error, f"starting {self.name!r}", strict=self._task.options.strict)
+                warn_and_continue(error, f"starting {self.name!r}", strict=self._task.options.strict)
                 return
 
     def end(self, handle: TrackedCall, result: object, is_last: bool = True) -> None:
@@ -62,15 +68,18 @@ class Site:
         if samples is None:  # a call that fails, or is yet to say, must not void the count of all the others
             samples = math.nan if is_last and not raised else 0.0
         handle._counted = samples
-        tally = (1, samples, math.nan, math.nan) if counted is None else (0, samples - counted, math.nan, math.nan)
+        if counted is not None:
+            counts = Counts(0, samples - counted)
+        else:
+            counts = _ONE_CALL if samples is math.nan else Counts(1, samples)
         try:
             try:
                 if self._synchronize and not raised:
                     self._synchronize(result)
             finally:
-                current.end(call, tally, raised and process.is_failure(sys.exc_info()[1]))
+                current.end_call(call, counts, raised and process.is_failure(sys.exc_info()[1]))
         except Exception as error:
-            absorb(error, f"ending {self.name!r}", strict=self._task.options.strict and not raised)
+            warn_and_continue(error, f"ending {self.name!r}", strict=self._task.options.strict and not raised)
 
 
 def _new_session() -> session.Session | None:

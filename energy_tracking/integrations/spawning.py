@@ -22,7 +22,7 @@ _forked_under: str | None = None
 
 
 class Outcome(NamedTuple):
-    """Of the last Trainer call, as its rank 0 saw it."""
+    """What the last Trainer call left, as its rank 0 saw it."""
 
     saved: Saved
     own: bool  # whether the run is the callback's, and so goes on in the next call
@@ -39,11 +39,11 @@ class OutcomeFile:
         weakref.finalize(self, _remove, self._path, self._pid)
 
     def state(self) -> dict[str, Any]:
-        return {"_pid": self._pid, "_path": str(self._path), "_pickled_under": mlflow_runs.active_run_id()}
+        return {"pid": self._pid, "path": str(self._path), "pickled_under": mlflow_runs.active_run_id()}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        if state["_pid"] != self._pid:  # or else it is a copy, which has runs of its own
-            self._pid, self._path, self._pickled_under = state["_pid"], Path(state["_path"]), state["_pickled_under"]
+        if state["pid"] != self._pid:  # or else it is a copy, which has runs of its own
+            self._pid, self._path, self._pickled_under = state["pid"], Path(state["path"]), state["pickled_under"]
 
     @property
     def active_run_id(self) -> str | None:
@@ -83,4 +83,4 @@ def _note_active_run() -> None:
     _forked_under = mlflow_runs.active_run_id()
 
 
-process.before_fork(_note_active_run)  # MLflow hides it from a child
+process.around_fork(before=_note_active_run)  # MLflow hides it from a child

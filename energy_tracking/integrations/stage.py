@@ -6,27 +6,28 @@ import functools
 import math
 import time
 import uuid
+import weakref
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
-from energy_tracking.errors import LimitError, absorb
+from energy_tracking.errors import LimitError, warn_and_continue
 from energy_tracking.integrations import compiling
 from energy_tracking.integrations.batches import batch_size
 from energy_tracking.integrations.breakdown import PHASES, Breakdown
 from energy_tracking.integrations.limiting import Limiting
-from energy_tracking.options import Wish, count_samples
+from energy_tracking.options import PowerLimitOptions, count_samples
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.resumes import Saved
 from energy_tracking.record.segment import Attempt, Checks
 from energy_tracking.recorder.calls import Call
+from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
 from energy_tracking.runs.run import Run
 from energy_tracking.runs.task import Task
 
 Hook = TypeVar("Hook", bound=Callable[..., None])
-_WHOLE = (1, math.nan, math.nan, math.nan)  # one invocation that is no batch
 
 
 def guarded(hook: Hook) -> Hook:
@@ -44,13 +45,20 @@ def guarded(hook: Hook) -> Hook:
                 self._stage.broken = True
                 if isinstance(error, LimitError):
                     raise
-                absorb(error, f"running {hook.__name__}", strict=self._options.strict)
+                warn_and_continue(error, f"running {hook.__name__}", strict=self._options.strict)
 
     return cast(Hook, guarded_hook)
 
 
 class Stage:
-    def __init__(self, main: Task, run: Run, with_breakdown: bool, wish: Wish, counts_tokens: bool = False) -> None:
+    """One call of a Trainer's fit, validate, test or predict."""
+
+    # For each Trainer that is at work, the stage that tracks it in each run.
+    _of_trainers: ClassVar[weakref.WeakValueDictionary[tuple[int, Run], Stage]] = weakref.WeakValueDictionary()
+
+    def __init__(
+        self, main: Task, run: Run, with_breakdown: bool, wish: PowerLimitOptions, counts_tokens: bool = False
+    ) -> None:
         """`counts_tokens` is for a Trainer that counts them in the main task, and samples in any other."""
         self.main, self.run, self._unit = main, run, main.options.unit
         if main.options.samples is None:
@@ -73,10 +81,30 @@ class Stage:
         self._after_saving: str | None = None  # the loop that it has interrupted
         self._with_breakdown = with_breakdown
         self._breakdown: Breakdown | None = None
+        self._leader: Stage | None = None  # another callback's, which tracks the Trainer in this one's place
 
     @property
     def in_loop(self) -> str | None:
         return self._loop
+
+    def join_or_lead(self, trainer: object) -> None:
+        """Leave the tracking to another callback of that Trainer's which logs to the same run, or it would count twice.
+
+        That one takes this one's devices too, and its other options hold.
+        """
+        self._trainer = trainer  # so that no later one has its id
+        leader = self._of_trainers.setdefault((id(trainer), self.run), self)
+        if leader is not self and not leader.started:
+            self._leader = leader
+            known = {each.device for each in leader.main.targets or ()}
+            more = [each for each in self.main.targets or () if each.device and each.device not in known]
+            leader.main.targets = [*(leader.main.targets or ()), *more]
+        else:
+            self._of_trainers[id(trainer), self.run] = self
+
+    @property
+    def is_passive(self) -> bool:
+        return self._leader is not None
 
     def resume(self, saved: Saved) -> None:
         """The training goes on from a checkpoint that held this."""
@@ -93,10 +121,12 @@ class Stage:
         return self.run.saved(self.training_id)
 
     def start_loop(self, name: str) -> None:
+        if self._leader:
+            return
         self.end_loop()
         if not self.started:
             self._start()
-        self._loop, self._call = name, self._session.begin(self._task(name), self.run)
+        self._loop, self._call = name, self._session.start_call(self._task(name), self.run)
         if self._with_breakdown and name == "train":
             self._start_breakdown()
         if self._call and name == "train":
@@ -120,7 +150,7 @@ class Stage:
                 samples = count_samples(options, (batch,), {})
             else:
                 samples = batch_size(batch) if size is None else size
-            self._call.lap((1, samples, step, epoch))
+            self._call.lap(Counts(1, samples, step, epoch))
             self._samples = samples
         if self._breakdown:
             self._breakdown.end_batch()
@@ -139,7 +169,7 @@ class Stage:
         saving, self._saving = self._saving, False
         if self._call:
             if saving:
-                self._call.lap(_WHOLE)
+                self._call.lap(Counts())
             self._call.cancel()
         if self._breakdown:
             self._breakdown.cancel()
@@ -148,7 +178,7 @@ class Stage:
     def end_whole_loop(self) -> None:
         """It is one invocation, as its batches were not seen."""
         if self._call:
-            self._call.lap(_WHOLE)
+            self._call.lap(Counts())
         self.end_loop()
 
     def start_inner_loop(self, name: str) -> None:
@@ -164,7 +194,10 @@ class Stage:
         self.main.checks = replace(self.main.checks, predictions=digest)
 
     def finish(self, failed: bool) -> Record | None:
-        """None if no loop ran."""
+        """End the stage, and give its run's record. There is none if no loop ran."""
+        if leader := self._leader:  # whose hook has come just before
+            self.record = leader.record
+            return self.run.record if leader.started else None
         if not self.started:
             return None
         self._limiting.stop()
@@ -202,6 +235,6 @@ class Stage:
 
     def _start_breakdown(self) -> None:
         tasks = {phase: self._task(f"train.{phase}") for phase in PHASES}
-        probes = {phase: probe for phase, task in tasks.items() if (probe := self._session.prepare(task, self.run))}
-        if len(probes) == len(PHASES) and (call := self._session.begin(tasks[PHASES[0]], self.run)):
-            self._breakdown = Breakdown(call, probes)
+        factories = {phase: made for phase, task in tasks.items() if (made := self._session.prepare(task, self.run))}
+        if len(factories) == len(PHASES) and (call := self._session.start_call(tasks[PHASES[0]], self.run)):
+            self._breakdown = Breakdown(call, factories)

@@ -10,7 +10,7 @@ from typing import Any, cast
 
 from energy_tracking.integrations import compiling
 from energy_tracking.integrations.handle import TrackedCall
-from energy_tracking.integrations.site import RAISED, Site
+from energy_tracking.integrations.site import RAISED, TrackedFunction
 
 _LAZY = (GeneratorType, CoroutineType, AsyncGeneratorType)
 
@@ -22,10 +22,10 @@ class _Untracked:
     begin = end = new
 
 
-_UNTRACKED = cast(Site, _Untracked())
+_UNTRACKED = cast(TrackedFunction, _Untracked())
 
 
-def wrap(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
+def wrap(function: Callable[..., Any], site: TrackedFunction) -> Callable[..., Any]:
     if inspect.isgeneratorfunction(function):
         wrapper = _wrap_generator(function, site)
     elif inspect.isasyncgenfunction(function):
@@ -37,7 +37,7 @@ def wrap(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
     return compiling.with_own_code(wrapper, getattr(function, "__name__", "wrapper"))
 
 
-def reach(site: Site) -> Site:
+def reach(site: TrackedFunction) -> TrackedFunction:
     """The site as it may be used from here, which differs only under torch.compile."""
     if "torch._dynamo" not in sys.modules:
         return site
@@ -47,10 +47,10 @@ def reach(site: Site) -> Site:
     if not compiling.is_watching():
         return site
     methods = {name: compiling.unwatched(getattr(site, name)) for name in ("new", "begin", "end")}
-    return cast(Site, SimpleNamespace(**methods))
+    return cast(TrackedFunction, SimpleNamespace(**methods))
 
 
-def _wrap_function(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
+def _wrap_function(function: Callable[..., Any], site: TrackedFunction) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         here, result = reach(site), RAISED
         here.begin(handle := here.new(args, kwargs))
@@ -64,7 +64,9 @@ def _wrap_function(function: Callable[..., Any], site: Site) -> Callable[..., An
     return wrapper
 
 
-def _wrap_coroutine(function: Callable[..., Any], site: Site, begun: TrackedCall | None = None) -> Callable[..., Any]:
+def _wrap_coroutine(
+    function: Callable[..., Any], site: TrackedFunction, begun: TrackedCall | None = None
+) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> Any:
         await site.begin_async(handle := begun or site.new(args, kwargs))
         result = RAISED
@@ -78,7 +80,7 @@ def _wrap_coroutine(function: Callable[..., Any], site: Site, begun: TrackedCall
     return wrapper
 
 
-def _wrap_generator(function: Callable[..., Any], site: Site) -> Callable[..., Any]:
+def _wrap_generator(function: Callable[..., Any], site: TrackedFunction) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
         generator, handle = function(*args, **kwargs), reach(site).new(args, kwargs)
         return (yield from _iterate(generator, site, handle) if handle else generator)
@@ -87,7 +89,7 @@ def _wrap_generator(function: Callable[..., Any], site: Site) -> Callable[..., A
 
 
 def _iterate(
-    generator: Generator[Any, Any, Any], site: Site, handle: TrackedCall, primed: bool = False
+    generator: Generator[Any, Any, Any], site: TrackedFunction, handle: TrackedCall, primed: bool = False
 ) -> Generator[Any, Any, Any]:
     """One invocation, made of the stretches in which the generator runs. Its consumer's work is not its own."""
     resume: Callable[[Any], Any] = (lambda _: None) if primed else generator.send
@@ -113,7 +115,7 @@ def _iterate(
 
 
 def _wrap_async_generator(
-    function: Callable[..., Any], site: Site, begun: TrackedCall | None = None
+    function: Callable[..., Any], site: TrackedFunction, begun: TrackedCall | None = None
 ) -> Callable[..., Any]:
     async def wrapper(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, Any]:
         generator, handle = function(*args, **kwargs), (begun or site.new(args, kwargs))._watch()
@@ -140,7 +142,7 @@ def _wrap_async_generator(
     return wrapper
 
 
-def _followed(result: Any, site: Site, handle: TrackedCall) -> Any:
+def _followed(result: Any, site: TrackedFunction, handle: TrackedCall) -> Any:
     """The rest of a call that has returned its work undone, as another decorator around a generator does."""
     if isinstance(result, CoroutineType):
         return _wrap_coroutine(lambda: result, site, handle)()

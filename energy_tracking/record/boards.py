@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from energy_tracking.record.figures import task_figures
-from energy_tracking.record.ranks import as_one_job, board_of, board_total_j, grouped
+from energy_tracking.record.overlaps import board_total_j
+from energy_tracking.record.ranks import as_one_job, board_of, grouped
 from energy_tracking.record.segment import Segment
 
 READINGS = ("temperature_c", "graphics_clock_mhz", "utilization_pct")

@@ -13,8 +13,7 @@ from scipy.special import stdtrit
 
 from energy_tracking.analysis.baseline import Baseline, subtracted_error_j
 from energy_tracking.analysis.data import EDGE_S, Z_95
-from energy_tracking.analysis.finished import MAX_MISSED
-from energy_tracking.analysis.totals import Totals
+from energy_tracking.analysis.totals import MAX_MISSED, Totals
 from energy_tracking.record.host import headline
 from energy_tracking.record.segment import Segment
 
@@ -36,7 +35,7 @@ class _Part:
 
     @property
     def energy_j(self) -> float:
-        return sum(_whole_j(totals) for totals in self.totals)
+        return sum(totals.whole_j for totals in self.totals)
 
     @functools.cached_property
     def baselines(self) -> list[tuple[Baseline, float]]:
@@ -108,16 +107,11 @@ def _per_invocation(amounts: Sequence[float], parts: Sequence[_Part]) -> float |
     return 1000 * sum(amounts) / invocations if invocations else None
 
 
-def _whole_j(totals: Totals) -> float:
-    """Where the sensor missed some of a task's time, the task is taken to have drawn the same power then."""
-    return totals.energy_j * totals.busy_s / totals.measured_s
-
-
 def _margin_mj(parts: Sequence[_Part]) -> float:
     everywhere = [totals for part in parts for totals in part.totals]
     idle_error_j = subtracted_error_j([baseline for part in parts for baseline in part.baselines])
     error_j = math.hypot(attribution_error_j(everywhere), idle_error_j)
-    whole_j = sum(_whole_j(totals) for totals in everywhere)
+    whole_j = sum(totals.whole_j for totals in everywhere)
     missed_j = min(abs(whole_j - sum(totals.energy_j for totals in everywhere)), MAX_MISSED * whole_j)
     margin_mj = 1000 * (Z_95 * error_j + missed_j) / sum(part.invocations for part in parts)
 

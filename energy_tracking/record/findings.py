@@ -73,11 +73,10 @@ def _waiting(record: _Record, boards: Sequence[Sequence[Segment]]) -> Iterator[F
 def _chores(record: _Record) -> Iterator[Finding]:
     own_j = {name: figures.get("own_j") or 0.0 for name, figures in record["tasks"].items()}
     evaluating = [name for name in own_j if name.lower().startswith(EVALUATION)]
-    evaluation_j = sum(
-        record["tasks"][name]["energy_j"] or 0
-        for name in evaluating
-        if record["tasks"][name]["parent"] not in evaluating
-    )
+    evaluation_j = 0.0
+    for figures in (record["tasks"][name] for name in evaluating):
+        counted_already = sum(part for outer, part in figures["inside"].items() if outer in evaluating)
+        evaluation_j += (1 - counted_already) * (figures["energy_j"] or 0)
     if (
         len(evaluating) < len(own_j)
         and (share := evaluation_j / record["total_j"]) >= LARGE_EVALUATION

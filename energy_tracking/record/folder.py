@@ -11,6 +11,7 @@ import numpy as np
 
 from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY, Rows
 from energy_tracking.errors import InputError
+from energy_tracking.record.merge import Record
 from energy_tracking.record.reading import MAX_BYTES, read_json
 from energy_tracking.record.segment import Segment, check_version, latest, segments_from_json
 
@@ -26,6 +27,12 @@ class Trace:
     telemetry: Rows
     tasks: list[str]  # which a span's `task` indexes
     thinned: bool = False  # if so, it serves to draw the run, and not to recompute it
+
+
+def read_record(path: Path, origin: object = None) -> Record:
+    from energy_tracking.record.layout import checked_record  # only here, as it needs pydantic and measuring does not
+
+    return checked_record(read_json(path), origin or path)
 
 
 def read_segments(folder: Path) -> list[Segment]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -10,8 +9,9 @@ from typing_extensions import NotRequired, TypedDict
 
 from energy_tracking.errors import InputError
 from energy_tracking.record.merge import Record
-from energy_tracking.record.reading import parsed, read_json
+from energy_tracking.record.reading import parsed
 from energy_tracking.record.segment import check_version
+from energy_tracking.record.upgrade import upgrade
 
 Figure = Annotated[float, Field(strict=True, allow_inf_nan=False, gt=-1e30, lt=1e30)]
 Amount = Annotated[Figure, Field(ge=0)]
@@ -35,6 +35,7 @@ class _Task(TypedDict):
     idle_w: NotRequired[Figure | None]
     unit: NotRequired[str | None]
     parent: NotRequired[str | None]
+    inside: NotRequired[dict[str, Amount]]
     own_j: NotRequired[Amount | None]
     margin_j: NotRequired[Amount | None]
 
@@ -115,14 +116,10 @@ class _Record(_Section):
     packages: NotRequired[dict[str, Any]]
 
 
-def read_record(path: Path, origin: object = None) -> Record:
-    return checked_record(read_json(path), origin or path)
-
-
 def checked_record(document: Any, origin: object) -> Record:
     """The document whole, extra keys and all. `origin` names it in an error."""
     if not isinstance(document, dict) or "tasks" not in document:
         raise InputError(f"{origin} is not a record, as it has no tasks. Give a run's energy/record.json.")
     check_version(document.get("format_version"), origin)
     parsed(_Record, document, origin)
-    return Record(document)
+    return Record(upgrade("record", document))

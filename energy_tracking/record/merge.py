@@ -7,17 +7,17 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from energy_tracking.analysis.data import Z_95
-from energy_tracking.analysis.finished import MAX_MISSED
 from energy_tracking.analysis.flags import Flags, flag, spoiling
+from energy_tracking.analysis.totals import MAX_MISSED, Totals
 from energy_tracking.record.boards import board_figures
 from energy_tracking.record.figures import attribution_error_j, task_figures
 from energy_tracking.record.findings import findings
 from energy_tracking.record.footprint import footprint
 from energy_tracking.record.host import headline, host_sections
-from energy_tracking.record.live import finished_calls
 from energy_tracking.record.names import CHECKPOINT, shown_name
+from energy_tracking.record.overlaps import board_total_j
 from energy_tracking.record.peaks import highest
-from energy_tracking.record.ranks import as_one_job, board_of, board_total_j, grouped, joint_checks, rank_flags
+from energy_tracking.record.ranks import as_one_job, board_of, grouped, joint_checks, rank_flags
 from energy_tracking.record.resumes import counted, successors
 from energy_tracking.record.segment import FORMAT_VERSION, Attempt, Segment
 from energy_tracking.record.text import record_sheet
@@ -40,7 +40,7 @@ class Record(dict[str, Any]):
 
 
 def merge(segments: Sequence[Segment]) -> Record:
-    resumed, apart = successors(segments), _unaliased(finished_calls(counted(segments)))
+    resumed, apart = successors(segments), _unaliased(_finished_calls(counted(segments)))
     record = _merged(headline(apart), resumed)
     record |= host_sections(apart, lambda its_own: _merged(its_own, resumed))
     if peaks := highest(segment.peaks for segment in segments):
@@ -96,6 +96,31 @@ def _merged(segments: Sequence[Segment], resumed: Container[str]) -> Record:
         ranks=len({segment.rank for segment in segments}),
         **(own[-1].environment if own else {}),
     )
+
+
+def _finished_calls(segments: Sequence[Segment]) -> list[Segment]:
+    """Leave out what unfinished calls have used, so that a task's energy and its counts cover the same calls.
+
+    A task with no finished call has nothing else to show.
+    """
+    has_calls = {task for each in segments for task, totals in each.tasks.items() if totals.invocations}
+    last = {  # a stored call may have gone on in a later segment
+        (each.process, board_of(each), task): each.id
+        for each in sorted(segments, key=lambda each: each.opened_s)
+        for task in has_calls & each.tasks.keys()
+    }
+
+    def finished(segment: Segment, task: str, totals: Totals) -> Totals:
+        if not totals.running_s or last.get((segment.process, board_of(segment), task)) != segment.id:
+            return totals
+        covered, busy_s = totals.measured_s / totals.busy_s, max(0.0, totals.busy_s - totals.running_s)
+        energy_j = max(0.0, totals.energy_j - covered * totals.running_j)
+        return replace(totals, busy_s=busy_s, measured_s=covered * busy_s, energy_j=energy_j)
+
+    return [
+        replace(each, tasks={task: finished(each, task, totals) for task, totals in each.tasks.items()})
+        for each in segments
+    ]
 
 
 def _unaliased(segments: Sequence[Segment]) -> list[Segment]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from energy_tracking.record.profile import Baseline, Profile, Range, Row, read_profiles
-from energy_tracking.record.sheet import Sheet, invocation
+from energy_tracking.record.sheet import Table, invocation
 from energy_tracking.record.text import MISSING, number
 
 TOP = 10
@@ -14,7 +14,7 @@ MAX_NAME = 150
 NCU_COLUMNS = {"compute_pct": "compute, %", "memory_pct": "memory, %", "occupancy_pct": "occupancy, %"}
 
 
-def profile_sheets(profile: Profile, top: int = TOP) -> list[Sheet]:
+def profile_sheets(profile: Profile, top: int = TOP) -> list[Table]:
     sheets = [_kernel_sheet(profile, top)]
     if profile.cuda_api:
         sheets.append(_sheet("CUDA calls by host time", "call", profile.cuda_api, top))
@@ -25,14 +25,14 @@ def profile_sheets(profile: Profile, top: int = TOP) -> list[Sheet]:
     return sheets
 
 
-def stored_sheets(folder: Path | None) -> list[Sheet]:
+def stored_sheets(folder: Path | None) -> list[Table]:
     """Of every profile in a run's energy/ folder."""
     return [
         sheet for profile in (read_profiles(folder) if folder else ()) for sheet in profile_sheets(profile, 2 * TOP)
     ]
 
 
-def _kernel_sheet(profile: Profile, top: int) -> Sheet:
+def _kernel_sheet(profile: Profile, top: int) -> Table:
     kernels = profile.kernels
     steps = "" if profile.steps in (None, ":") else f" {profile.steps}"
     scope = f" in {profile.task}{steps}" if profile.task else ""
@@ -62,7 +62,7 @@ def _baseline_note(baseline: Baseline, has_kernels: bool) -> str:
     return fact + caveat if has_kernels else fact
 
 
-def _sheet(title: str, noun: str, rows: Sequence[Row], top: int) -> Sheet:
+def _sheet(title: str, noun: str, rows: Sequence[Row], top: int) -> Table:
     cells = [
         (
             _short(row.name),
@@ -73,10 +73,10 @@ def _sheet(title: str, noun: str, rows: Sequence[Row], top: int) -> Sheet:
         for row in rows[:top]
     ]
     note = f"{len(rows) - top:,} smaller {noun}s are left out." if len(rows) > top else ""
-    return Sheet(title, (noun, "count", "total ms", "mean us"), cells, note)
+    return Table(title, (noun, "count", "total ms", "mean us"), cells, note)
 
 
-def _widened(sheet: Sheet, heading: str, cells: Sequence[str]) -> Sheet:
+def _widened(sheet: Table, heading: str, cells: Sequence[str]) -> Table:
     rows = [(*row, cell) for row, cell in zip(sheet.rows, cells, strict=False)]
     return sheet._replace(headings=(*sheet.headings, heading), rows=rows)
 

@@ -7,7 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.totals import Totals
@@ -79,38 +79,6 @@ def rank_flags(segments: Sequence[Segment], resumed: Container[str]) -> Flags:
                 own |= flag("partial", missing=missing, ranks=ranks)
         flags |= own
     return flags
-
-
-class _Stretch(NamedTuple):
-    start_s: float
-    end_s: float
-    energy_j: float
-
-    @property
-    def duration_s(self) -> float:
-        return self.end_s - self.start_s
-
-
-def board_total_j(segments: Sequence[Segment]) -> float:
-    """Of one board. Where two processes measured it at once, that time counts once."""
-    total_j, stretches = 0.0, []
-    for each in segments:
-        start_s = min((totals.first.time_s for totals in each.tasks.values() if totals.first), default=each.opened_s)
-        if each.process and each.busy_until_s is not None and each.busy_until_s > start_s:
-            stretches.append(_Stretch(each.unix_s(start_s), each.unix_s(each.busy_until_s), each.total_j))
-        else:
-            total_j += each.total_j
-    covered = _Stretch(-math.inf, -math.inf, 0.0)
-    for stretch in sorted(stretches):
-        if stretch.start_s >= covered.end_s:
-            total_j, covered = total_j + covered.energy_j, stretch
-            continue
-        # The overlap is most nearly the whole of the shorter one, so that one's power is taken for it.
-        shorter = min(covered, stretch, key=lambda each: each.duration_s)
-        twice_j = shorter.energy_j * (min(covered.end_s, stretch.end_s) - stretch.start_s) / shorter.duration_s
-        energy_j = max(covered.energy_j + stretch.energy_j - twice_j, covered.energy_j, stretch.energy_j)
-        covered = _Stretch(covered.start_s, max(covered.end_s, stretch.end_s), energy_j)
-    return total_j + covered.energy_j
 
 
 def _counts(own: Sequence[Segment], task: str) -> Totals:

@@ -9,8 +9,6 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-from pydantic import TypeAdapter, ValidationError
-
 from energy_tracking.errors import InputError
 
 T = TypeVar("T")
@@ -49,6 +47,8 @@ def parsed(kind: type[T], document: object, origin: object) -> T: ...
 def parsed(kind: object, document: object, origin: object) -> Any: ...
 def parsed(kind: Any, document: object, origin: object) -> Any:
     """The document as that type, with any extra keys ignored. `origin` names it in an error."""
+    from pydantic import ValidationError  # only here, so that a machine without it can still measure
+
     try:
         return _adapter(kind).validate_python(document)
     except ValidationError as error:
@@ -59,4 +59,8 @@ def parsed(kind: Any, document: object, origin: object) -> Any:
         ) from error
 
 
-_adapter = functools.cache(TypeAdapter)  # building one takes far longer than using it
+@functools.cache  # building one takes far longer than using it
+def _adapter(kind: Any) -> Any:
+    from pydantic import TypeAdapter
+
+    return TypeAdapter(kind)

@@ -11,7 +11,14 @@ from energy_tracking.analysis.totals import Totals
 from energy_tracking.errors import InputError
 from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.reading import parsed
-from energy_tracking.record.segment import FORMAT_VERSION, Attempt, Segment, check_version, segments_to_json
+from energy_tracking.record.segment import (
+    FORMAT_VERSION,
+    Attempt,
+    Segment,
+    check_version,
+    segments_from_json,
+    segments_to_json,
+)
 
 MAX_CAUGHT_UP_S = 1.0
 CAUGHT_UP_ERROR = 0.25  # of the energy that is added
@@ -34,7 +41,7 @@ class Saved:
         except (ValueError, TypeError, KeyError) as error:
             raise InputError(f"{origin} is not as energy-tracking wrote it ({error}).") from error
         check_version(version, origin)
-        return parsed(cls, document, origin)
+        return replace(parsed(cls, document, origin), segments=segments_from_json(document["segments"], origin))
 
     def to_text(self) -> str:
         """Text, as a checkpoint must load with weights_only=True, and without this package."""

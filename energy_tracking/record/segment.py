@@ -1,4 +1,4 @@
-"""The unit of storage: what one process measured on one device between two idles."""
+"""The unit of storage: one run's part of one device up to a flush, with the nearest idles."""
 
 from __future__ import annotations
 
@@ -6,16 +6,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from energy_tracking.analysis.baseline import Baseline, Idles, given, pair
-from energy_tracking.analysis.data import Z_95
+from energy_tracking.analysis.baseline import Baseline, Idles, pair
+from energy_tracking.analysis.data import Z_95, Stamp, Window
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import Idle
-from energy_tracking.analysis.totals import Totals
-from energy_tracking.analysis.usage import Usage
+from energy_tracking.analysis.totals import Totals, Usage
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.errors import InputError
 from energy_tracking.options import Tariff
 from energy_tracking.record.reading import parsed
+from energy_tracking.record.upgrade import upgrade
 
 FORMAT_VERSION = 1
 WITHIN = "ENERGY_TRACKING_WITHIN"
@@ -53,7 +53,7 @@ class Attempt:
 
 @dataclass(frozen=True)
 class Segment:
-    """What one process measured on one device between two idles."""
+    """One run's part of one device, in one process and up to a flush, with the nearest idles."""
 
     id: str
     pair_id: str  # shared by the segments that saw the same invocations on different devices
@@ -64,7 +64,7 @@ class Segment:
     idle_before: Idle | None
     idle_after: Idle | None
     given_idle_w: float | None
-    opening_idle_w: float | None  # as the ledger knew it, which recomputing from the trace needs
+    opening_idle_w: float | None  # which recomputing from the trace starts from
     tick_period_s: float | None
     total_j: float
     tasks: dict[str, Totals]
@@ -79,7 +79,7 @@ class Segment:
     busy_until_s: float | None = None  # when its last span ended
     joint_id: str | None = None  # shared by the segments that the ranks of one job measured together
     attempt: Attempt | None = None
-    aliases: dict[str, str] = field(default_factory=dict)  # the task behind a name that a second set of devices got
+    aliases: dict[str, str] = field(default_factory=dict)  # the task behind a name such as step#1, in stored ones
     readings: dict[str, float] = field(default_factory=dict)  # the means of its telemetry
     peaks: dict[str, float | None] = field(default_factory=dict)
     tariff: Tariff | None = None
@@ -91,12 +91,19 @@ class Segment:
     after_work_w: float | None = None  # in the second after its last span, with the clocks still up
     tuning: dict[str, Any] | None = None  # what a search for a power limit found
     within: str | None = None  # the task of another process, `energy-tracking run`, that all its tasks are inside
+    revision: int = 0  # of two versions with one id, the higher replaces the lower
+    waits: list[Window] = field(default_factory=list)  # for idle power, by its process
+    reading_error_w: float = 0.0  # the standard deviation of `reading_w`
+    shared_j: float = 0.0  # what the device drew for other runs of its process, during the time of `total_j`
+    busy_until_mj: float | None = None  # the counter at `busy_until_s`
+    is_replayable: bool = True  # whether its trace holds all the spans that decided its sums
 
     @classmethod
     def from_json(cls, document: Any, origin: object = "The segment") -> Segment:
         """`origin` names the document in an InputError."""
         check_version(document.get("format_version") if isinstance(document, dict) else None, origin)
-        return parsed(cls, document, origin)
+        parsed(cls, document, origin)  # so that `upgrade` can rely on the layout
+        return parsed(cls, upgrade("segment", document), origin)
 
     @property
     def source(self) -> str:
@@ -109,7 +116,7 @@ class Segment:
     @property
     def paired(self) -> Baseline | None:
         if self.given_idle_w is not None:
-            return given(self.given_idle_w, self.device.source if self.device else None)
+            return Baseline(self.given_idle_w, doubt_w=self.reading_error_w)
         return pair(self.idle_before, self.idle_after) or pair(*self.idles.of_work)
 
     def baseline(self, totals: Totals) -> Baseline | None:
@@ -120,6 +127,12 @@ class Segment:
         if followed and self.by_protocol:
             return replace(paired, doubt_w=followed.doubt_w + abs(followed.power_w - paired.power_w) / Z_95)
         return followed and replace(followed, power_w=followed.power_w - self.reading_w)
+
+    @property
+    def first(self) -> Stamp | None:
+        """The start of its first span that the sensor covered."""
+        firsts = [totals.first for totals in self.tasks.values() if totals.first]
+        return min(firsts, key=lambda stamp: stamp.time_s, default=None)
 
     @property
     def rank(self) -> int:
@@ -150,11 +163,11 @@ class Segment:
 
 
 def latest(segments: Iterable[Segment]) -> list[Segment]:
-    """The fullest version of each, the oldest segment first. Of two that are alike, the later given."""
-    fullest: dict[str, Segment] = {}
+    """Keep the newest version of each, the oldest segment first. Of two that are alike, the later given stays."""
+    newest: dict[str, Segment] = {}
     for segment in segments:
-        fullest[segment.id] = max(segment, fullest.get(segment.id, segment), key=fullness)
-    return sorted(fullest.values(), key=lambda each: (each.unix_s(each.opened_s), each.rank))
+        newest[segment.id] = max(segment, newest.get(segment.id, segment), key=version)
+    return sorted(newest.values(), key=lambda each: (each.unix_s(each.opened_s), each.rank))
 
 
 def updated(earlier: Iterable[Segment], now: Sequence[Segment]) -> list[Segment]:
@@ -163,10 +176,9 @@ def updated(earlier: Iterable[Segment], now: Sequence[Segment]) -> list[Segment]
     return latest([*(segment for segment in earlier if segment.finished or segment.id in ids), *now])
 
 
-def fullness(segment: Segment) -> tuple[float, ...]:
-    # Not its time alone: the sums at a checkpoint are whole, and those taken a moment later lag by a block.
-    invocations = sum(totals.invocations for totals in segment.tasks.values())
-    return segment.finished, invocations, segment.total_j, segment.closed_s, segment.idle_after is not None
+def version(segment: Segment) -> tuple[bool, int, float]:
+    """Give the key by which the versions of one segment are ordered."""
+    return segment.finished, segment.revision, segment.total_j
 
 
 def segments_to_json(segments: Iterable[Segment]) -> list[dict[str, Any]]:
@@ -179,11 +191,11 @@ def segments_from_json(documents: Any, origin: object) -> list[Segment]:
     return [Segment.from_json(document, origin) for document in documents]
 
 
-def check_version(version: object, origin: object) -> None:
-    if type(version) is not int:
+def check_version(stated: object, origin: object) -> None:
+    if type(stated) is not int:
         raise InputError(f"{origin} has no format_version, so energy-tracking did not write it. Check the path.")
-    if version > FORMAT_VERSION:
+    if stated > FORMAT_VERSION:
         raise InputError(
-            f"{origin} has format version {version}, and this release reads up to {FORMAT_VERSION}. Upgrade "
+            f"{origin} has format version {stated}, and this release reads up to {FORMAT_VERSION}. Upgrade "
             "energy-tracking."
         )

@@ -12,7 +12,7 @@ from energy_tracking import console
 from energy_tracking.record.names import CHECKPOINT, is_step
 
 
-class Sheet(NamedTuple):
+class Table(NamedTuple):
     """The first column holds names, and the others figures. Each line of the note is a paragraph."""
 
     title: str

@@ -10,8 +10,8 @@ from energy_tracking.analysis.flags import spoiling
 from energy_tracking.analysis.search import verdict_text
 from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import HOST_KINDS
-from energy_tracking.record.sheet import Sheet, call
-from energy_tracking.record.totals import UNTRACKED, shares
+from energy_tracking.record.sheet import Table, call
+from energy_tracking.record.totals import UNTRACKED, task_tree
 
 MAX_ROWS = 12
 MAX_NAME = 200
@@ -50,11 +50,11 @@ def quality_note(record: Mapping[str, Any]) -> str:
     return f"Quality: {record['quality']}." + (f" SPOILED by {', '.join(spoiled)}." if spoiled else "")
 
 
-def record_sheet(record: Mapping[str, Any]) -> Sheet:
+def record_sheet(record: Mapping[str, Any]) -> Table:
     tasks, devices = record["tasks"], record["hardware"]
     waits_j = record.get("waits_j")
     if not tasks:
-        return Sheet("", note="No task was tracked.")
+        return Table("", note="No task was tracked.")
     notes = [
         f"Total {number(record['total_j'])} J, idle included." if record["total_j"] is not None else "",
         f"Apart from that, {number(waits_j)} J went on measuring idle power." if waits_j else "",
@@ -79,9 +79,9 @@ def finding_lines(record: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def task_sheet(record: Mapping[str, Any], max_rows: int) -> Sheet:
+def task_sheet(record: Mapping[str, Any], max_rows: int) -> Table:
     """Each task's figures for one call, and its share of the total."""
-    tasks, total_j, parts = record["tasks"], record["total_j"], shares(record)
+    tasks, total_j, parts = record["tasks"], record["total_j"], task_tree(record)
     units = {figures.get("unit") or "sample" for figures in tasks.values() if figures["samples"]}
     unit = "sample" if len(units) != 1 else min(units)
     named = [(name, depth, own_j) for name, depth, own_j in parts if name is not None]
@@ -95,9 +95,9 @@ def task_sheet(record: Mapping[str, Any], max_rows: int) -> Sheet:
     counted = "steps" if all(call(name) != "call" for name in tasks) else "calls"
     headings = ("task", counted, "mJ above idle", f"mJ/{unit}", "mJ with idle", "ms")
     if len(parts) == len(named):
-        return Sheet("", headings, [(name, *cells) for name, cells, _ in rows])
+        return Table("", headings, [(name, *cells) for name, cells, _ in rows])
     rows.append((UNTRACKED, blank, parts[-1].own_j))
-    return Sheet(
+    return Table(
         "",
         (*headings, "J in all", "share"),
         [
@@ -108,7 +108,7 @@ def task_sheet(record: Mapping[str, Any], max_rows: int) -> Sheet:
     )
 
 
-def result_sheet(result: Mapping[str, Any]) -> Sheet:
+def result_sheet(result: Mapping[str, Any]) -> Table:
     summary, board = result["summary"], result["hardware"]
     adjusted, unadjusted, wall = "idle_adjusted_mj_per_task", "unadjusted_mj_per_task", "wall_ms_per_task"
     margin_mj = summary[adjusted]["margin"]
@@ -126,7 +126,7 @@ def result_sheet(result: Mapping[str, Any]) -> Sheet:
         ("mean", "", number(means[adjusted], margin_mj), digits(means[unadjusted], margin_mj), digits(means[wall]))
     )
     notes = [STOPPED.get(result["stopped_by"], ""), quality_note(result), footprint_text(result["footprint"])]
-    return Sheet(
+    return Table(
         heading(result["source"], [board["gpu"]], _kind(board)),
         ("trial", "calls", "mJ above idle", "mJ with idle", "ms"),
         rows,

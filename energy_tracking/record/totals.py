@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from energy_tracking.analysis.data import Z_95
@@ -16,9 +16,13 @@ Tasks: TypeAlias = Mapping[str, Mapping[str, Any]]  # as in a record
 
 UNTRACKED = "untracked"
 OVERLAP = 0.02  # of the total: tasks that sum to more than this over it ran side by side, and have no shares
+LEAST_PART = 0.001  # of a task's energy, below which a place where it ran gets no row
+WHOLLY = 0.99  # of a task's energy, which another must enclose to be its parent
 
 
 class Share(NamedTuple):
+    """A part of a run's total: what one task used, without the tasks inside it."""
+
     task: str | None  # None for the energy between tasks
     depth: int
     own_j: float | None
@@ -27,26 +31,29 @@ class Share(NamedTuple):
 def task_totals(
     segments: Sequence[Segment], names: Mapping[str, str], tasks: Tasks, total_j: float | None
 ) -> dict[str, dict[str, Any]]:
-    """Each task's `parent`, `own_j` and `margin_j`. `names` has the stored name of each."""
+    """Give each task's `inside`, `parent`, `own_j` and `margin_j`. `names` has the stored name of each."""
     shown = {task: name for name, task in names.items()}
     inside = {name: _inside(segments, task, shown) for name, task in names.items()}
-    parents = {name: next((outer for outer in inside[name] if inside[name][outer] > 0.5), None) for name in names}
+    parents = {name: next((outer for outer in inside[name] if inside[name][outer] >= WHOLLY), None) for name in names}
     own_j = {name: figures["energy_j"] or 0.0 for name, figures in tasks.items()}
     scatter_j = {name: _scatter_j(segments, task) for name, task in names.items()}
     inner_scatter_j = defaultdict(list)
     for name, shares in inside.items():
-        inner_scatter_j[parents[name]].append(scatter_j[name])
         for outer, share in shares.items():
+            inner_scatter_j[outer].append(share * scatter_j[name])
             own_j[outer] -= share * (tasks[name]["energy_j"] or 0.0)
     adds_up = (_has_usage(segments) or len(tasks) == 1) and sum(own_j.values()) <= (1 + OVERLAP) * (total_j or 0)
 
     def margin_j(name: str) -> float | None:
         if tasks[name]["energy_j"] is None or not _has_margins(segments):
             return None
-        return Z_95 * math.hypot(_sharing_j(segments, names[name]), scatter_j[name], *inner_scatter_j[name])
+        task = names[name]
+        reading_j = sum(each.reading_error_w * each.tasks[task].busy_s for each in segments if task in each.tasks)
+        return Z_95 * math.hypot(_sharing_j(segments, task), reading_j, scatter_j[name], *inner_scatter_j[name])
 
     return {
         name: {
+            "inside": inside[name],
             "parent": parents[name],
             "own_j": max(0.0, own_j[name]) if adds_up and tasks[name]["energy_j"] is not None else None,
             "margin_j": margin_j(name),
@@ -63,7 +70,8 @@ def run_totals(segments: Sequence[Segment], total_j: float | None) -> dict[str, 
         # However blurred the lines between its tasks, a total is in doubt only at its ends, by less than a reading.
         ends_j = math.hypot(*(total_j / duration_s * (each[0].tick_period_s or 0) / 2 for each in _joints(segments)))
         error_j = min(ends_j, math.hypot(*(_sharing_j(segments, task) for task in tasks)))
-        margin_j = Z_95 * math.hypot(error_j, *(_scatter_j(segments, task) for task in tasks))
+        reading_j = sum(each.reading_error_w * covered_s([each]) for each in segments)
+        margin_j = Z_95 * math.hypot(error_j, reading_j, *(_scatter_j(segments, task) for task in tasks))
     return {"total_margin_j": margin_j, "duration_s": duration_s or None, "waits_j": _waits_j(segments)}
 
 
@@ -75,41 +83,53 @@ def covered_s(segments: Iterable[Segment]) -> float:
     return seconds
 
 
-def duration_s(record: Mapping[str, Any]) -> float | None:
-    """A record from before `duration_s` gives the time of its tasks, with no gaps."""
-    busy_s = [figures.get("busy_s") or 0.0 for figures in outermost(record).values()]
-    return record.get("duration_s") or sum(busy_s) or None
-
-
 def with_idle_mj_per_sample(figures: Mapping[str, Any]) -> float | None:
     step_mj, samples = figures.get("unadjusted_mj_per_task"), figures.get("samples")
     return step_mj * figures["invocations"] / samples if samples and step_mj is not None else None
 
 
 def outermost(record: Mapping[str, Any]) -> Tasks:
-    """The tasks that are inside no other. A record from before `parent` shows nesting only by summing too high."""
-    tasks = {name: figures for name, figures in record["tasks"].items() if not figures.get("parent")}
-    sum_j = sum(figures["energy_j"] or 0 for figures in tasks.values())
-    if any("parent" in figures for figures in tasks.values()) or sum_j <= (1 + OVERLAP) * (record["total_j"] or sum_j):
-        return tasks
-    largest = max(tasks, key=lambda name: tasks[name]["energy_j"] or 0)
-    return {largest: tasks[largest]}
+    """Pick the tasks that ran mostly inside no other."""
+    return {name: figures for name, figures in record["tasks"].items() if sum(figures["inside"].values()) <= 0.5}
 
 
 def shares(record: Mapping[str, Any]) -> list[Share]:
-    """Each task under the one that encloses it, the main one first. Where they add up, what is left comes last."""
+    """Give each task's share once, in the order of `task_tree`."""
+    first_rows: dict[str | None, Share] = {}
+    for row in task_tree(record):
+        own_j = row.own_j if row.task is None else record["tasks"][row.task].get("own_j")
+        first_rows.setdefault(row.task, row._replace(own_j=own_j))
+    return list(first_rows.values())
+
+
+def task_tree(record: Mapping[str, Any]) -> list[Share]:
+    """Put each task under every one that encloses it, with the part of its energy that it used there.
+
+    The main task comes first. Where the shares add up, what is left of the total comes last.
+    """
     tasks = record["tasks"]
     order = sorted(tasks, key=lambda name: (name != record.get("task"), -(tasks[name]["energy_j"] or 0)))
-    children, rows = grouped(order, lambda name: tasks[name].get("parent")), {}
-    pending = [(name, 0) for name in reversed([*children.get(None, ()), *order])]  # all, should parents form a ring
-    while pending:
-        name, depth = pending.pop()
-        if name not in rows:
-            rows[name] = Share(name, depth, tasks[name].get("own_j"))
-            pending += [(child, depth + 1) for child in reversed(children.get(name, ()))]
-    known_j = [row.own_j for row in rows.values() if row.own_j is not None]
+    known = {None, *tasks}
+    inner: defaultdict[str | None, list[tuple[str, float]]] = defaultdict(list)
+    for name in order:
+        places = tasks[name]["inside"] | {None: 1 - sum(tasks[name]["inside"].values())}
+        notable = {outer: part for outer, part in places.items() if part > LEAST_PART and outer in known}
+        for outer, part in (notable or {None: 1.0}).items():
+            inner[outer].append((name, part / (sum(notable.values()) or 1)))
+
+    def rows_under(outer: str | None, weight: float, above: tuple[str, ...]) -> Iterator[Share]:
+        for name, part in inner[outer]:
+            if name not in above and weight * part > LEAST_PART:
+                own_j = tasks[name].get("own_j")
+                yield Share(name, len(above), None if own_j is None else own_j * weight * part)
+                yield from rows_under(name, weight * part, (*above, name))
+
+    rows = list(rows_under(None, 1.0, ()))
+    shown = {row.task for row in rows}  # all, unless tasks enclose each other in a ring
+    rows += [Share(name, 0, tasks[name].get("own_j")) for name in order if name not in shown]
+    known_j = [each["own_j"] for each in tasks.values() if each.get("own_j") is not None]
     rest = [Share(None, 0, max(0.0, record["total_j"] - sum(known_j)))] if known_j and record["total_j"] else []
-    return [*rows.values(), *rest]
+    return rows + rest
 
 
 def _has_usage(segments: Sequence[Segment]) -> bool:
@@ -134,7 +154,7 @@ def _inside(segments: Sequence[Segment], task: str, shown: Mapping[str, str]) ->
             for alias, share in ({segment.within or "": 1 - sum(inside.values())} | inside).items():
                 if (outer := segment.aliases.get(alias, alias)) != task and outer in shown:
                     inside_j[shown[outer]] += share * totals.energy_j
-    return {outer: energy_j / whole_j for outer, energy_j in inside_j.items() if whole_j}
+    return {outer: energy_j / whole_j for outer, energy_j in inside_j.items() if whole_j and energy_j > 0}
 
 
 def _scatter_j(segments: Sequence[Segment], task: str) -> float:
@@ -148,16 +168,21 @@ def _sharing_j(segments: Sequence[Segment], task: str) -> float:
 
 def _period(segment: Segment) -> tuple[float, float]:
     tasks = segment.tasks.values()
-    start_s = min((totals.first.time_s for totals in tasks if totals.first), default=segment.opened_s)
+    start_s = first.time_s if (first := segment.first) else segment.opened_s
     end_s = segment.busy_until_s or start_s + max((totals.busy_s for totals in tasks), default=0.0)
     return segment.unix_s(start_s), segment.unix_s(end_s)
 
 
 def _waits_j(segments: Sequence[Segment]) -> float | None:
-    """One wait may close a pair and open the next, and every rank on a board sees the same one."""
+    """Sum the waits that are apart from the total. One that fell in another process's work is in that one's total."""
     waits_j = []
     for board in grouped(segments, board_of).values():
-        own = [each for each in board if each.rank == board[0].rank]
-        idles = [idle for each in own for idle in (each.idle_before, each.idle_after) if idle]
-        waits_j += [wait.energy_j for wait in {idle.wait for idle in idles} if wait]
+        own = [each for each in board if each.rank == board[0].rank]  # every rank on a board sees the same waits
+        by_process = grouped(own, lambda each: each.process)
+        for process, its_own in by_process.items():
+            counted_s = [_period(each) for each in own if each.process != process]
+            for wait in {wait for each in its_own for wait in each.waits}:
+                middle_s = its_own[0].unix_s(wait.start.time_s + wait.duration_s / 2)
+                if not any(start_s < middle_s < end_s for start_s, end_s in counted_s):
+                    waits_j.append(wait.energy_j)
     return math.fsum(waits_j) if waits_j else None

@@ -1,1 +1,1 @@
-"""The two streams: spans from the job's own threads, and stamps from a background one."""
+"""One recorder for each GPU. It reads the sensor, times spans and settles windows, and knows nothing of runs."""

@@ -1,118 +1,197 @@
-"""The path that every tracked call takes. It marks timelines, and does nothing else."""
+"""The path that every tracked call takes. A call opens a span on each of its devices, and does nothing else."""
 
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from energy_tracking.analysis.data import OUTERMOST
-from energy_tracking.recorder.account import Account
-from energy_tracking.recorder.timeline import Spans, Tally, Timeline
+from energy_tracking.analysis.data import LABELS_PER_RUN, OUTERMOST
+from energy_tracking.devices import cuda
+from energy_tracking.devices.selection import Target
+from energy_tracking.errors import warn_and_continue
+from energy_tracking.recorder import ranges
+from energy_tracking.recorder.timeline import Counts, OpenSpan, Timeline, Watcher
+from energy_tracking.recorder.timers import Mark
 
 # The call that began last in this thread or asyncio task. It may have ended since, and then its outer one is meant.
 _latest: ContextVar[Call | None] = ContextVar("energy_call", default=None)
 _running_loop = asyncio._get_running_loop
 
 
-class Gate:
-    """Guards one measurement's timelines. Moving `turn` on sends the next call of each task back to the session."""
+class Calls:
+    """The calls in flight in this process, and the lock that guards every timeline."""
 
-    def __init__(self, after_first_call: Callable[[], None]) -> None:
-        self.after_first_call: Callable[[], None] | None = after_first_call
-        self.lock = threading.RLock()  # re-entrant, as the collector can finish a tracked generator at any point
-        self.turn = 0
+    def __init__(self, now: Callable[[], float]) -> None:
+        self.now = now
+        self.lock = threading.RLock()  # re-entrant, as the garbage collector can end a tracked generator at any point
+        self.timelines: list[Timeline] = []
+        self.factories: dict[Hashable, CallFactory] = {}  # of the tasks that are prepared
+        self.turn = 0  # a factory from an earlier one is out of date
         self.main_thread = threading.main_thread().ident
         self.on_main: Call | None = None  # the main thread's latest. Workers inherit no context, but work for it
+        self.is_resolve_due = False  # a device that no call goes to any more has marks whose times are unknown
+        self.is_capturing: Callable[[], bool] = self._is_capturing_once_started
+
+    def expire_factories(self) -> None:
+        """Have every task prepared again before its next call, as its run or its GPUs may have changed."""
+        with self.lock:
+            self.turn += 1
+            self.factories.clear()
+
+    def in_flight(self) -> list[Call]:
+        with self.lock:
+            return list({span.call: None for timeline in self.timelines for span in timeline.open})  # type: ignore[misc]
+
+    def resolve(self) -> None:
+        """Learn the times of the marks that any device has reached. Only the job's own threads may."""
+        self.is_resolve_due = False
+        for timeline in self.timelines:
+            with surviving_cuda_errors(), self.lock:
+                timeline.resolve()
+
+    def _is_capturing_once_started(self) -> bool:
+        if torch_cuda := cuda.started():
+            self.is_capturing = torch_cuda.is_current_stream_capturing  # which saves a call
+        return cuda.is_capturing()
 
 
-class Probe:
-    """One task's way onto the timelines of its devices."""
+class CallFactory:
+    """Starts the calls of one label on its devices, with all that is slow to decide already decided."""
 
-    __slots__ = ("_gate", "_timelines", "_turn", "task")
+    __slots__ = ("_turn", "after_first_call", "calls", "chosen", "home", "label", "name", "ranges", "timelines")
 
-    def __init__(self, gate: Gate, timelines: Sequence[Timeline], task: int) -> None:
-        self._gate, self._turn, self._timelines, self.task = gate, gate.turn, timelines, task
+    def __init__(
+        self,
+        calls: Calls,
+        timelines: Sequence[Timeline],
+        label: int,
+        name: str,
+        chosen: Sequence[Target],
+        home: int | None,
+    ) -> None:
+        """`chosen` are the devices as the task's options gave them, and `home` is its thread's current device."""
+        self.chosen, self.home = chosen, home
+        self.calls, self._turn, self.timelines = calls, calls.turn, timelines
+        self.label, self.name = label, name
+        self.ranges = ranges.current()  # None unless a profiler is attached
+        self.after_first_call: Callable[[], None] | None = None
 
-    def begin(self) -> Call | None:
-        """None if this probe is out of date."""
-        gate, thread, outer = self._gate, threading.get_ident(), _latest.get()
+    def start(self) -> Call | None:
+        """Start a call, unless this factory is out of date."""
+        calls, label, thread, outer = self.calls, self.label, threading.get_ident(), _latest.get()
         while outer and not outer.is_open:
             outer = outer.outer
-        call = Call(gate, self.task, outer, thread)
-        if thread != gate.main_thread:
-            outer = outer or gate.on_main
-        while outer and not (outer.is_open and outer.gate is gate):
-            outer = outer.outer
-        task, spans = (outer.task, outer.spans) if outer else (OUTERMOST, None)
-        with gate.lock:
-            if gate.turn != self._turn:
+        call = Call(self, outer, thread)
+        if outer is None and thread != calls.main_thread:
+            outer = self._worked_for(calls.on_main)
+        outer_label = outer.label if outer else OUTERMOST
+        with calls.lock:
+            if calls.turn != self._turn:
                 return None
-            if thread == gate.main_thread and _running_loop() is None:
-                gate.on_main = call
-            for timeline in self._timelines:
-                timeline.begin(self.task, call.spans, task, spans)
+            if thread == calls.main_thread and _running_loop() is None:
+                calls.on_main = call
+            spans = call.spans
+            for timeline in self.timelines:
+                span = OpenSpan(label, timeline.mark(), call, outer_label, outer, bool(spans))
+                spans.append((timeline, span))
+                timeline.start(span)
         _latest.set(call)
+        if self.ranges:  # outside the lock, as nsys takes seconds to start or end a capture
+            call.range = self.ranges.begin(self.name)
+        return call
+
+    def _worked_for(self, call: Call | None) -> Call | None:
+        """Find the main thread's call that a worker is taken to be inside. One of another run works beside it."""
+        while call and not (call.is_open and call.label // LABELS_PER_RUN == self.label // LABELS_PER_RUN):
+            call = call.outer
         return call
 
 
 class Call:
-    __slots__ = ("gate", "handle", "is_open", "outer", "spans", "task", "thread")
+    """One tracked call, or a chain of them in which each begins where the last one ended."""
 
-    def __init__(self, gate: Gate, task: int, outer: Call | None, thread: int) -> None:
-        self.gate, self.task = gate, task
+    __slots__ = ("factory", "handle", "home", "is_open", "label", "outer", "range", "spans", "thread")
+
+    range: ranges.Range  # only under a profiler
+
+    def __init__(self, factory: CallFactory, outer: Call | None, thread: int) -> None:
+        self.factory, self.label, self.home = factory, factory.label, factory.home
         self.outer, self.thread = outer, thread
-        self.spans: Spans = []
+        self.spans: list[tuple[Timeline, OpenSpan]] = []
         self.is_open = True
-        self.handle: Any = None  # the front end's
+        self.handle: Any = None  # the integration's
 
-    def attach(self, handle: object, account: Account | None) -> None:
-        self.handle = handle
-        if account:
-            self.charge_to(account)
-            account.is_whole &= all(span.paused_from is None for _, span in self.spans)
-
-    def charge_to(self, account: Account | None) -> None:
-        """From its last lap on."""
-        with self.gate.lock:
+    def charge_to(self, watcher: Watcher | None) -> None:
+        """Tell that watcher what the call costs, from its last lap on."""
+        with self.factory.calls.lock:
             for _, span in self.spans:
-                span.account = weakref.ref(account) if account else None
+                span.watcher = weakref.ref(watcher) if watcher else None
 
-    def end(self, tally: Tally) -> None:
-        gate = self.gate
-        with gate.lock:
+    def end(self, counts: Counts) -> None:
+        factory = self.factory
+        calls = factory.calls
+        with calls.lock:
             self.is_open, self.handle = False, None
             for timeline, span in self.spans:
-                timeline.end(span, tally)
-            if notify := gate.after_first_call:
-                gate.after_first_call = None
-                notify()
+                timeline.end(span, counts)
+        if factory.ranges:
+            factory.ranges.end(self.range)
+        if notify := factory.after_first_call:
+            factory.after_first_call = None
+            notify()
+        if calls.is_resolve_due:
+            calls.resolve()
 
-    def lap(self, tally: Tally) -> None:
-        with self.gate.lock:
+    def lap(self, counts: Counts, successor: CallFactory | None = None) -> None:
+        """End one invocation and begin another at the same mark, of the successor's task if there is one."""
+        factory = self.factory = successor or self.factory
+        calls = factory.calls
+        # An event would break a graph's capture. The GPU runs nothing meanwhile, so the host's clock is right.
+        is_capturing = calls.is_capturing()
+        with calls.lock:
+            self.label = factory.label
             for timeline, span in self.spans:
-                timeline.lap(span, tally)
-
-    def hand_over(self, tally: Tally, successor: Probe) -> None:
-        """End one invocation, and begin one of another task at the same mark."""
-        with self.gate.lock:
-            self.task = successor.task
-            for timeline, span in self.spans:
-                timeline.lap(span, tally)
-                span.task = successor.task
+                timeline.lap(span, counts, Mark.at(calls.now()) if is_capturing else timeline.mark(), not is_capturing)
+                span.label = factory.label
+        if factory.ranges:
+            factory.ranges.end(self.range)
+            self.range = factory.ranges.begin(factory.name)
+        if calls.is_resolve_due and not is_capturing:
+            calls.resolve()
 
     def cancel(self) -> None:
-        with self.gate.lock:
+        with self.factory.calls.lock:
             self.is_open, self.handle = False, None
             for timeline, span in self.spans:
                 timeline.cancel(span)
+        if self.factory.ranges:
+            self.factory.ranges.cancel(self.range)
+
+    def move_to(self, timelines: Sequence[Timeline], since_s: float) -> None:
+        """Go on on those devices, and on any new one from `since_s`. It makes no CUDA call, so any thread may do it."""
+        with self.factory.calls.lock:
+            if not self.is_open:
+                return
+            spans, (_, first) = dict(self.spans), self.spans[0]
+            for timeline in spans.keys() - set(timelines):
+                timeline.cancel(spans.pop(timeline))
+            for timeline in timelines:
+                if timeline not in spans:
+                    start = Mark(first.start.host_s, max(first.start.host_s, since_s, timeline.settled_s))
+                    span = spans[timeline] = OpenSpan(self.label, start, self, first.outer, first.outer_call, True)
+                    span.watcher = first.watcher
+                    timeline.start(span)
+            self.spans = list(spans.items())
+            self.spans[0][1].is_repeated = False
 
 
 def enclosing_calls() -> Iterator[Call]:
-    """Those that the caller is inside, the innermost first."""
+    """Yield the calls that the caller is inside, the innermost first."""
     call = _latest.get()
     while call:
         if call.is_open:
@@ -120,6 +199,20 @@ def enclosing_calls() -> Iterator[Call]:
         call = call.outer
 
 
+def own_calls() -> set[Call]:
+    """Give the calls that do no work while this thread waits, as it is inside them."""
+    return {call for call in enclosing_calls() if call.thread == threading.get_ident()}
+
+
 def forget_calls() -> None:
-    """Those of a session that has ended, or of a parent process, enclose nothing."""
+    """Leave the calls of a session that has ended, or of a parent process. They enclose nothing."""
     _latest.set(None)
+
+
+@contextlib.contextmanager
+def surviving_cuda_errors() -> Iterator[None]:
+    """Go on after a CUDA error, as the figures up to it are still wanted."""
+    try:
+        yield
+    except Exception as error:
+        warn_and_continue(error, "timing the GPU")

@@ -1,4 +1,4 @@
-"""This process's boards, each with its one sampler."""
+"""Finds this process's GPUs, reads each with one sampler, and follows which of them the job uses."""
 
 from __future__ import annotations
 
@@ -8,18 +8,15 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from energy_tracking.analysis.flags import flag
-from energy_tracking.analysis.recent import Recent
 from energy_tracking.devices import cuda, rapl, selection
 from energy_tracking.devices.backends import DRIVER_START_S, Search
 from energy_tracking.devices.base import Device, DeviceError
 from energy_tracking.devices.gpu import Gpu
 from energy_tracking.devices.selection import Target
 from energy_tracking.devices.simulated import SimulatedDevice
-from energy_tracking.errors import MeasurementError, absorb, warn_once
-from energy_tracking.record.segment import Segment
+from energy_tracking.errors import MeasurementError, warn_and_continue, warn_once
 from energy_tracking.recorder.sampler import Sampler
 from energy_tracking.runtime.clock import Clock
 
@@ -29,15 +26,15 @@ LOOK_S, LOOK_SHARE = 0.05, 0.005  # between looks at torch's memory, and the mos
 logger = logging.getLogger(__name__)
 
 
-class Held(NamedTuple):
-    target: Target
-    since_s: float
+class Gpus:
+    """The devices that can be measured, and what is known of which ones the job and each of its threads use."""
 
-
-class Boards:
     def __init__(self, clock: Clock) -> None:
-        self.held: list[Held] = []  # the boards on which torch holds memory, where there are several to choose from
-        self.recent: dict[object, tuple[Recent, Segment | None]] = {}  # by meter's key, with its last closed segment
+        self.held: list[Target] = []  # the GPUs on which torch holds memory, once that is being looked at
+        # It hears that the job's use of its GPUs has changed, and since when that may have been so.
+        self.on_change: Callable[[float], None] = lambda since_s: None
+        self._homes: dict[int, int] = {}  # for each ordinal, the last thread that had it as its current device
+        self._threads_differ = False
         self._clock = clock
         self._simulated = SimulatedDevice(clock.now)
         self._samplers: dict[Device, Sampler] = {}
@@ -52,7 +49,7 @@ class Boards:
         return sum(board is not None for board in self._gpus) > 1
 
     def select(self, devices: tuple[int | str, ...] | None, home: Sequence[int] = ()) -> list[Target]:
-        """GPUs first. Never empty: where no board can be had, a target with no device says why."""
+        """Turn the `devices` option into targets, GPUs first. Where none can be had, one with no device says why."""
         gpus = devices and tuple(name for name in devices if name != "cpu")
         targets = [] if gpus == () else self._select_gpus(gpus, home)
         targets += [] if gpus == devices else [Target(device) for device in self._host]
@@ -60,27 +57,55 @@ class Boards:
         logger.debug("Chose %s, as %s", ", ".join(map(str, targets)), why)
         return self._tried(targets)
 
+    def watch(self, devices: tuple[int | str, ...] | None) -> None:
+        """Start to read the GPUs that the job is sure to use, so that the quiet before its work is seen.
+
+        Reading a GPU adds to what it draws, so one that may be another job's is left alone until torch goes there.
+        """
+        if devices is None:
+            self._start_looking()
+        else:
+            self.select(devices)
+
+    def note_home(self, home: int) -> None:
+        """Note the calling thread's current device."""
+        self._homes[home] = threading.get_ident()
+        self._compare_homes()
+
+    def _compare_homes(self) -> None:
+        threads = {self._homes[each.ordinal] for each in self.held if each.ordinal in self._homes}
+        if len(threads) > 1 and not self._threads_differ:
+            self._threads_differ = True
+            self.on_change(self._clock.now())
+
+    def is_used_from(self, home: int | None, target: Target) -> bool:
+        """Say whether a thread with that current device uses the GPU.
+
+        A thread uses all that the job does, until two threads have been seen with a GPU each.
+        """
+        if self._threads_differ and any(each.ordinal == home for each in self.held):
+            return target.ordinal == home or target.ordinal not in self._homes
+        return True
+
     def candidates(self, chosen: Sequence[Target]) -> list[Target]:
-        """What to watch, of a job whose boards were chosen for it. Until it holds memory, it may go to any."""
+        """Say what to measure of a job whose GPUs were chosen for it. Until it holds memory, it may go to any."""
         if not self.has_choice:
             return list(chosen)
-        self._stop_looking = self._stop_looking or self._clock.repeat(self._look_often, "energy-boards")
-        self.look()
-        if held := [each.target for each in self.held]:
-            return self._tried(held)
+        self._start_looking()
+        if self.held:
+            return self._tried(self.held)
         spares = [each for each in selection.spares(self._gpus) if each.device not in {one.device for one in chosen}]
         return [*chosen, *(spare for spare in self._tried(spares) if not spare.no_sensor)]
 
     def look(self) -> None:
-        """Brings `held` up to date, and starts to read any board that is new there. Any thread may call it."""
-        with self._lock, contextlib.suppress(DeviceError):  # a board that does not answer cannot be joined
-            since_s, self._looked_s = self._looked_s, self._clock.now()
+        """Bring `held` up to date, and start to read any GPU that is new there. Any thread may call it."""
+        since_s, self._looked_s = self._looked_s, self._clock.now()
+        with contextlib.suppress(DeviceError):  # a GPU that does not answer cannot be joined
             if self._stop_looking and (ordinals := cuda.held_ordinals()) != self._held_ordinals:
-                self._held_ordinals, known = ordinals, {each.target.device: each for each in self.held}
-                targets = selection.at(ordinals, self._gpus)
-                for device in filter(None, (target.device for target in targets)):
-                    self.sampler(device)
-                self.held = [known.get(target.device) or Held(target, since_s) for target in targets]
+                self._gpus = self._gpus or self._search.found().gpus
+                self.held, self._held_ordinals = self._tried(selection.at(ordinals, self._gpus)), ordinals
+                self._compare_homes()
+                self.on_change(since_s)
 
     def has_context(self, ordinal: int) -> bool | None:
         """Whether this process has one there, so that timing its work makes none. None if nothing tells."""
@@ -92,7 +117,7 @@ class Boards:
         return ordinal in listed if listed else None
 
     def sampler(self, device: Device) -> Sampler:
-        """It runs on between measurements, so that a quiet spell can serve as an idle with no wait."""
+        """Give the device's one sampler. It runs on between runs, so that quiet which it sees costs no wait."""
         with self._lock:
             if device not in self._samplers:
                 if isinstance(device, Gpu):
@@ -129,12 +154,17 @@ class Boards:
             sampler.wait_for_first_read(FIRST_READ_S)
         return [replace(each, no_sensor=samplers[each.device].failure) if each.device else each for each in targets]
 
+    def _start_looking(self) -> None:
+        with self._lock:
+            self._stop_looking = self._stop_looking or self._clock.repeat(self._look_often, "energy-gpus")
+        self.look()
+
     def _look_often(self) -> float:
         spent_s = self._clock.cpu_s()
         try:
             self.look()
         except Exception as error:
-            absorb(error, "looking for the job's GPUs")
+            warn_and_continue(error, "looking for the job's GPUs")
         return self._clock.now() + max(LOOK_S, (self._clock.cpu_s() - spent_s) / LOOK_SHARE)
 
     @functools.cached_property

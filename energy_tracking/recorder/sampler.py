@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows, between
+from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows
 from energy_tracking.analysis.flags import Flags
 from energy_tracking.analysis.readout import COUNTER, MAX_POWER_GAP_S, POWER_SAMPLES, USUAL_PERIOD_S
 from energy_tracking.analysis.sensor import unfit_counter
@@ -23,7 +23,7 @@ from energy_tracking.runtime.clock import Clock
 TELEMETRY_EVERY_S = 1.0
 TELEMETRY_NEEDS_S = 0.05  # of the gap to the next read
 POLL_S = 0.005
-HISTORY_S = 60
+HISTORY_S, MAX_TELEMETRY = 60, 120
 JUDGED_S = 3.0  # of the latest stamps, by which the counter is judged
 RETRY_COUNTER_S = 60.0
 SLOW_READ_S = 0.15  # a counter's slowest on record took 20 ms
@@ -35,7 +35,7 @@ _Row = tuple[float, ...]
 
 
 class Feed:
-    """A reader's own queue of readings. It starts with the last minute's, and fills for as long as it is held."""
+    """A reader's own queue of readings. It fills for as long as it is held."""
 
     def __init__(self, stamps: Iterable[_Row], telemetry: Iterable[_Row]) -> None:
         self.stamps, self.telemetry = deque(stamps), deque(telemetry)
@@ -49,13 +49,15 @@ class Feed:
 
 
 class Sampler:
+    """Reads one device all the time, and keeps the last minute's readings."""
+
     def __init__(self, device: Device, clock: Clock) -> None:
         self.device, self.clock = device, clock
         self.failure: str | None = "the driver does not answer"  # why the sensor has never been read
         self.source = COUNTER  # until the counter turns out to be missing or unfit
         self.flags: Flags = {}  # why it is unfit
         self._stamps: deque[_Row] = deque()
-        self._telemetry: deque[_Row] = deque(maxlen=int(HISTORY_S / TELEMETRY_EVERY_S))
+        self._telemetry: deque[_Row] = deque(maxlen=MAX_TELEMETRY)
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._telemetry_due_s = 0.0
         self._due_s, self._usual_gaps_s, self._brief_gaps_s = clock.now(), read_gaps_s(), sample_gaps_s()
@@ -64,9 +66,11 @@ class Sampler:
         self._lock = threading.Lock()
         self.stop = clock.repeat(self._sample, "energy-sampler")
 
-    def feed(self) -> Feed:
+    def feed(self, since_s: float = -math.inf) -> Feed:
+        """Open a queue of the readings to come, which starts with those of the last minute since that moment."""
         with self._lock:
-            self._feeds.add(feed := Feed(self._stamps, self._telemetry))
+            stamps = (row for row in self._stamps if row[0] >= since_s)
+            self._feeds.add(feed := Feed(stamps, (row for row in self._telemetry if row[0] >= since_s)))
         return feed
 
     @property
@@ -101,8 +105,8 @@ class Sampler:
         """Go over to power readings, if the counter has just shown itself unfit."""
         if self.source == COUNTER:
             self._judged_s = self.clock.now()
-            stamps = between(self.feed().drain()[0], self.clock.now() - JUDGED_S, math.inf)
-            self.flags = unfit_counter(stamps, quiet_from_s)
+            stamps, _ = self.feed(self.clock.now() - JUDGED_S).drain()
+            self.flags = unfit_counter(stamps, quiet_from_s, self.device.info.power_window_s)
             self.source = POWER_SAMPLES if self.flags else COUNTER
 
     @property

@@ -6,51 +6,67 @@ import math
 import struct
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection
-from typing import NamedTuple, TypeAlias
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
 from energy_tracking.analysis.data import OUTERMOST, SPAN, Rows
-from energy_tracking.analysis.finished import SpanKey
 from energy_tracking.analysis.packing import packed
-from energy_tracking.recorder.account import Account
+from energy_tracking.analysis.settling import SpanKey
 from energy_tracking.recorder.timers import HostTimer, Mark
 
-RESOLVE_EVERY_S, GIVEN_UP_S = 0.05, 3.0
+RESOLVE_EVERY_S = 0.05
 RESOLVE_EVERY_SPANS = 32  # more would leave the processor's cache, and set off the garbage collector
 PACK_EVERY_BYTES = 4096 * SPAN.itemsize  # on the job's thread, as a busy job would not let the collector keep up
 _ROW = struct.Struct(f"{len(SPAN.names or ())}d").pack
 
-# What a span adds to its task: invocations, samples, step and epoch. NaN is "not known".
-Tally = tuple[float, float, float, float]
-NOTHING: Tally = (0, 0, math.nan, math.nan)
+
+class Counts(NamedTuple):
+    """What a span adds to its task, and where it falls in a training. NaN is what a row holds for "not known"."""
+
+    invocations: float = 1
+    samples: float = math.nan
+    step: float = math.nan
+    epoch: float = math.nan
 
 
-Spans: TypeAlias = "list[tuple[Timeline, OpenSpan]]"  # one call's, on all its timelines
-_Watcher: TypeAlias = "weakref.ref[Account] | None"
+NOTHING = Counts(invocations=0, samples=0)
+
+
+class Watcher(Protocol):
+    """Whoever wants to know what some spans cost. It is held weakly, so it goes with its caller's handle."""
+
+    ends: dict[Timeline, Mark]  # of its latest span on each
+    is_whole: bool  # unless a span was lost
+
+
+_WatcherRef: TypeAlias = "weakref.ref[Watcher] | None"
 
 
 class OpenSpan:
-    __slots__ = ("account", "call", "outer", "outer_call", "paused_from", "start", "task")
+    """One call's time on one device, which has not ended."""
 
-    def __init__(self, task: int, start: Mark | None, call: Spans, outer: int, outer_call: Spans | None) -> None:
-        self.task, self.call = task, call
+    __slots__ = ("call", "is_repeated", "label", "outer", "outer_call", "start", "watcher")
+
+    def __init__(self, label: int, start: Mark, call: object, outer: int, outer_call: object, repeated: bool) -> None:
+        self.label, self.start, self.call = label, start, call
         self.outer, self.outer_call = outer, outer_call
-        self.start = start  # None while the timeline is paused
-        self.paused_from: Mark | None = None  # the start of the stretch that the last pause cut off
-        self.account: _Watcher = None
+        self.is_repeated = repeated  # its call is counted on another device
+        self.watcher: _WatcherRef = None
 
 
-class Drained(NamedTuple):
-    spans: Rows
-    running: Rows  # begun and not ended, with an infinite end
-    known_until_s: float  # no span will yet turn up that starts or ends before this
-    paused: set[SpanKey]
+@dataclass(eq=False)
+class Wait:
+    """A time in which a thread waits for idle power, and the calls around it do no work."""
+
+    start_s: float
+    end_s: float = math.inf  # when the thread went on, or another began a call
 
 
 class Timeline:
-    """Not thread-safe: the caller holds a lock. Only `drain` may be called off the job's own threads."""
+    """The marks of one device. The caller holds the calls' lock, and only the job's own threads may mark or resolve."""
 
     def __init__(
         self,
@@ -58,19 +74,21 @@ class Timeline:
         find_timer: Callable[[], HostTimer | None],
         load: Callable[[int], None] | None = None,
     ) -> None:
-        """Until `find_timer` gives one, the host's clock serves. `load` hears of each span's start and end."""
+        """Until `find_timer` gives a timer, the host's clock serves. `load` hears how many spans begin or end."""
         self._now = now
         self.timer = HostTimer(now)
-        self._mark = self._mark_once_adopted  # the timer's own method takes its place, which saves a call
+        self.mark = self._mark_once_adopted  # the timer's own method takes its place, which saves a call
         self.has_marked = False
         self.open: dict[OpenSpan, None] = {}  # oldest first
-        self.overlap: tuple[int, int] | None = None  # two tasks that ran together with neither inside the other
+        self.overlaps: dict[int, int] = {}  # for a label, one that ran beside it with neither inside the other
+        self.watchers: dict[SpanKey, weakref.ref[Watcher]] = {}  # of the spans that are not yet settled
+        self.waits: list[Wait] = []  # likewise
+        self.settled_s = now()
         self._find_timer: Callable[[], HostTimer | None] | None = find_timer
         self._load = load
-        self._ended: deque[tuple[int, Mark, Mark, Tally, int, _Watcher]] = deque()
-        self._watched: deque[tuple[weakref.ref[Account], int, float, float]] = deque()
-        self.accounted_s = -math.inf  # watched spans that ended by then have been given their cost
-        self._given_up: deque[SpanKey] = deque(maxlen=1000)
+        self._open_waits: list[Wait] = []
+        self._ended: deque[tuple[int, Mark, Mark, Counts, int, bool, _WatcherRef]] = deque()
+        self._newly_watched: list[tuple[SpanKey, weakref.ref[Watcher]]] = []
         self._rows = bytearray()
         self._packed: list[Rows] = []
         self._resolve_due_s = 0.0
@@ -81,65 +99,62 @@ class Timeline:
         """When the latest span ended, or now if the device may not have got there."""
         return self._now() if self._latest.device_s is None else self._latest.device_s
 
-    def begin(self, task: int, call: Spans, outer: int = OUTERMOST, outer_call: Spans | None = None) -> OpenSpan:
-        span = OpenSpan(task, self._mark(), call, outer, outer_call)
-        call.append((self, span))
+    @property
+    def ended_s(self) -> float:
+        """When the host last ended a span."""
+        return self._latest.host_s
+
+    def start(self, span: OpenSpan) -> None:
         self.open[span] = None
+        if self._open_waits:
+            for wait in self._open_waits:
+                wait.end_s = min(wait.end_s, span.start.host_s)
         if self._load:
             self._load(+1)
-        return span
 
-    def end(self, span: OpenSpan, tally: Tally) -> None:
+    def end(self, span: OpenSpan, counts: Counts) -> None:
         if len(self.open) > 1:
             self._part_from(span)
-        del self.open[span], span.call  # or the call and its spans would be a cycle, left to the collector
-        if self._load and span.start:
-            self._load(-1)
-        self.lap(span, tally)
+        self.cancel(span)
+        self.lap(span, counts, self.mark())
 
-    def lap(self, span: OpenSpan, tally: Tally) -> None:
-        """End one invocation and begin the next at the same mark."""
-        if span.start is None:  # it ended during a wait, which is charged to no task
-            end = HostTimer(self._now).mark()
-            self._ended.append((span.task, end, end, tally, span.outer, None))
-            return
-        end = self._mark()
-        self._ended.append((span.task, span.start, end, tally, span.outer, span.account))
-        if span.account and (account := span.account()):
-            account.ends[self] = end
+    def lap(self, span: OpenSpan, counts: Counts, end: Mark, may_ask_cuda: bool = True) -> None:
+        """End one invocation, and begin the next at the same mark."""
+        self._ended.append((span.label, span.start, end, counts, span.outer, span.is_repeated, span.watcher))
+        if span.watcher and (watcher := span.watcher()):
+            watcher.ends[self] = end
         span.start = self._latest = end
-        if end.host_s > self._resolve_due_s or not len(self._ended) % RESOLVE_EVERY_SPANS:
+        if (end.host_s > self._resolve_due_s or not len(self._ended) % RESOLVE_EVERY_SPANS) and may_ask_cuda:
             self.resolve()
 
     def cancel(self, span: OpenSpan) -> None:
-        """It is no invocation. If it is old enough to have been charged for, it stays an unfinished one."""
-        if span.start and span.start.device_s is not None and span.start.device_s < self._now() - GIVEN_UP_S:
-            self._given_up.append((float(span.task), span.start.device_s))
-        del self.open[span], span.call
-        if self._load and span.start:
+        """Forget a span. What it has used since its last lap belongs to no task."""
+        del self.open[span], span.call  # or the call and its spans would be a cycle, left to the garbage collector
+        if self._load:
             self._load(-1)
 
-    def pause(self) -> None:
-        """Stop charging the open spans, until `resume`."""
-        for span in self.open:
-            if span.start:
-                try:
-                    span.paused_from = span.start
-                    self.lap(span, NOTHING)
-                finally:
-                    span.start = None
-                    if self._load:
-                        self._load(-1)
+    def has_calls_besides(self, own_calls: Container[object]) -> bool:
+        return any(span.call not in own_calls for span in self.open)
 
-    def resume(self) -> None:
-        self.adopt_timer()
-        for span in self.open:
-            if span.start is None:
-                span.start = self._mark()
-                if self._load:
-                    self._load(+1)
+    def start_wait(self, own_calls: Container[object]) -> Wait | None:
+        """Begin a wait inside those calls. There is none while any other is in flight."""
+        if self.has_calls_besides(own_calls):
+            return None
+        wait = Wait(self._now())
+        self.waits.append(wait)
+        self._open_waits.append(wait)
+        if self._load:
+            self._load(-len(self.open))
+        return wait
+
+    def end_wait(self, wait: Wait, own_calls: Container[object]) -> None:
+        wait.end_s = min(wait.end_s, self._now())
+        self._open_waits.remove(wait)
+        if self._load:
+            self._load(sum(span.call in own_calls for span in self.open))
 
     def resolve(self) -> None:
+        """Learn the times of the marks that the device has reached."""
         self.timer.resolve()
         self._resolve_due_s = self._now() + RESOLVE_EVERY_S
         self._flatten()
@@ -148,78 +163,45 @@ class Timeline:
 
     def abandon(self) -> None:
         """Forget the spans that the device never finished."""
-        self.timer.abandon()
-        for _, _, end, _, _, watcher in self._ended:
-            if end.device_s is None and watcher and (account := watcher()):
-                account.is_whole = False
+        for _, _, end, _, _, _, watcher_ref in self._ended:
+            if end.device_s is None and watcher_ref and (watcher := watcher_ref()):
+                watcher.is_whole = False
         self._ended = deque(ended for ended in self._ended if ended[2].device_s is not None)
-        self._flatten()
+        self.timer.abandon()
 
-    def drain(self) -> Drained:
+    def take_ended(self) -> Rows:
+        """Hand over the spans whose times have become known."""
         self._flatten()
         self._pack()
         spans, self._packed = np.concatenate(self._packed), []
-        starts = [(span.task, span.start, span.outer) for span in self.open]
-        starts += [(task, start, outer) for task, start, _, _, outer, _ in self._ended]
-        running = [
-            (task, start.device_s, math.inf, start.host_s, math.inf, *NOTHING, outer)
-            for task, start, outer in starts
-            if start and start.device_s is not None
+        return spans
+
+    def running(self) -> Rows:
+        """Give the spans that the device has begun and is not known to have ended, with an infinite end."""
+        begun = [(span.label, span.start, span.outer) for span in self.open]
+        begun += [(label, start, outer) for label, start, _, _, outer, _, _ in self._ended]
+        rows = [
+            (label, start.device_s, math.inf, start.host_s, math.inf, *NOTHING, outer, False)
+            for label, start, outer in begun
+            if start.device_s is not None
         ]
-        known_until_s = min(self._now(), self.timer.unresolved_since_s)
-        paused = {(float(span.task), span.paused_from.device_s or 0.0) for span in self.open if span.paused_from}
-        return Drained(spans, np.array(running, SPAN), known_until_s, paused.union(self._given_up))
+        return np.array(rows, SPAN)
 
-    def take_watched(self, until_s: float) -> list[tuple[Account, int, float, float]]:
-        """The task, start and end of each span that has ended by then, and whose account is still kept."""
-        watched = [self._watched.popleft() for _ in range(len(self._watched))]
-        self._watched.extendleft(each for each in reversed(watched) if each[3] > until_s and each[0]())
-        return [
-            (account, task, start_s, end_s)
-            for ref, task, start_s, end_s in watched
-            if end_s <= until_s and (account := ref())
-        ]
-
-    def has_accounted(self, end: Mark) -> bool:
-        return self.accounted_s == math.inf or (end.device_s is not None and end.device_s <= self.accounted_s)
-
-    def copy_from(self, other: Timeline, tasks: Collection[int], since_s: float) -> None:
-        """For a device that has joined late: those tasks' spans since then, which the other has yet to hand over."""
-
-        def cut(start: Mark) -> Mark:
-            return Mark(start.host_s, since_s) if start.device_s is not None and start.device_s < since_s else start
-
-        other._flatten()
-        other._pack()
-        spans = np.concatenate(other._packed)
-        spans = spans[np.isin(spans["task"], list(tasks)) & (spans["end_s"] > since_s)]
-        spans["start_s"] = spans["start_s"].clip(since_s)
-        self._packed.append(spans)
-        self._ended += [(each[0], cut(each[1]), *each[2:]) for each in other._ended if each[0] in tasks]
-        for span in other.open:
-            if span.task in tasks:
-                twin = OpenSpan(span.task, span.start and cut(span.start), span.call, span.outer, span.outer_call)
-                span.call.append((self, twin))
-                self.open[twin], twin.account = None, span.account
-        self._latest, self.has_marked = other._latest, True
-
-    def retire(self) -> None:
-        """Leave the calls that are running."""
-        for span in self.open:
-            span.call.remove((self, span))
-        self.accounted_s = math.inf
+    def labels(self) -> set[int]:
+        """Give those of the spans that have not been handed over. `take_ended` must have come just before."""
+        return {span.label for span in self.open} | {ended[0] for ended in self._ended}
 
     def adopt_timer(self) -> None:
         if self._find_timer and (timer := self._find_timer()):
-            self.timer, self._mark, self._find_timer = timer, timer.mark, None
+            self.timer, self.mark, self._find_timer = timer, timer.mark, None
 
     def _part_from(self, span: OpenSpan) -> None:
-        """A call that outlives the one in which it began ran beside it, and not inside."""
+        """Note which calls ran beside one that ends. A call that outlives the one in which it began did so too."""
         for other in self.open:
             if other.outer_call is span.call:
                 other.outer, other.outer_call = OUTERMOST, None
-            if other.task != span.task and other.outer == span.outer and not self.overlap:
-                self.overlap = (span.task, other.task)
+            if other.label != span.label and other.outer == span.outer:
+                self.overlaps[span.label], self.overlaps[other.label] = other.label, span.label
 
     def _mark_once_adopted(self) -> Mark:
         self.adopt_timer()
@@ -227,19 +209,21 @@ class Timeline:
         return self.timer.mark()
 
     def _pack(self) -> None:
-        self._packed.append(packed(np.frombuffer(self._rows, SPAN)))
-        self._rows = bytearray()
+        watched = {key: watcher for key, watcher in self._newly_watched if watcher()}
+        self._packed.append(packed(np.frombuffer(self._rows, SPAN), [start_s for _, start_s in watched]))
+        self.watchers |= watched
+        self._rows, self._newly_watched = bytearray(), []
 
     def _flatten(self) -> None:
         ended, rows = self._ended, self._rows
         while ended:
-            task, start, end, tally, outer, watcher = ended[0]
+            label, start, end, counts, outer, is_repeated, watcher = ended[0]
             start_s, end_s = start.device_s, end.device_s
             if start_s is None or end_s is None:
                 break
             ended.popleft()
             # An end can precede its start if the job changed streams in between.
             end_s = end_s if end_s > start_s else start_s
-            rows += _ROW(task, start_s, end_s, start.host_s, end.host_s, *tally, outer)
+            rows += _ROW(label, start_s, end_s, start.host_s, end.host_s, *counts, outer, is_repeated)
             if watcher and watcher():
-                self._watched.append((watcher, task, start_s, end_s))
+                self._newly_watched.append(((label, start.host_s), watcher))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 from energy_tracking.recorder.graphs import sparing_captures
+from energy_tracking.runtime import process
 
 ANCHOR_EVERY_S = 1.0
 ANCHOR_WIDTH_S = 0.0003  # how tightly host reads must bracket an anchor
@@ -20,6 +23,8 @@ MAX_MISSES = 10  # of such waits in a row
 
 
 class Mark:
+    """A point in the job, on the host's clock and, once that is known, on the device's."""
+
     __slots__ = ("anchor", "device_s", "event", "host_s")
 
     def __init__(self, host_s: float, device_s: float | None, event: Any = None, anchor: Any = None) -> None:
@@ -28,9 +33,13 @@ class Mark:
         self.event = event
         self.anchor = anchor
 
+    @classmethod
+    def at(cls, time_s: float) -> Mark:
+        return cls(time_s, time_s)
+
 
 class HostTimer:
-    """For work that is done when the call returns."""
+    """The host's clock, for work that is done when the call returns."""
 
     name = "host"
     untied_s: float | None = None  # how long its clock went without an anchor, if that was too long
@@ -82,7 +91,7 @@ class CudaTimer(HostTimer):
         # torch hands out its streams in turn, from a pool for each priority, and jobs seldom use the high one.
         self._side_stream = cuda.Stream(ordinal, priority=-1)
         with sparing_captures():
-            self._side_stream.record_event().synchronize()  # pays for the context and the stream's first use
+            self._bracket()[0].synchronize()  # pays for the context and the stream's first use
             event, before_s, after_s = min((self._bracket() for _ in range(5)), key=lambda tried: tried[2] - tried[1])
             event.synchronize()
         self._anchor = _Anchor(event, (before_s + after_s) / 2, 0.001)
@@ -92,7 +101,7 @@ class CudaTimer(HostTimer):
     def mark(self) -> Mark:
         if (now_s := self._now()) > self._anchor_due_s:
             self._renew_anchor()
-        event = self._pool.pop() if self._pool else self._cuda.Event(enable_timing=True)
+        event = self._pool.pop() if self._pool else self._new_event()
         event.record(self._cuda.current_stream(self._ordinal))
         self._pending.append(mark := Mark(now_s, None, event, self._anchor))
         return mark
@@ -117,11 +126,20 @@ class CudaTimer(HostTimer):
                 mark.event.synchronize()
 
     def abandon(self) -> None:
-        self._pending.clear()
+        while self._pending:
+            self._pending.popleft().device_s = self._now()
 
     @property
     def unresolved_since_s(self) -> float:
-        return self._pending[0].host_s if self._pending else math.inf
+        try:
+            return self._pending[0].host_s
+        except IndexError:  # not checked beforehand, as another thread may be resolving
+            return math.inf
+
+    def _new_event(self) -> Any:
+        event = self._cuda.Event(enable_timing=True)
+        _events[id(event)] = event
+        return event
 
     def _time_oldest(self, count: int) -> None:
         pending, pool = self._pending, self._pool
@@ -154,14 +172,28 @@ class CudaTimer(HostTimer):
                 host_s = (before_s + after_s) / 2
                 old.s_per_ms = (host_s - old.host_s) / old.event.elapsed_time(event)
                 self._anchor = _Anchor(event, host_s, old.s_per_ms)
-                self._wait_due_s, self._misses = host_s + STALE_ANCHOR_S, 0
+                self._wait_due_s, self._misses, self.untied_s = host_s + STALE_ANCHOR_S, 0, None
                 return True
         return False
 
     def _bracket(self, patience_s: float = 2 * ANCHOR_WIDTH_S) -> tuple[Any, float, float]:
-        event = self._cuda.Event(enable_timing=True)
+        event = self._new_event()
         before_s = self._now()
         event.record(self._side_stream)
         while not event.query() and self._now() < before_s + patience_s:
             pass
         return event, before_s, self._now()
+
+
+def _hold_events() -> None:
+    _held_over_fork[:] = [reference() for reference in _events.valuerefs()]
+
+
+def _keep_events_for_ever() -> None:
+    """Keep a forked child, such as a DataLoader's worker, from ever destroying an event. CUDA would abort it."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(list(_held_over_fork)))
+
+
+_events: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # all of ours, garbage or not
+_held_over_fork: list[Any] = []
+process.around_fork(before=_hold_events, after_in_parent=_held_over_fork.clear, after_in_child=_keep_events_for_ever)

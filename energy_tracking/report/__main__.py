@@ -1,10 +1,10 @@
-"""The other end of `draw_apart`. It draws one report after another, as its imports take longer than any."""
+"""The other end of `render_in_subprocess`. It draws one report after another, as its imports take longer than any."""
 
 import json
 import sys
 from pathlib import Path
 
-from energy_tracking.record.layout import read_record
+from energy_tracking.record.folder import read_record
 from energy_tracking.report.run import run_report
 
 for line in sys.stdin:

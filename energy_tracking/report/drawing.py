@@ -30,11 +30,11 @@ def is_wanted() -> bool:
 def get_ready() -> None:
     """Starts the reports' process, which ends with ours. A closing idle can hide the time that its imports take."""
     if is_wanted() and os.getpid() not in _ready:
-        with contextlib.suppress(OSError):  # `draw_apart` tries again, and says why
+        with contextlib.suppress(OSError):  # `render_in_subprocess` tries again, and says why
             _ready[os.getpid()] = _start()
 
 
-def draw_apart(name: str, folder: Path, series: Series) -> bytes:
+def render_in_subprocess(name: str, folder: Path, series: Series) -> bytes:
     """`folder` holds the run's energy/ artifacts."""
     ready = _ready.pop(os.getpid(), None)
     process = ready if ready and ready.poll() is None else _start()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from energy_tracking.record.host import HOST_KINDS
-from energy_tracking.record.sheet import Sheet, invocation
+from energy_tracking.record.sheet import Table, invocation
 from energy_tracking.record.text import MAX_NAME, number, task_sheet
 
 MAX_TASKS = 50
@@ -42,7 +42,7 @@ def largest_tasks(record: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     return {name: tasks[name] for name in names[:MAX_TASKS]}
 
 
-def further_sheets(record: Mapping[str, Any]) -> list[Sheet]:
+def further_sheets(record: Mapping[str, Any]) -> list[Table]:
     """What only some runs have. Each becomes a section under its title."""
     boards = [_board_sheet(record)] if len(record.get("boards", ())) > 1 else []
     return boards + [_host_sheet(kind, record[kind]) for kind in HOST_KINDS if record.get(kind)]
@@ -61,7 +61,7 @@ def notable_boards(record: Mapping[str, Any]) -> list[str]:
     return sorted(board_labels(record), key=lambda uuid: uuid not in standing_out)
 
 
-def _board_sheet(record: Mapping[str, Any]) -> Sheet:
+def _board_sheet(record: Mapping[str, Any]) -> Table:
     labels, boards = board_labels(record), sorted(record["boards"], key=lambda board: not board["stands_out"])
     rows = [
         (
@@ -79,12 +79,12 @@ def _board_sheet(record: Mapping[str, Any]) -> Sheet:
         else "No board stands out.",
         f"{len(boards) - len(rows):,} more are in record.json." if len(boards) > len(rows) else "",
     ]
-    return Sheet(
+    return Table(
         "Boards", ("Board", "Ranks", *BOARD_FIGURES.values(), "Stands out"), rows, " ".join(filter(None, notes))
     )
 
 
-def _host_sheet(kind: str, section: Mapping[str, Any]) -> Sheet:
+def _host_sheet(kind: str, section: Mapping[str, Any]) -> Table:
     note = f"In all {number(section['total_j'])} J, idle included. Quality: {section['quality']}."
     return task_sheet(section, MAX_TASKS)._replace(title=f"{kind.upper()} energy by task", note=note)
 

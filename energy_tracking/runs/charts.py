@@ -1,59 +1,69 @@
-"""Turns what the meters have collected into series, readings and trace files, each thinned as the run grows."""
+"""Turns a run's charges and readings into series and trace files, each thinned as the run grows."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
-from energy_tracking.analysis.series import Series, across_devices
-from energy_tracking.devices.base import Device
-from energy_tracking.engine.meter import Harvest
-from energy_tracking.record.chart_data import ChartData, uuid_in_job
+import numpy as np
+
+from energy_tracking.analysis.data import Rows
+from energy_tracking.analysis.series import Point, Series, Steps
+from energy_tracking.analysis.settling import SettledWindow
+from energy_tracking.analysis.sums import by_label
+from energy_tracking.devices.base import DeviceInfo
+from energy_tracking.record.chart_data import Reading, uuid_in_job
 from energy_tracking.record.thinning import TraceFiles
+from energy_tracking.record.trace import TracePart
+from energy_tracking.runs.builder import SegmentBuilder
+from energy_tracking.runs.task import Task
 from energy_tracking.runs.telemetry import TelemetryChart
 
 
-class Lane(NamedTuple):
-    """What a span's `task` stands for."""
-
-    alias: str  # in segments and traces
-    task: str
-    every_n_steps: int
-
-
-class Collected(NamedTuple):
-    """What a measurement's meters have gained since the last time."""
-
-    harvests: Mapping[Device | None, Harvest]
-    lanes: Sequence[Lane]
-    worked: bool  # whether any call ended
-
-
 class Charts:
-    """One run's, in one process."""
+    """One run's series, in one process."""
 
     def __init__(self) -> None:
         self._series: dict[str, Series] = {}
         self._telemetry: dict[str, TelemetryChart] = {}
         self._traces = TraceFiles()
 
-    def add(
-        self, collected: Collected, resumed_invocations: Mapping[str, int], rank: int, ranks: int, closing: bool
-    ) -> ChartData:
-        harvests, lanes, data = collected.harvests, collected.lanes, ChartData(worked=collected.worked)
-        for device, harvest in harvests.items():
-            if device:
-                board = uuid_in_job(device.info, rank) if device.info.kind == "gpu" else device.info.kind
-                chart = self._telemetry.setdefault(board, TelemetryChart(board))
-                data.readings += chart.add(harvest.stamps, harvest.telemetry, closing)
-                if harvest.trace:
-                    name, render = self._traces.add(harvest.trace, [lane.alias for lane in lanes], ranks)
-                    data.traces[name] = render
-        gpus = [each for device, each in harvests.items() if device is None or device.info.kind == "gpu"]
-        for charges in across_devices([harvest.charges for harvest in gpus or harvests.values()]):
-            _, task, every_n_steps = lanes[charges.task]
-            series = self._series.setdefault(task, Series(every_n_steps, resumed_invocations.get(task, 0)))
-            data.points += [(task, point) for point in series.add(charges)]
-        if closing:
-            data.points += [(task, point) for task, series in self._series.items() for point in series.close()]
-        return data
+    def add_steps(self, task: Task, steps: Steps, resumed_invocations: Mapping[str, int]) -> list[tuple[str, Point]]:
+        if task.name not in self._series:
+            self._series[task.name] = Series(task.every_n_steps, resumed_invocations.get(task.name, 0))
+        return [(task.name, point) for point in self._series[task.name].add(steps)]
+
+    def close_series(self) -> list[tuple[str, Point]]:
+        return [(task, point) for task, series in self._series.items() for point in series.close()]
+
+    def add_readings(self, info: DeviceInfo, rank: int, stamps: Rows, telemetry: Rows, closing: bool) -> list[Reading]:
+        board = uuid_in_job(info, rank) if info.kind == "gpu" else info.kind
+        return self._telemetry.setdefault(board, TelemetryChart(board)).add(stamps, telemetry, closing)
+
+    def add_trace(self, part: TracePart, task_names: Sequence[str], ranks: int) -> dict[str, Callable[[], bytes]]:
+        return dict([self._traces.add(part, task_names, ranks)])
+
+
+def steps_on_all(
+    windows: Mapping[SegmentBuilder, SettledWindow], charted: Sequence[SegmentBuilder]
+) -> dict[int, Steps]:
+    """Give each label's calls as its first GPU saw them, scaled up to their energy on all that are `charted`."""
+    first: dict[int, Steps] = {}
+    calls: defaultdict[int, float] = defaultdict(float)
+    energy_j: defaultdict[int, float] = defaultdict(float)
+    for builder, window in windows.items():
+        reading_w = builder.recorder.reading_cost(builder.recorder.idles).power_w
+        for label, own in by_label(builder.sums.own(window.finished)):
+            calls[label] += float(own.costs["calls"].sum())
+            spans, costs, _ = own.where(np.argsort(own.spans["end_s"], kind="stable"))
+            if builder in charted and (measured := costs["measured_s"] >= costs["busy_s"] / 2).any() and window.curve:
+                spans, costs = spans[measured], costs[measured]
+                each_j = costs["energy_j"] - reading_w * costs["read_s"]
+                first.setdefault(label, Steps(spans, each_j, costs["measured_s"] / (window.period_s or math.inf)))
+                energy_j[label] += float(each_j.sum())
+    scaled = {}
+    for label, steps in first.items():
+        seen = min(1.0, steps.invocations.sum() / calls[label]) if calls[label] else 1.0
+        scaled[label] = steps._replace(energy_j=steps.energy_j * seen * energy_j[label] / (steps.energy_j.sum() or 1))
+    return scaled

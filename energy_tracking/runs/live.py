@@ -1,48 +1,64 @@
-"""Figures while the job runs. They wait for no idle, and leave every pair open."""
+"""Figures while the job runs, over all its runs. They wait for nothing, and close nothing."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
-from energy_tracking.analysis.recent import Window
-from energy_tracking.processing.pipeline import Pipeline
+from energy_tracking.analysis.costs import as_totals, summed, with_counts_of_all
+from energy_tracking.analysis.data import Rows, Stamp
+from energy_tracking.analysis.recent import RecentSums
+from energy_tracking.analysis.totals import Usage
 from energy_tracking.record.segment import Segment
-from energy_tracking.recorder.gpus import Boards
 
 
-def windows(boards: Boards, pipelines: Sequence[Pipeline], since_s: float) -> list[tuple[Segment, Window]]:
-    """Each board's, with the latest segment that it has given."""
-    previews = [preview for pipeline in pipelines for preview in pipeline.preview()]
-    found = []
-    for key, (recent, segment) in list(boards.recent.items()):
-        own = [each for each in previews if each.key == key]
-        if latest := own[-1].segment if own else segment:
-            unsettled = [(block, each.names) for each in own[-1:] for block in each.blocks]
-            unsettled += [(replace(block, curve=None), each.names) for each in own[:-1] for block in each.blocks]
-            found.append((latest, recent.window(since_s, unsettled)))
-    return found
+class LiveGpu(NamedTuple):
+    """One GPU's recent sums."""
+
+    sums: RecentSums
+    latest: Segment | None  # for its idles and its doubts. None for a GPU that is in no run's figures
 
 
-def as_segment(latest: Segment, window: Window) -> Segment:
-    """The window, with that segment's board, idles and doubts."""
+def as_segments(gpus: Sequence[LiveGpu]) -> list[Segment]:
+    by_gpu = [_by_task(gpu.sums) for gpu in gpus]
+    return [_as_segment(gpu.latest, gpu.sums, by_gpu) for gpu in gpus if gpu.latest]
+
+
+def _by_task(sums: RecentSums) -> dict[str, Rows]:
+    costs = defaultdict(list)
+    for (task, _), cost in sums.by_place.items():
+        costs[task].append(cost)
+    return {task: summed(*each) for task, each in costs.items()}
+
+
+def _as_segment(latest: Segment, sums: RecentSums, by_gpu: Sequence[Mapping[str, Rows]]) -> Segment:
+    whole, costs = as_totals(sums.whole, latest.reading_w), _by_task(sums)
+    start = Stamp(sums.end_s - whole.measured_s, 0.0)
+    usage = {task: Usage() for task in costs}
+    for (task, parent), cost in sums.by_place.items():
+        if parent and (energy_j := float(costs[task]["energy_j"][0])):
+            usage[task].inside[parent] = float(cost["energy_j"][0]) / energy_j
     tasks = {
-        task: replace(totals, conditions=latest.tasks.get(task, totals).conditions)
-        for task, totals in window.tasks.items()
+        task: with_counts_of_all(
+            as_totals(cost, latest.reading_w, start), [each[task] for each in by_gpu if task in each]
+        )
+        for task, cost in costs.items()
     }
     return replace(
         latest,
         pair_id="window",
         joint_id=None,
         tasks=tasks,
-        aliases={},
+        usage=usage,
         checks={},
         attempt=None,
-        total_j=window.total_j,
-        opened_s=window.start_s,
-        busy_until_s=window.end_s if math.isfinite(window.end_s) else None,
-        idle_before=latest.idle_before and replace(latest.idle_before, wait=None),
-        idle_after=latest.idle_after and replace(latest.idle_after, wait=None),
-        usage={task: replace(usage, scatter_j=0.0) for task, usage in (latest.usage or {}).items()},
+        waits=[],
+        total_j=whole.energy_j,
+        shared_j=0.0,
+        opened_s=start.time_s,
+        busy_until_s=sums.end_s if math.isfinite(sums.end_s) else None,
+        busy_until_mj=None,
     )

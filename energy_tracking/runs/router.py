@@ -5,11 +5,12 @@ from __future__ import annotations
 import logging
 import threading
 import time
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from energy_tracking.errors import absorb, warn_once
+from energy_tracking.errors import warn_and_continue, warn_once
 from energy_tracking.export import mlflow_runs, registry
 from energy_tracking.export.base import Address, RunExporter
 from energy_tracking.export.destination import Destination
@@ -27,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Caller:
-    """What a front end knows, beside its options."""
+    """What an integration knows, beside its options."""
 
     rank: int = field(default_factory=global_rank)
     dry_run: bool = False
@@ -57,20 +58,54 @@ class _Provisional:
 
 
 class Router:
-    def __init__(self, queue: ExportQueue, finish: Callable[[Run], None]) -> None:
+    """Chooses the run for each task, and remembers the runs that are in use."""
+
+    def __init__(self, queue: ExportQueue, finish: Callable[[Run], None], lock: threading.RLock) -> None:
         """`finish` logs a run's last figures, when a tracker is about to take no more."""
-        self.stage: Run | None = None  # of the Trainer call or notebook cell in progress
+        self.stages: dict[threading.Thread, Run] = {}  # of each thread's Trainer call or notebook cell in progress
         self.function_runs: dict[Hashable, Run] = {}  # started for decorated calls, and kept for the process
-        self._queue, self._finish = queue, finish
-        self._by_id: dict[Hashable, Run] = {}  # by MLflow's id, or by the other tracker's run that stands alone
+        self._queue, self._finish, self._lock = queue, finish, lock
+        # By MLflow's id, or by the other tracker's run that stands alone.
+        self._by_id: weakref.WeakValueDictionary[Hashable, Run] = weakref.WeakValueDictionary()
+        self._starting: set[tuple[Run, str]] = set()  # a run, and a tracker that some thread is starting one in for it
         self.provisional: _Provisional | None = None
         self._of_other_rank = self.unlogged(quiet=True)
 
+    @property
+    def stage(self) -> Run | None:
+        """The run of this thread's Trainer call or cell. A worker with no run of its own works for the main thread's."""
+        if own := self.stages.get(threading.current_thread()):
+            return own
+        return None if mlflow_runs.has_own_run() else self.stages.get(threading.main_thread())
+
+    @stage.setter
+    def stage(self, run: Run | None) -> None:
+        with self._lock:
+            if run:
+                self.stages[threading.current_thread()] = run
+            else:
+                self.stages.pop(threading.current_thread(), None)
+
+    def is_stage(self, run: Run) -> bool:
+        return run in list(self.stages.values())
+
+    def has_failed_stage(self, is_last: bool) -> bool:
+        """Say whether a stage is still on as the process ends, apart from those of threads that may yet finish."""
+        return any(is_last or each is threading.main_thread() for each in list(self.stages))
+
+    def forget_own(self, run: Run) -> None:
+        """Have later decorated calls start a new run, if that one was started for them."""
+        with self._lock:
+            for kind in [kind for kind, each in self.function_runs.items() if each is run]:
+                del self.function_runs[kind]
+
     def route(self, options: Options, caller: Caller | None = None) -> Run:
-        """With no caller, it is a decorated call."""
+        """Choose a task's run. With no caller, it is a decorated call."""
         is_function = caller is None
         caller = caller or Caller(starts="later", own_runs=self.function_runs)
-        run, reason = self._choose(options, caller, self.stage if is_function else None)
+        _do_slow_lookups(options, caller)
+        with self._lock:
+            run, reason = self._choose(options, caller, self.stage if is_function else None)
         if caller.rank == 0 and not caller.dry_run and not run.provisional:
             self._add_exporters(run, options, caller.trainer)
         if self.provisional and options.logs and run.destination.exporters and not (is_function and options.run_id):
@@ -81,7 +116,7 @@ class Router:
     def resolve(self, force: bool) -> Run | None:
         """The real run in place of the provisional one: whichever the call has opened, or if forced one of ours."""
         call = self.provisional
-        if call is None or not (force or call.opened or mlflow_runs.active_run_id()):
+        if call is None or not call.run.is_active or not (force or call.opened or mlflow_runs.active_run_id()):
             return None
         self.provisional = None
         if call.opened:
@@ -142,15 +177,15 @@ class Router:
         return caller.own_runs[kind]
 
     def _in_mlflow(self, run_id: str, uri: str | None = None) -> Run:
-        if run_id not in self._by_id:
-            self._by_id[run_id] = self._new_run(MlflowExporter(run_id, uri))
-        return self._by_id[run_id]
+        return self._by_id.get(run_id) or self._by_id.setdefault(run_id, self._new_run(MlflowExporter(run_id, uri)))
 
     def _new_run(self, mlflow: MlflowExporter, provisional: bool = False) -> Run:
         return Run(Destination(self._queue, mlflow), provisional=provisional)
 
     def _provisional_run(self, options: Options) -> Run:
-        if self.provisional is None or not self.provisional.run.is_active:  # as when the last failed to begin
+        if self.provisional and not self.provisional.run.is_active:  # its first call failed to begin
+            self.provisional.options, self.provisional.last_ended_run_id = options, mlflow_runs.last_ended_run_id()
+        if self.provisional is None:
             run = self._new_run(MlflowExporter(mlflow_runs.inherited_run_id()), provisional=True)
             self.provisional = _Provisional(run, options, mlflow_runs.last_ended_run_id())
         return self.provisional.run
@@ -159,14 +194,24 @@ class Router:
         """Each other tracker gets a copy: in its open run, or in a new one if `trackers` names it."""
         for name, opened in _open_runs(options, trainer).items():
             kind = registry.exporters()[name]
-            served = [each.run for each in run.destination.exporters if isinstance(each, kind)]
-            if opened is not None and opened not in served:
-                self._add_exporter(run, kind(opened, False))
-            elif name in (options.trackers or ()) and not served:
-                try:
-                    self._add_exporter(run, kind(kind.start_run(), True))
-                except Exception as error:  # as when nobody has logged in
-                    absorb(error, f"starting a run in {name}")
+            with self._lock:
+                served = [each.run for each in run.destination.exporters if isinstance(each, kind)]
+                if opened is not None and opened not in served:
+                    self._add_exporter(run, kind(opened, False))
+                if (
+                    opened is not None
+                    or served
+                    or name not in (options.trackers or ())
+                    or (run, name) in self._starting
+                ):
+                    continue
+                self._starting.add((run, name))
+            try:
+                self._add_exporter(run, kind(kind.start_run(), True))
+            except Exception as error:  # as when nobody has logged in
+                warn_and_continue(error, f"starting a run in {name}")
+            finally:
+                self._starting.discard((run, name))
 
     def _add_exporter(self, run: Run, exporter: RunExporter) -> None:
         def finish() -> None:
@@ -174,7 +219,7 @@ class Router:
                 if run.is_active:
                     self._finish(run)
             except Exception as error:
-                absorb(error, f"logging to {exporter} as it finished")
+                warn_and_continue(error, f"logging to {exporter} as it finished")
             run.destination.remove(exporter)
             self._by_id.pop(exporter.run, None)
 
@@ -183,6 +228,8 @@ class Router:
 
 
 class _Seen(threading.local):
+    """The runs that were open when this thread last looked."""
+
     until_s = 0.0
     runs: Hashable = None
 
@@ -195,6 +242,16 @@ def open_runs() -> Hashable:
     if (now_s := time.perf_counter()) > _seen.until_s:
         _seen.until_s, _seen.runs = now_s + NO_CHANGE_S, (mlflow_runs.active_run(), registry.active_runs())
     return _seen.runs
+
+
+def _do_slow_lookups(options: Options, caller: Caller) -> None:
+    """Import MLflow and have a Trainer's logger start its run, so that neither happens under the lock."""
+    if options.logs and options.uses("mlflow") and not (caller.rank or caller.dry_run):
+        if caller.logger:
+            _ = caller.logger.experiment
+        has_other_run = any(_open_runs(options, caller.trainer).values())
+        if options.run_id or options.trackers or not (has_other_run or caller.starts == "if_named"):
+            mlflow_runs.can_load()
 
 
 def _open_runs(options: Options, trainer: Any) -> dict[str, Hashable | None]:

@@ -2,39 +2,47 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from energy_tracking import console
 from energy_tracking.analysis.series import Point
-from energy_tracking.errors import RepeatError, no_figure, warn_once
+from energy_tracking.errors import RepeatError, no_figure, warn
 from energy_tracking.export.base import RUNNING, Batch, Metric
 from energy_tracking.export.destination import Destination
 from energy_tracking.export.keys import FOLDER, reading_key
 from energy_tracking.record.chart_data import ChartData, Reading
 from energy_tracking.record.folder import TRACE
 from energy_tracking.record.host import HOST_KINDS
-from energy_tracking.record.live import since
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import shown_name
 from energy_tracking.record.resumes import Saved
 from energy_tracking.record.segment import Attempt, Segment, latest, updated
 from energy_tracking.report import drawing
+from energy_tracking.runs.charts import Charts
 
 MAX_CHARTED_BOARDS = 16
 
 
 class Run:
+    """Where one run's figures go, and the segments that they are merged from."""
+
     def __init__(self, destination: Destination, *, quiet: bool = False, provisional: bool = False) -> None:
         self.destination = destination
         self.provisional = provisional  # it stands in until the router can name the real one
+        self.bound_to: Run | None = None  # that real one
+        self.thread: threading.Thread | None = None  # which prepared its latest task
+        self.charts = Charts()
         self.is_active = False  # from its start until its figures are shown
         self.resumed_invocations: dict[str, int] = {}  # of each task, as a checkpoint held them
         self.awaits_idle = False  # its closing one, which it shares with the short runs that follow
         self._quiet = quiet
-        self._at_reset: dict[str, Segment] = {}  # what its record leaves out, by id
+        self._before_reset: set[str] = set()  # the ids of the segments that its record leaves out
         self._closed: list[Segment] = []
-        self._unfinished: list[Segment] = []
+        self._by_ledger: dict[int, list[Segment]] = {}  # the unfinished ones
+        self._unsent_charts = ChartData()  # for as long as it is provisional
+        self._warned: set[str] = set()
         self._gpus: dict[str, int] = {}  # each board's number in the charts
         self._names: set[str] = set()
         self._strict: set[str] = set()
@@ -55,24 +63,37 @@ class Run:
 
     @property
     def record(self) -> Record:
-        return merge(since(self.segments, self._at_reset))
+        """The figures since the last reset. Until a call has finished, they are of those that are running."""
+        closed = [each for each in self.segments if each.id not in self._before_reset]
+        return merge(closed or self._unfinished)
 
     @property
-    def record_so_far(self) -> Record:
-        return merge(since(latest([*self.segments, *self._unfinished]), self._at_reset))
+    def _unfinished(self) -> list[Segment]:
+        return [segment for segments in list(self._by_ledger.values()) for segment in segments]
 
     def reset(self) -> None:
-        """Its record starts anew. What its trackers hold does not."""
-        self._at_reset = {segment.id: segment for segment in latest([*self.segments, *self._unfinished])}
+        """Start its record anew. What its trackers hold stays."""
+        self._before_reset = {segment.id for segment in self.segments if segment.finished}
 
     def saved(self, training_id: str | None) -> Saved:
         mlflow = self.destination.mlflow
         return Saved(training_id, mlflow.run_id if mlflow else None, latest([*self.segments, *self._unfinished]))
 
     def start(self) -> None:
-        """Has the exporter open the store, so that it does so during the opening idle and not during the work."""
-        self.is_active = True
-        self.destination.submit(Batch(status=RUNNING))
+        """Have the exporter open the store, so that it does so during the opening idle and not during the work."""
+        if not self.is_active:
+            self.is_active = True
+            self.destination.submit(Batch(status=RUNNING))
+
+    def bind_to(self, run: Run) -> None:
+        """Hand all that a provisional run has gathered to the real one."""
+        self.bound_to, run.thread = run, run.thread or self.thread
+        if not (run.own_segments or run._by_ledger):
+            run.charts = self.charts
+        run.log_charts(self._unsent_charts, self._names)
+        for ledger, segments in self._by_ledger.items():
+            run.log_progress(ledger, segments)
+            self.destination.submit(Batch(fallback=[]))
 
     def restore(self, segments: Sequence[Segment], attempt: Attempt | None = None) -> None:
         """From what another process measured. With an attempt, that was the run as a checkpoint held it."""
@@ -85,6 +106,9 @@ class Run:
 
     def log_charts(self, data: ChartData, task_names: Iterable[str] = ()) -> None:
         self._names.update(task_names)
+        if self.provisional:
+            self._unsent_charts.extend(data)
+            return
         timestamp_ms = round(1000 * time.time())
         metrics = [metric for reading in data.readings if (metric := self._reading(reading))]
         for task, (series, step, value) in data.points:
@@ -106,26 +130,21 @@ class Run:
     def log_tags(self, tags: Mapping[str, str]) -> None:
         self.destination.submit(Batch(tags=dict(tags)))
 
-    def log_progress(self, unfinished: Sequence[Segment], refresh: bool = False) -> None:
-        """The sums so far go to the journal. With `refresh`, the trackers get figures from them too."""
-        self._unfinished = updated(self._unfinished, unfinished)
+    def log_progress(self, ledger: int, unfinished: Sequence[Segment], refresh: bool = False) -> None:
+        """Send a ledger's sums so far to the journal. With `refresh`, the trackers get figures from them too."""
+        self._by_ledger[ledger] = updated(self._by_ledger.get(ledger, ()), unfinished)
         self.destination.submit(Batch(fallback=self._unfinished, unfinished=self._unfinished if refresh else None))
 
-    def discard_progress(self) -> list[Segment]:
-        """Takes the sums so far back from the journal."""
-        unfinished, self._unfinished = self._unfinished, []
-        if unfinished:
-            self.destination.submit(Batch(fallback=[]))
-        return unfinished
-
-    def log_segments(self, segments: Sequence[Segment], strict_tasks: Iterable[str] = ()) -> None:
-        self._closed, self._unfinished = latest([*self._closed, *segments]), []
+    def log_segments(self, ledger: int | None, segments: Sequence[Segment], strict_tasks: Iterable[str] = ()) -> None:
+        """Send closed segments, which take the place of that ledger's unfinished ones."""
+        self._closed = latest([*self._closed, *segments])
+        self._by_ledger = {number: each for number, each in self._by_ledger.items() if number != ledger}
         self._strict.update(strict_tasks)
         self.is_active = True
-        self.destination.submit(Batch(segments=list(segments), unfinished=[], fallback=[]))
+        self.destination.submit(Batch(segments=list(segments), unfinished=[], fallback=self._unfinished))
 
-    def amend(self, segment: Segment) -> None:
-        """One that has closed, now with its closing idle."""
+    def revise(self, segment: Segment) -> None:
+        """Send a closed segment again, now with the idle after its work."""
         self._closed, self.awaits_idle = latest([*self._closed, segment]), False
         self.destination.submit(Batch(segments=[segment]))
 
@@ -139,16 +158,19 @@ class Run:
             return
         record, self.is_active = self.record, False
         self.set_status(failed)
-        if not self._quiet:
-            prefix = "On the simulated GPU: " if record["source"] == "simulated" else ""
-            for name, message in record["flags"].items():
-                if name not in ("no_sensor", "idle_unpaired" * self.awaits_idle):  # said at the start, or to be mended
-                    warn_once(f"{prefix}{message} Flagged {name}.", key=(self, name))
-            console.show(table or record)
-            if self.awaits_idle:
-                console.say(
-                    "Short runs share their closing idle. It is added at flush() or exit, and lifts idle_unpaired."
-                )
+        if self._quiet:
+            return
+        unsaid = self._warned | {"no_sensor"}  # which was said at the start
+        if self.awaits_idle:
+            unsaid.add("idle_unpaired")
+        prefix = "On the simulated GPU: " if record["source"] == "simulated" else ""
+        for name, message in record["flags"].items():
+            if name not in unsaid:
+                self._warned.add(name)
+                warn(f"{prefix}{message} Flagged {name}.")
+        console.show(table or record)
+        if self.awaits_idle:
+            console.say("The idle after this run is added when the GPU is next at rest, and lifts idle_unpaired.")
 
     def set_status(self, failed: bool) -> None:
         """Trackers take it only for a run that the package started."""

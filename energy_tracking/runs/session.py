@@ -1,262 +1,389 @@
-"""The one session of a process. It builds the parts, and lets one thread at a time into them."""
+"""The one session of a process. Integrations start and end calls here, and ask for runs to be flushed."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
+from energy_tracking.analysis.data import Window
 from energy_tracking.analysis.flags import Flags
-from energy_tracking.analysis.recent import Window
 from energy_tracking.devices import cuda, limits
-from energy_tracking.engine.measurement import TICKS_S, Measurement
-from energy_tracking.errors import absorb
+from energy_tracking.devices.selection import Target
+from energy_tracking.errors import warn_and_continue
 from energy_tracking.export.queue import PATIENCE_S, ExportQueue
-from energy_tracking.processing.processor import Processor
+from energy_tracking.options import IdlePlan, Options
 from energy_tracking.record.merge import Record, merge
+from energy_tracking.record.names import shown_name
+from energy_tracking.record.provenance import environment
 from energy_tracking.record.segment import Segment
-from energy_tracking.recorder.account import Account
-from energy_tracking.recorder.calls import Call, Probe, forget_calls
-from energy_tracking.recorder.gpus import Boards, check_sensors
-from energy_tracking.recorder.timeline import Tally
-from energy_tracking.runs import live
+from energy_tracking.recorder.calls import Call, CallFactory, forget_calls
+from energy_tracking.recorder.gpus import Gpus, check_sensors
+from energy_tracking.recorder.recorder import Recorder
+from energy_tracking.recorder.recorders import TICKS_S, Recorders
+from energy_tracking.recorder.timeline import Counts
+from energy_tracking.runs.accounts import Account, CallCost
+from energy_tracking.runs.closing import Closer
+from energy_tracking.runs.job import Job
+from energy_tracking.runs.ledger import Ledger
+from energy_tracking.runs.ledgers import Ledgers
+from energy_tracking.runs.live import LiveGpu
+from energy_tracking.runs.opening import open_gpus
+from energy_tracking.runs.placement import Placement
+from energy_tracking.runs.ranks.coordinator import Coordinator
 from energy_tracking.runs.router import Router, open_runs
 from energy_tracking.runs.run import Run
 from energy_tracking.runs.task import Task, TaskNames
-from energy_tracking.runtime import background, process
+from energy_tracking.runtime import process
 from energy_tracking.runtime.clock import Clock
 
 COLLECT_EVERY_S = 1.0
-SNAPSHOT_WAIT_S, WINDOW_WAIT_S = 10.0, 1.0
-POLL_S, PREVIEW_SHARE = 0.05, 0.25  # between previews, and the most of a core that they may take
+FIRST_MARK_S = 0.002
+POLL_S, PEEK_SHARE = 0.05, 0.25  # between peeks for a call's result, and the most of a core that they may take
+PROVISIONAL_S = 40.0  # how long the calls inside a decorated function wait for it to open a run of its own
+REMEMBERED_RUNS = 32  # that have ended. An older one is opened again as another process would open it
 
 
 class Session:
-    def __init__(self, clock: Clock) -> None:
-        self.clock, self.boards, self._queue = clock, Boards(clock), ExportQueue()
-        self.router = Router(self._queue, self.finish)
-        self._processor = Processor(clock, self.boards, self.router)
-        self._lock = threading.RLock()  # for everything but `begin` and `end` of a task that is already prepared
-        self._names = TaskNames()
-        self._is_capturing: Callable[[], bool] = self._is_capturing_once_started  # then torch's own takes its place
-        self._exiting = False
-        self._callers: list[None] = []  # one for each thread that is waiting to begin a call
-        self._next_preview_s = 0.0
-        self._hurried: list[Account] = []
-        self._stop_collecting = clock.repeat(self._collect, "energy-collector")
-        process.sigterm.start(self._at_sigterm, self._lock)
+    """Turns tasks into labelled calls on the recorders, and their charges into runs. Any thread may use it."""
 
-    def begin(self, task: Task, run: Run | None = None, wait: bool = True) -> Call | None:
-        """None if it is not tracked, or without `wait` is not prepared. With no run, the router chooses one."""
-        if self._is_capturing():  # a span would time the capture, not the work
+    def __init__(self, clock: Clock) -> None:
+        self.clock, self.gpus, self._queue = clock, Gpus(clock), ExportQueue()
+        self.recorders = Recorders(self.gpus, clock)
+        self.ledgers = Ledgers(self.recorders, clock)
+        self._lock, self._calls = self.recorders.lock, self.recorders.calls
+        self.router = Router(self._queue, self.finish, self._lock)
+        self._placement = Placement(self.gpus, self.recorders, self.ledgers)
+        self._closer = Closer(self.recorders, self.ledgers, clock)
+        self._job, self._names = Job(), TaskNames()
+        self._runs: dict[Run, None] = {}  # that have been used, the latest last
+        self._unclaimed_waits: dict[Recorder, Window] = {}  # opening waits, until a run on that GPU takes them
+        self._last_call_raised = False  # no exit hook sees a `sys.exit(1)`, but this is its usual cause
+        self._is_exiting = False
+        self._next_peek_s = 0.0
+        self._is_peek_wanted = False
+        self._stop_collecting = clock.repeat(self._collect, "energy-collector")
+        process.sigterm.start(self._at_sigterm)
+
+    def start_call(self, task: Task, run: Run | None = None, wait: bool = True) -> Call | None:
+        """Start a call in that run, or in the one that the router chooses.
+
+        There is none if it cannot be tracked, or if its task must first be prepared and it may not `wait` for that.
+        """
+        calls = self._calls
+        if calls.is_capturing():  # a span would time the capture, not the work
             return None
-        key = (task.key, run or (open_runs() if task.logs else None))
-        if (prepared := self._processor.probes.get(key)) and (call := prepared[0].begin()):
-            if task.has_updates:
-                prepared[1].update(task)
+        key = self._key(task, run)
+        if (factory := calls.factories.get(key)) and (call := factory.start()):
+            if task.has_updates and (ledger := self.ledgers.of_label(call.label)):
+                ledger.tasks.update(task)
             return call
-        if not (wait and self._names.admit(task.name)):
-            return None
-        with self._entered():
-            probe, _ = self._processor.probes[key] = self._prepare(task, run)
-            call = probe.begin()
-            for pipeline in self._processor.pipelines:
-                pipeline.measurement.time_marks()
-            return call
+        while wait and (factory := self.prepare(task, run)):
+            calls.factories[key] = factory
+            if call := factory.start():
+                # Marks are timed as later ones are made. A call around the whole job makes none, and would settle nothing.
+                self.recorders.resolve_until(self.clock.now(), self.recorders.all, FIRST_MARK_S, gap_s=0)
+                return call
+        return None
+
+    def end_call(self, call: Call, counts: Counts, raised: bool = False) -> None:
+        if self._calls.is_capturing():
+            call.cancel()
+        else:
+            if len(self.gpus.held) > 1 and call.home != cuda.current_ordinal():
+                self._placement.note_home()
+            call.end(counts)
+        self._last_call_raised = raised
+        if (provisional := self.router.provisional) and not self._has_calls(provisional.run):
+            self._bind_provisional(force=True)  # no call is left that could open a run for it
 
     def admits(self, task: Task) -> bool:
-        return self._names.admit(task.name) and not self._is_capturing()
+        return self._names.admit(task.name) and not self._calls.is_capturing() and not process.sigterm.has_come
 
     def preparer(self, task: Task) -> Callable[[], None]:
-        """What another thread may call, so that this one's next `begin` of the task need not wait."""
-        key = (task.key, open_runs() if task.logs else None)
+        """Give what another thread may call, so that this one's next call of the task need not wait."""
+        key, thread = self._key(task, None), threading.current_thread()
 
         def prepare() -> None:
-            with self._entered():
-                self._processor.probes[key] = self._prepare(task, None)
-                if not task.options.idle.waits:  # a server's calls open no runs, and one of them is always in flight
-                    self._processor.resolve_run(force=True)
-                    self._processor.probes[key] = self._prepare(task, None)
+            factory = self.prepare(task, thread=thread)
+            if not task.options.idle.waits and self.router.provisional:
+                self._bind_provisional(force=True)  # a server's calls open no runs, and one is always in flight
+                factory = self.prepare(task, thread=thread)
+            if factory:
+                self._calls.factories[key] = factory
 
         return prepare
 
-    def end(self, call: Call, tally: Tally, raised: bool = False) -> None:
-        if self._is_capturing():
-            call.cancel()
-        else:
-            call.end(tally)
-        self._processor.last_call_raised = raised
-        if self.router.provisional:
-            self._resolve_if_quiet()
+    def prepare(
+        self, task: Task, run: Run | None = None, trial: int | None = None, thread: threading.Thread | None = None
+    ) -> CallFactory | None:
+        """Do all that is slow before a task's first call: choose its run and GPUs, hash its state, see the idle."""
+        if not self.admits(task):
+            return None
+        process.sigterm.listen()
+        run = run or self.router.route(task.options)
+        chosen = task.targets or self.gpus.select(task.options.devices)
+        check_sensors(chosen, task.options.strict)
+        self._bind_provisional()
+        ledger, thread = self.ledgers.of_run(run), thread or threading.current_thread()
+        plan = ledger.plan if ledger else task.options.idle
+        state_before = None if ledger and ledger.tasks.has_hashed(task) else task.hash_state()
+        if ledger is None:
+            environment.describe()  # slow the first time
+            self._start_run(run, plan, thread)
+        coordinator = self._job.coordinator_for(task, run, self.router.stage, self.ledgers)
+        home = self._placement.note_home()
+        self.gpus.look()
+        targets = self._placement.targets(chosen, ledger, home)
+        used = [self.recorders.of(target) for target in targets]
+        if new := [each for each in used if not (ledger and each in ledger.builders)]:
+            if ledger is None:
+                coordinator.new_pair()
+            is_fresh = plan.by_protocol and trial == 0
+            opening = plan if task.may_wait else replace(plan, waits=False)
+            waiting = open_gpus(new, used, opening, coordinator, self.recorders, self.ledgers, self.clock, is_fresh)
+            self._unclaimed_waits |= waiting.drawn
 
-    def prepare(self, task: Task, run: Run, trial: int | None = None) -> Probe | None:
-        """Finds the task's devices, hashes its state, and takes the opening idle if none is open."""
-        with self._locked():
-            return self._prepare(task, run, trial)[0] if self._names.admit(task.name) else None
+        with self._lock:
+            ledger = self.ledgers.open(run.bound_to or run, plan)
+            ledger.coordinator, ledger.run.thread = coordinator, thread
+            ledger.trial = ledger.trial if trial is None else trial
+            ledger.tasks.add(task, state_before)
+            timelines = self._placement.timelines(self._placement_now(targets, chosen, ledger, home), ledger)
+            for recorder in self._unclaimed_waits.keys() & ledger.builders.keys():
+                ledger.builders[recorder].waits.append(self._unclaimed_waits.pop(recorder))
+            self._use(ledger.run)
+            if (
+                new and not ledger.run.provisional
+            ):  # most calls are over, and have their run, before a journal is of use
+                self.ledgers.log_progress(ledger, force=True)
+            name = shown_name(task.name, ledger.tasks.by_name)
+            factory = CallFactory(self._calls, timelines, ledger.label(task), name, chosen, home)
+            factory.after_first_call = ledger.tasks.describe_environment
+            return factory
+
+    def see_idle(self, targets: Sequence[Target], options: Options) -> None:
+        """Make the opening wait now, ahead of any run, for a job that is about to start a clock of its own."""
+        self.gpus.look()
+        used = [self.recorders.of(each) for each in self._placement.targets(targets, None, None)]
+        waiting = open_gpus(used, used, options.idle, Coordinator(), self.recorders, self.ledgers, self.clock)
+        self._unclaimed_waits |= waiting.drawn
 
     def enter_stage(self, run: Run | None) -> None:
+        """Send this thread's decorated calls to that run, as a Trainer call or a notebook cell begins or ends."""
         _stop_chains()
         self.router.stage = run
-        self._processor.probes.clear()
 
     @property
     def is_interrupted(self) -> bool:
-        """When Slurm requeues a job, Lightning saves from a signal handler, which may have stopped this thread here."""
-        return any(map(process.is_held, [self._lock, *(each.measurement.lock for each in self._processor.pipelines)]))
+        """Whether a signal handler has stopped this thread in our code. Lightning saves from one when Slurm requeues."""
+        return process.is_held(self._lock) or process.is_held(self._calls.lock)
 
     def snapshot(self, run: Run, label: str) -> None:
-        with self._locked_within(SNAPSHOT_WAIT_S) as has_lock:
-            if has_lock:
-                self._processor.snapshot(run, label)
+        """Bring the run's unfinished sums up to now, for a checkpoint that every rank saves under this label."""
+        if ledger := self.ledgers.of_run(run):
+            self.recorders.finish_work(list(ledger.builders), failed=False)
+            self.ledgers.snapshot(ledger, label)
 
     def close(self, run: Run, failed: bool = False) -> list[Segment]:
-        """Closes the run's idle pair, and logs it."""
-        with self._locked():
-            return self._processor.close(run, failed)
+        """Close the run's segments and log them."""
+        process.sigterm.listen()
+        if not (ledgers := [each for each in self.ledgers.all if each.run is run]):
+            return []
+        self.gpus.look()
+        is_stage = run is self.router.stage
+        waits = not (is_stage and self._closer.is_in_sweep(ledgers))
+        return self._closer.close(ledgers, failed=failed, waits=waits, is_patient=is_stage)
 
     def finish(self, run: Run, failed: bool = False, table: object = None) -> None:
-        """Closes the run's pair, shows its figures and waits for its trackers."""
+        """Close the run, show its figures and wait for its trackers."""
         with contextlib.suppress(KeyboardInterrupt):  # the work is done, and the code after it should still run
             self.close(run, failed)
-        with self._lock:
-            run.end(failed, table)
+        run.end(failed, table)
         self._wait_for_trackers([run])
 
-    def flush(self, interrupted: bool = False, flags: Flags | None = None) -> list[Run]:
-        """Finishes every run, and returns them, with the one used latest last."""
-        _stop_chains()
-        with self._locked():
-            with contextlib.suppress(KeyboardInterrupt):
-                self._processor.close_all(interrupted, flags or {}, self._exiting)
-            runs = self._processor.end_runs(interrupted)
-        self._wait_for_trackers(runs)
-        return runs
+    def flush(
+        self, *, failed: bool = False, reset: bool = False, flags: Flags | None = None, is_last: bool = False
+    ) -> Record:
+        """Close runs, and return the record of the one that this thread used last, or else that any thread did.
 
-    def flush_beside_others(self, flags: Flags, reset: bool) -> tuple[list[Run], Record]:
-        """Like `flush`, unless other threads are at work: then it logs the calls that have finished, and no more."""
-        closed = True
+        A thread other than the main one closes only its own runs, if it has any. A run that has calls in flight on
+        other threads is logged as far as its calls have finished, and goes on.
+        """
         _stop_chains()
-        with self._locked():
-            with contextlib.suppress(KeyboardInterrupt):
-                closed = self._processor.close_if_quiet(flags, reset, lambda: bool(self._callers))
-            runs = self._processor.end_runs(False) if closed else []
-        if not closed:
-            self.clock.sleep(TICKS_S)
-            with self._lock:
-                runs = self._processor.refresh()
+        process.sigterm.listen()
+        self.gpus.look()
+        self._bind_provisional(force=True)
+        thread = threading.current_thread()
+        own = [run for run in list(self._runs) if run.thread is thread]
+        runs = own if own and thread is not threading.main_thread() and not self._is_exiting else list(self._runs)
+        if not runs:
+            return merge([])
+        shown = next((run for run in reversed(own) if run.is_active), runs[-1])
+        ledgers = [each for each in self.ledgers.all if each.run in runs]
+        for ledger in ledgers:
+            ledger.flags |= flags or {}
+        with contextlib.suppress(KeyboardInterrupt):
+            if not ledgers:
+                self._job.log_late_ranks(wait=self._is_exiting and not failed)
+            waits = not (reset and self._closer.is_in_sweep(ledgers))
+            self._closer.close(ledgers, failed=failed, waits=waits, is_patient=self._is_exiting, is_last=is_last)
+        ended = self._end_runs(runs, failed)
         self._wait_for_trackers(runs)  # which also fetches what other processes have logged
-        record = merge([]) if not runs else runs[-1].record if closed else runs[-1].record_so_far
-        for run in runs if reset else ():
+        record = shown.record
+        for run in ended if reset else ():
             run.reset()
-        if reset and closed:
-            self.router.function_runs.clear()
-        return runs if closed else [], record
+            self.router.forget_own(run)
+        if reset:
+            shown.reset()
+        for run in () if self._is_exiting else ended:
+            run.enforce_strict(record if run is shown else None)
+        return record
 
-    def settle(self, account: Account) -> None:
-        """Waits until the call has been given its cost. One fit serves all the calls that have ended by then."""
-        while not account.is_settled and self._processor.pipelines:
-            ended_s = max(end.device_s or self.clock.now() for end in account.ends.values())
-            self.clock.sleep_until(max(ended_s + TICKS_S, self._next_preview_s))
-            with self._lock:
-                spent_s = self.clock.cpu_s()
-                for pipeline in () if account.is_settled else self._processor.pipelines:
-                    pipeline.preview()
-                self._next_preview_s = self.clock.now() + max(POLL_S, (self.clock.cpu_s() - spent_s) / PREVIEW_SHARE)
+    def cost(self, account: Account, wait: bool = True) -> CallCost:
+        """Wait until the sensors have shown a call, and give its cost. One fit serves all that have ended by then."""
+        while wait and not account.is_known and self.ledgers.all:
+            ended_s = max(end.device_s or self.clock.now() for end in list(account.ends.values()))
+            self.clock.sleep_until(max(ended_s + TICKS_S, self._next_peek_s))
+            spent_s = self.clock.cpu_s()
+            if not account.is_known:
+                self._calls.resolve()
+                self.ledgers.charge_accounts()
+            self._next_peek_s = self.clock.now() + max(POLL_S, (self.clock.cpu_s() - spent_s) / PEEK_SHARE)
+        with self._lock:
+            return account.cost()
 
-    def hurry(self, accounts: Sequence[Account]) -> bool:
-        """Whether they have their costs. If not, the collector sees to that within a second or two."""
-        self._hurried = [account for account in accounts if not account.is_settled]
-        return not self._hurried
+    def live(self, since_s: float) -> list[LiveGpu]:
+        """Sum each GPU's calls since then, over all runs."""
+        if not self._calls.is_capturing():
+            self._calls.resolve()
+        return self.ledgers.live(since_s)
 
-    def windows(self, since_s: float) -> list[tuple[Segment, Window]]:
-        """For each board. While an idle is being waited for there is no work, and the figures before it serve."""
-        with self._locked_within(WINDOW_WAIT_S) as has_lock:
-            return live.windows(self.boards, self._processor.pipelines if has_lock else [], since_s)
+    def request_fit(self, accounts: Sequence[Account]) -> bool:
+        """Say whether those accounts have their costs. If not, the collector sees to that within a second or two."""
+        self._is_peek_wanted = not all(account.is_known for account in accounts)
+        return not self._is_peek_wanted
 
-    def flush_at_exit(self, interrupted: bool) -> None:
-        """A stage that is still on got no hook for its failure, as in Hugging Face's Trainer."""
-        self._exiting = True  # a call that is still running must not open a journal again
-        try:
-            self.flush(interrupted or self.router.stage is not None)
+    def flush_at_exit(self, failed: bool, is_last: bool) -> None:
+        """Flush for a process that is ending. With `is_last`, calls that are still running count as far as they got."""
+        self._is_exiting = True
+        try:  # a stage that is still on got no hook for its failure, as in Hugging Face's Trainer
+            self.flush(failed=failed or self.router.has_failed_stage(is_last), is_last=is_last)
         finally:
-            self._exiting = False
+            self._is_exiting = False
 
     def shutdown(self) -> None:
         process.sigterm.stop()
         self._stop_collecting()
-        self._processor.shutdown()
-        self.boards.stop()
+        self._job.shutdown()
+        self.gpus.stop()
         self._queue.shutdown()
 
-    def _prepare(self, task: Task, run: Run | None, trial: int | None = None) -> tuple[Probe, Measurement]:
-        run = run or self.router.route(task.options)
-        targets = task.targets or self.boards.select(task.options.devices)
-        check_sensors(targets, task.options.strict)
-        return self._processor.prepare(task, run, targets, trial)
+    def _key(self, task: Task, run: Run | None) -> Hashable:
+        """Give all that decides a call's run and its GPUs, so that calls with one key can share a factory."""
+        where = run or (task.logs and (open_runs(), self.router.stage if self.router.stages else None))
+        return task.key, where, len(self.gpus.held) > 1 and (cuda.current_ordinal(),)
 
-    def _is_capturing_once_started(self) -> bool:
-        if torch_cuda := cuda.started():
-            self._is_capturing = torch_cuda.is_current_stream_capturing
-        return cuda.is_capturing()
+    def _placement_now(
+        self, targets: list[Target], chosen: Sequence[Target], ledger: Ledger, home: int | None
+    ) -> list[Target]:
+        """Place a task again if torch holds memory, as another thread may have gone to a GPU during the wait."""
+        is_held = any(not each.no_sensor for each in self.gpus.held)
+        return self._placement.targets(chosen, ledger, home) if is_held else targets
 
-    def _resolve_if_quiet(self) -> None:
-        """Once the outermost call has ended, nothing is left that could open a run for it."""
-        if any(each.run.provisional and not each.measurement.in_call for each in self._processor.pipelines):
-            with self._locked_within(0 if background.has_loop() else -1) as has_lock:
-                if has_lock:
-                    self._processor.resolve_run(force=True)
+    def _has_calls(self, run: Run) -> bool:
+        ledger = self.ledgers.of_run(run)
+        return ledger is None or any(self.ledgers.of_label(call.label) is ledger for call in self._calls.in_flight())
 
-    @contextlib.contextmanager
-    def _entered(self) -> Iterator[None]:
-        """By a call, to which a `flush` gives way."""
-        self._callers.append(None)
-        try:
-            with self._locked():
-                yield
-        finally:
-            self._callers.pop()
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _use(self, run: Run) -> None:
+        if run.provisional:
+            run.is_active = True
+            return
         with self._lock:
-            process.sigterm.listen()
-            yield
+            self._runs.pop(run, None)
+            self._runs[run] = None
+            run.start()
 
-    @contextlib.contextmanager
-    def _locked_within(self, timeout_s: float) -> Iterator[bool]:
-        has_lock = self._lock.acquire(timeout=timeout_s)
-        try:
-            yield has_lock
-        finally:
-            if has_lock:
-                self._lock.release()
+    def _start_run(self, run: Run, plan: IdlePlan, thread: threading.Thread) -> None:
+        """Begin a run. If it is a new one, the runs that its thread leaves behind are over."""
+        for ledger in self.ledgers.all if run not in self._runs else ():
+            earlier = ledger.run
+            is_left = earlier.thread is thread or not (earlier.thread and earlier.thread.is_alive())
+            if not is_left or ledger.is_left or earlier.provisional or self.router.is_stage(earlier):
+                continue
+            if self._has_calls(earlier):
+                continue
+            if self._closer.can_put_off_idle(ledger) or not plan.waits or self._closer.is_disturbed(ledger):
+                self._closer.leave(ledger)
+            else:
+                self._closer.close([ledger], failed=False, waits=True)
+                earlier.end(failed=False)
+        run.thread = thread
+        self._use(run)
 
-    def _at_sigterm(self) -> None:
-        limits.put_all_back()
-        in_call = any(pipeline.measurement.in_call for pipeline in self._processor.pipelines)
-        self.flush_at_exit(interrupted=in_call or not process.is_pool_worker())
+    def _bind_provisional(self, force: bool = False) -> None:
+        """Give the provisional run's ledger its real run, if the router can name one by now."""
+        with self._lock:
+            if (waiting := self.router.provisional) and (run := self.router.resolve(force)):
+                self._use(run)
+                waiting.run.bind_to(run)
+                self._job.rename(waiting.run, run)
+                if ledger := self.ledgers.of_run(waiting.run):
+                    ledger.run = run
+                self._calls.expire_factories()
 
-    def _collect(self) -> float:
-        """Returns when it is next due."""
-        try:
-            with self._locked_within(0) as has_lock:
-                if has_lock and not self._exiting:
-                    self._processor.collect()
-                    hurried, self._hurried = self._hurried, []
-                    for pipeline in self._processor.pipelines if hurried else ():
-                        pipeline.measurement.preview()
-        except Exception as error:
-            absorb(error, "analysing the readings")
-        return self.clock.now() + COLLECT_EVERY_S
+    def _end_runs(self, runs: Sequence[Run], failed: bool) -> list[Run]:
+        """End those of the runs that no other thread is still working in, and return them."""
+        busy = {each.run for each in self.ledgers.all if self._closer.goes_on_elsewhere(each)}
+        ended = [run for run in runs if run not in busy]
+        failed = failed or process.sigterm.has_come
+        if failed and not runs[-1].is_active and runs[-1] in self.router.function_runs.values():
+            runs[-1].set_status(failed=True)  # it stands for the process, so a flush was not its end
+        for run in ended:
+            run.end(failed or self._last_call_raised)
+        return ended
 
     def _wait_for_trackers(self, runs: Sequence[Run]) -> None:
         deadline_s = time.perf_counter() + PATIENCE_S
         with contextlib.suppress(KeyboardInterrupt):
             for run in runs:
                 run.destination.flush(deadline_s)
-            if self._exiting or not any(run.awaits_idle for run in runs):  # a sweep goes on while its reports are drawn
-                self._queue.wait_for_conclusions(time.perf_counter() + PATIENCE_S)
+            if self._is_exiting or not any(run.awaits_idle for run in runs):  # a sweep goes on while reports are drawn
+                self._queue.wait_for_conclusions()
+
+    def _at_sigterm(self) -> None:
+        limits.put_all_back()
+        self._calls.expire_factories()  # and no task is prepared any more, so no later call opens a journal again
+        self.flush_at_exit(failed=bool(self._calls.in_flight()) or not process.is_pool_worker(), is_last=True)
+
+    def _collect(self) -> float:
+        """Settle and log what has come in, and return when that is next due. It makes no CUDA call."""
+        try:
+            if not self._is_exiting:
+                self._collect_once()
+        except Exception as error:
+            warn_and_continue(error, "analysing the readings")
+        return self.clock.now() + COLLECT_EVERY_S
+
+    def _collect_once(self) -> None:
+        if (provisional := self.router.provisional) and (ledger := self.ledgers.of_run(provisional.run)):
+            # A lone call has nothing to show until it ends. The other ranks' calls may have.
+            until_s = self.clock.now() if ledger.coordinator.size > 1 else ledger.ended_s
+            self._bind_provisional(force=until_s > ledger.opened_s + PROVISIONAL_S)
+        for run in self.ledgers.collect():
+            run.end(failed=False)
+        for ledger in self.ledgers.all:
+            if label := ledger.coordinator.snapshot_request:
+                self.ledgers.snapshot(ledger, label)
+        if self._is_peek_wanted:
+            self._is_peek_wanted = False
+            self.ledgers.charge_accounts()
+        with self._lock:
+            for run in list(self._runs)[:-REMEMBERED_RUNS]:
+                if not (run.is_active or run.awaits_idle or run.destination.has_unsent or self.ledgers.of_run(run)):
+                    del self._runs[run]
 
 
 clock = Clock()  # for the next session
@@ -277,23 +404,23 @@ def existing() -> Session | None:
     return _current
 
 
-def _stop_chains() -> None:
-    for stop in before_flush:
-        stop()
-
-
 def restart_on(other: Clock) -> None:
     global clock
     _stop()
     clock = other
 
 
-def _flush_at_exit() -> None:
+def _stop_chains() -> None:
+    for stop in before_flush:
+        stop()
+
+
+def _flush_at_exit(is_last: bool = True) -> None:
     if _current is not None:
         try:
-            _current.flush_at_exit(interrupted=process.is_failing())
+            _current.flush_at_exit(process.is_failing(), is_last)
         except Exception as error:
-            absorb(error, "logging at exit")
+            warn_and_continue(error, "logging at exit")
         process.sigterm.wait_if_signalled()
 
 
@@ -309,7 +436,7 @@ def _forget() -> None:
     forget_calls()
 
 
-process.when_main_ends(_flush_at_exit)
+process.when_main_ends(lambda: _flush_at_exit(is_last=not process.has_other_threads()))
 process.at_exit(_stop)
 process.at_exit(_flush_at_exit)  # for what other threads have tracked since; it runs before `_stop`
-process.after_fork(_forget)
+process.around_fork(after_in_child=_forget)

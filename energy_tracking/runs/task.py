@@ -1,15 +1,16 @@
-"""What a front end asks the session to track."""
+"""What an integration asks the session to track, and what a run keeps of its tasks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Container, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from energy_tracking.devices.selection import Target
-from energy_tracking.errors import warn_once
-from energy_tracking.options import Options
+from energy_tracking.errors import warn_and_continue, warn_once
+from energy_tracking.options import Options, Tariff
 from energy_tracking.record.provenance import environment
+from energy_tracking.record.provenance.hashing import hash_state
 from energy_tracking.record.segment import Attempt, Checks
 
 MAX_TASK_NAMES = 1000
@@ -17,11 +18,14 @@ MAX_TASK_NAMES = 1000
 
 @dataclass(eq=False)
 class Task:
+    """A named kind of work, with its options."""
+
     name: str
     options: Options
     targets: Sequence[Target] | None = None  # a decorated call has none, and its options decide
-    checks: Checks = field(default_factory=Checks)  # what the front end has hashed itself
+    checks: Checks = field(default_factory=Checks)  # what the integration has hashed itself
     recheck: Callable[[], Checks] | None = None  # gives those anew, after the closing idle
+    may_wait: bool = True  # for its opening idle. If not, it has whatever idle has been seen
     every_n_steps: int = 1
     precision: str | None = None
     ranks: int | None = None  # that run it together; by default, what the launcher says
@@ -31,7 +35,7 @@ class Task:
 
     def __post_init__(self) -> None:
         options = self.options
-        # Tasks with one key share a probe. A `with` block in a loop makes a new task on every pass.
+        # Tasks with one key share a factory. A `with` block in a loop makes a new task on every pass.
         self.key: Hashable = (
             self.name,
             options.devices,
@@ -48,9 +52,95 @@ class Task:
         """Whether its figures are the whole job's. Those of `measure`, which names its targets, are of one GPU."""
         return (self.ranks or (1 if self.targets else environment.world_size())) > 1
 
+    def hash_state(self) -> str | None:
+        try:
+            return hash_state(self.options.state) if self.options.has_state else None
+        except Exception as error:
+            warn_and_continue(error, f"hashing the state of {self.name!r}", strict=self.options.strict)
+            return None
+
+
+class Tasks:
+    """The tasks of one ledger, with their hashes and what else their options say of the run."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []  # a task's number is its place here
+        self.by_name: dict[str, Task] = {}
+        self.strict: set[str] = set()
+        self._hashes: dict[str, Checks] = {}
+        self._stateful: dict[str, Task] = {}  # the last of each name to give a state
+        self._scopes: dict[str, str] = {}
+        self._units: dict[str, str] = {}
+        self._tariff: Tariff | None = None
+        self._environment: dict[str, Any] | None = None
+
+    def has_hashed(self, task: Task) -> bool:
+        return task.name in self._hashes
+
+    def add(self, task: Task, state_before: str | None) -> None:
+        if task.name not in self.by_name:
+            self.names.append(task.name)
+        if task.name not in self.by_name or task.targets:
+            self.by_name[task.name] = task
+        if task.options.has_state:
+            self._hashes.setdefault(task.name, Checks(state_before))
+        if task.options.strict:
+            self.strict.add(task.name)
+        self.update(task)
+
+    def update(self, task: Task) -> None:
+        """Take a task's state, scope, unit and rates, of which the last given hold. It needs no lock."""
+        options = task.options
+        self._tariff = options.tariff or self._tariff
+        if options.has_state:
+            self._stateful[task.name] = task
+        if options.scope:
+            self._scopes[task.name] = options.scope
+        if options.unit:
+            self._units[task.name] = options.unit
+
+    def describe_environment(self) -> None:
+        # Before its first call, a function has not set its seed. By the close, the next run may have set another.
+        self._environment = self._environment or environment.describe()
+
+    def hash_states(self) -> None:
+        """Take the hashes after the work. That is slow, so the caller holds no lock."""
+        self.describe_environment()
+        for name, checks in list(self._hashes.items()):
+            self._hashes[name] = replace(checks, state_after=self._stateful[name].hash_state())
+        for task in list(self.by_name.values()):
+            task.checks = task.recheck() if task.recheck else task.checks
+
+    def begin_again(self, running: Container[str]) -> None:
+        """Forget the hashes of a segment that has closed. A task that is still running goes on from its last."""
+        self._hashes = {
+            name: Checks(checks.state_after or checks.state_before)
+            for name, checks in self._hashes.items()
+            if name in running or checks.state_after is None
+        }
+
+    def fields(self) -> dict[str, Any]:
+        """Give the fields of a segment that follow from its tasks."""
+        tasks = self.by_name.values()
+        checks = {task.name: task.checks for task in tasks if task.checks != Checks()}
+        for name, hashed in list(self._hashes.items()):
+            own = self.by_name[name].checks
+            checks[name] = replace(own, state_before=hashed.state_before, state_after=hashed.state_after)
+        described = self._environment or environment.describe()
+        precision = next(({"precision": task.precision} for task in tasks if task.precision), {})
+        return {
+            "checks": checks,
+            "scope": " ".join(dict.fromkeys(list(self._scopes.values()))) or None,
+            "units": dict(self._units),
+            "tariff": self._tariff,
+            "environment": described | {"settings": described["settings"] | precision},
+            "tuning": next((task.tuning for task in tasks if task.tuning), None),
+            "attempt": next((task.attempt for task in tasks if task.attempt), None),
+        }
+
 
 class TaskNames:
-    """Those of one process. It takes no lock, as a call that is refused must not wait for one."""
+    """The task names of one process. It takes no lock, as a call that is refused must not wait for one."""
 
     def __init__(self) -> None:
         self._names: set[str] = set()

@@ -1,4 +1,4 @@
-"""A device's readings: as points by time, and as their means over a pair."""
+"""A device's readings: as points by time, and as their means over a run's work."""
 
 from __future__ import annotations
 
@@ -7,17 +7,20 @@ from collections import Counter
 
 import numpy as np
 
-from energy_tracking.analysis.data import Floats, Rows
+from energy_tracking.analysis.data import TELEMETRY, Floats, Rows
 from energy_tracking.record import boards
 from energy_tracking.record.chart_data import CHARTED_READINGS, Reading
 from energy_tracking.record.provenance.environment import clock_zero_unix_s
 
 AT_WORK = ("power_limit_w", "power_throttled")  # readings that mean nothing at rest
 MIN_READINGS, MAX_UNCLAIMED = 3, 3600
+LOOKS_BACK_S = 1.0  # a reading of utilisation may cover so long before it
 TELEMETRY_GAP_SHARE = 0.01  # of the run's age, so a short run gets every reading and a week about 1,000
 
 
 class _Odometer:
+    """A counter's rise, summed over a run's segments."""
+
     def __init__(self) -> None:
         self.energy_j = 0.0
         self._counter_mj: float | None = None
@@ -33,12 +36,12 @@ class _Odometer:
         return energy_j
 
     def restart(self) -> None:
-        """Each pair has a count of its own."""
+        """Leave out the time until the next segment."""
         self._counter_mj = None
 
 
 class TelemetryChart:
-    """It holds the cumulative energy too, which stays true however the points are thinned."""
+    """One device's points. They hold the cumulative energy too, which stays true however they are thinned."""
 
     def __init__(self, board: str) -> None:
         self._board = board
@@ -65,43 +68,38 @@ class TelemetryChart:
         return readings
 
 
-class Gauge:
-    """One pair's. Its total is rough, but fresh: the ledger's lags by a block, or by the whole of a long call."""
+class TelemetryMeans:
+    """The means of one device's readings while a run's work went on, gaps included."""
 
     def __init__(self) -> None:
-        self.total_j = 0.0
-        self.busy_until_s: float | None = None
-        self._odometer = _Odometer()
-        self._began_s = math.inf
-        self._unclaimed: Rows | None = None  # readings since a task last ran, which count if another follows
+        self._unclaimed: Rows = np.empty(0, TELEMETRY)  # since the work last went on. They count if more follows
         self._sums: dict[str, float] = {}
         self._counts: Counter[str] = Counter()
 
     @property
-    def means(self) -> dict[str, float]:
-        means = {name: total / self._counts[name] for name, total in self._sums.items()}
-        return {
-            name: mean for name, mean in means.items() if name != "working_pct" or self._counts[name] >= MIN_READINGS
-        }
+    def values(self) -> dict[str, float]:
+        """Work that was too short for any reading has the next one."""
+        after = {name: float(column[0]) for name, column in _columns(self._unclaimed[:1]).items() if len(column)}
+        means = after | {name: total / self._counts[name] for name, total in self._sums.items()}
+        if self._counts["working_pct"] < MIN_READINGS:
+            means.pop("working_pct", None)
+        return means
 
-    def add(self, stamps: Rows, telemetry: Rows, busy_until_s: float | None) -> None:
-        """`busy_until_s` is None if no task has run since the last time."""
-        energy_j = self._odometer.add(stamps)
-        if busy_until_s is not None and len(stamps):
-            self.total_j = max(self.total_j, float(np.interp(busy_until_s, stamps["time_s"], energy_j)))
-        self.busy_until_s = busy_until_s or self.busy_until_s
-        working = telemetry[telemetry["utilization_pct"] != 0]
-        columns = {name: telemetry[name] for name in boards.READINGS} | {name: working[name] for name in AT_WORK}
-        for name, column in (columns | {"working_pct": self._during_work(telemetry, busy_until_s)}).items():
-            if len(values := column[~np.isnan(column)]):
-                self._sums[name] = self._sums.get(name, 0.0) + float(values.sum())
-                self._counts[name] += len(values)
+    def add(self, telemetry: Rows) -> None:
+        self._unclaimed = np.concatenate([self._unclaimed[-MAX_UNCLAIMED:], telemetry])
 
-    def _during_work(self, telemetry: Rows, busy_until_s: float | None) -> Floats:
-        """Utilisation between the first task and the latest. A reading looks back, so the first ones are left out."""
-        rows = telemetry if self._unclaimed is None else np.concatenate([self._unclaimed[-MAX_UNCLAIMED:], telemetry])
-        if busy_until_s is not None:
-            self._began_s = min(self._began_s, busy_until_s)
-        claimed = rows["time_s"] <= (busy_until_s or -math.inf)
-        self._unclaimed = rows[~claimed]
-        return rows["utilization_pct"][claimed & (rows["time_s"] > self._began_s)]
+    def claim(self, start_s: float, end_s: float) -> None:
+        """Count the readings of work that began at one moment, and has gone on until another."""
+        is_claimed = self._unclaimed["time_s"] <= end_s
+        claimed, self._unclaimed = self._unclaimed[is_claimed], self._unclaimed[~is_claimed]
+        working = _columns(claimed[claimed["time_s"] > start_s + LOOKS_BACK_S])["utilization_pct"]
+        for name, column in (_columns(claimed) | {"working_pct": working}).items():
+            if len(column):
+                self._sums[name] = self._sums.get(name, 0.0) + float(column.sum())
+                self._counts[name] += len(column)
+
+
+def _columns(telemetry: Rows) -> dict[str, Floats]:
+    working = telemetry[telemetry["utilization_pct"] != 0]
+    columns = {name: telemetry[name] for name in boards.READINGS} | {name: working[name] for name in AT_WORK}
+    return {name: column[~np.isnan(column)] for name, column in columns.items()}

@@ -1,4 +1,4 @@
-"""A thread for what would hold up an event loop. The loop's own executor is left to the server."""
+"""Threads for what would hold up an event loop. The loop's own executor is left to the server."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import TypeVar
 from energy_tracking.runtime import process
 
 T = TypeVar("T")
+THREADS = 8  # so that one coroutine's wait for idle power, or for its result, holds up no other
 
 
 def has_loop() -> bool:
@@ -24,7 +25,7 @@ async def run(work: Callable[[], T]) -> T:
 
 @functools.cache
 def _executor() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "energy-background")
+    return ThreadPoolExecutor(THREADS, "energy-background")
 
 
-process.after_fork(_executor.cache_clear)
+process.around_fork(after_in_child=_executor.cache_clear)

@@ -15,11 +15,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from energy_tracking.errors import absorb
+from energy_tracking.errors import warn_and_continue
 
 SIGTERM_GRACE_S = 30.0  # after which the process dies, whether or not its figures are logged
 _STOP = b"\0"
@@ -27,15 +26,10 @@ _STOP = b"\0"
 log = logging.getLogger(__name__)
 
 
-def before_fork(hook: Callable[[], object]) -> None:
+def around_fork(**hooks: Callable[[], object]) -> None:
+    """Register hooks as `os.register_at_fork` does. A child has none of its parent's threads, and may hold their locks."""
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=hook)
-
-
-def after_fork(hook: Callable[[], object]) -> None:
-    """In the child, which has none of the parent's threads, and may hold their locks."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=hook)
+        os.register_at_fork(**hooks)
 
 
 def when_main_ends(hook: Callable[[], object]) -> None:
@@ -78,6 +72,16 @@ def is_failure(error: BaseException | None) -> bool:
     return isinstance(error, Exception | KeyboardInterrupt) and not isinstance(error, StopIteration)
 
 
+def has_other_threads() -> bool:
+    """Say whether any thread but the main one keeps the process alive."""
+    return any(not each.daemon and each is not threading.main_thread() for each in threading.enumerate())
+
+
+def is_child() -> bool:
+    """Say whether multiprocessing started this process, as it does a DataLoader's workers, or is still starting it."""
+    return bool(multiprocessing.parent_process() or getattr(multiprocessing.current_process(), "_inheriting", False))
+
+
 def is_pool_worker() -> bool:
     """Leaving `with Pool()` dismisses its workers with SIGTERM."""
     return "PoolWorker" in multiprocessing.current_process().name
@@ -105,12 +109,11 @@ class _SigtermWatcher:
         self._signalled = False
         self._handler = -1  # faulthandler's address
 
-    def start(self, flush: Callable[[], object], lock: AbstractContextManager[object]) -> None:
-        """`lock` is held from the flush until the process is dead."""
+    def start(self, flush: Callable[[], object]) -> None:
         if os.name == "posix" and os.getpid() != 1:  # a container's first process ignores SIGTERM
             self._reader, self._writer = os.pipe()
             os.set_blocking(self._writer, False)
-            self._thread = threading.Thread(target=self._watch, args=(flush, lock), name="energy-sigterm", daemon=True)
+            self._thread = threading.Thread(target=self._watch, args=[flush], name="energy-sigterm", daemon=True)
             self._thread.start()
             self._handler = -1
             self.listen()
@@ -125,6 +128,10 @@ class _SigtermWatcher:
     def pause(self) -> None:
         if self._is_needed:  # or else this would remove the job's handler
             faulthandler.unregister(signal.SIGTERM)
+
+    @property
+    def has_come(self) -> bool:
+        return self._signalled
 
     def wait_if_signalled(self) -> None:
         """A job that ends by itself meanwhile must still die of the signal."""
@@ -146,7 +153,7 @@ class _SigtermWatcher:
     def _is_needed(self) -> bool:
         return self._thread is not None and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
 
-    def _watch(self, flush: Callable[[], object], lock: AbstractContextManager[object]) -> None:
+    def _watch(self, flush: Callable[[], object]) -> None:
         if os.read(self._reader, 1) == _STOP:
             return
         self._signalled = True
@@ -154,13 +161,13 @@ class _SigtermWatcher:
         deadline = threading.Timer(SIGTERM_GRACE_S, _die)
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread as it ends
             deadline.start()
-        with lock:
-            try:
-                flush()
-            except Exception as error:
-                absorb(error, "logging at SIGTERM")
-            _die()
+        try:
+            flush()
+        except Exception as error:
+            warn_and_continue(error, "logging at SIGTERM")
+        _die()
         deadline.cancel()  # a native library's handler has kept the process alive
+        self._signalled = False
 
 
 def _native_handler() -> int:
@@ -174,5 +181,5 @@ def _die() -> None:
 
 
 sigterm = _SigtermWatcher()
-if hasattr(os, "register_at_fork"):  # a child that is terminated at once must not write to its parent's pipe
-    os.register_at_fork(before=sigterm.pause, after_in_parent=sigterm.listen, after_in_child=sigterm.stop)
+# A child that is terminated at once must not write to its parent's pipe.
+around_fork(before=sigterm.pause, after_in_parent=sigterm.listen, after_in_child=sigterm.stop)

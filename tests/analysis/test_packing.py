@@ -2,15 +2,14 @@ import numpy as np
 from pytest import approx
 
 from energy_tracking.analysis.data import SPAN
-from energy_tracking.analysis.ledger import Ledger
 from energy_tracking.analysis.packing import packed
-from energy_tracking.analysis.totals import Totals
-from traces import Trace, span
+from traces import Trace, settled, span
 
 
 def totals(spans, task):
-    (counted := Totals()).count(spans[spans["task"] == task])
-    return counted.invocations, counted.samples, counted.wall_s, counted.device_s
+    own = spans[spans["task"] == task]
+    lengths_s = own["host_end_s"] - own["host_start_s"], own["end_s"] - own["start_s"]
+    return [column.sum() for column in (own["invocations"], own["samples"], *lengths_s)]
 
 
 def test_packing_keeps_every_sum_and_both_ends_and_makes_no_overlap():
@@ -43,7 +42,5 @@ def test_packed_calls_that_the_host_holds_up_keep_their_energy():
             started_s = trace.now_s
             trace.run(None, 250, 1e-4).pause(wait_s).rows.append(span(0, started_s, trace.now_s))
             trace.pause(3e-5)
-    ledger = Ledger(trace.opened_s, trace.idle_w)
-    ledger.add(trace.stamps(), packed(trace.spans()))
-    ledger.close(trace.closed_s)
-    assert ledger.tasks[0].energy_j == approx(trace.true_task_j()[0], rel=0.03)
+    sums = settled(trace.stamps(), packed(trace.spans()), trace.opened_s, trace.closed_s, idle_w=trace.idle_w)
+    assert sums.tasks[0].energy_j == approx(trace.true_task_j()[0], rel=0.03)

@@ -5,25 +5,23 @@ import pytest
 from pytest import approx
 
 from energy_tracking.analysis.data import SPAN, STAMP
-from energy_tracking.analysis.ledger import Ledger
 from support import recording
-from traces import Trace, span
+from traces import Trace, settled, span
 
 
 def integrated(time_s, power_w, *spans):
     """Each span's joules, from readings alone."""
-    ledger = Ledger(time_s[0], source="power_samples")
     stamps = np.array([(at_s, 1e-5, math.nan, watts) for at_s, watts in zip(time_s, power_w, strict=True)], STAMP)
-    ledger.add(stamps, np.array([span(task, *edges_s) for task, edges_s in enumerate(spans)], SPAN))
-    ledger.close(time_s[-1])
-    return [ledger.tasks[task] for task in range(len(spans))]
+    rows = np.array([span(task, *edges_s) for task, edges_s in enumerate(spans)], SPAN)
+    sums = settled(stamps, rows, time_s[0], time_s[-1], "power_samples")
+    return [sums.tasks[task] for task in range(len(spans))]
 
 
 @pytest.mark.parametrize(("period_s", "window_s"), [(0.02, 0.01), (0.1, 0.025), (0.1, 0.1), (0.1, 0.7), (0.1, 1.0)])
 def test_the_averaging_window_is_learned_and_allowed_for(period_s, window_s):
     # Taken at face value, readings that average over a second would miss a sixth of this.
     trace = Trace(source="power_samples", period_s=period_s, jitter_s=2e-4, power_window_s=window_s).run(0, 200, 2)
-    assert trace.ledger().tasks[0].energy_j == approx(trace.true_task_j()[0], rel=0.02)
+    assert trace.settled().tasks[0].energy_j == approx(trace.true_task_j()[0], rel=0.02)
 
 
 @pytest.mark.parametrize(("source", "window_s"), [("counter", 0.01), ("power_samples", 0.02), ("power_samples", 0.014)])
@@ -32,7 +30,7 @@ def test_a_sharp_sensor_finds_no_shape_in_flat_tasks(source, window_s):
     for seed in range(6):
         board = {"period_s": 0.02, "jitter_s": 2e-4, "delay_s": 0.0035 * seed, "power_window_s": window_s}
         trace = Trace(seed, source=source, **board).cycle([(0, 250, 0.04), (1, 60, 0.025)], 9)
-        light = trace.ledger().tasks[1]
+        light = trace.settled().tasks[1]
         shares.append(np.array([abs(light.energy_j - trace.true_task_j()[1]), light.bias_j]) / light.energy_j)
     error, bias = np.max(shares, axis=0)
     assert (error < 0.05, bias < 0.1) == (True, True), shares
@@ -40,8 +38,8 @@ def test_a_sharp_sensor_finds_no_shape_in_flat_tasks(source, window_s):
 
 def test_tasks_in_turn_are_told_apart_by_power_readings():
     trace = Trace(source="power_samples", period_s=0.02, jitter_s=2e-4, power_window_s=0.02)
-    ledger = trace.cycle([(0, 250, 0.04), (1, 60, 0.025)], 25).ledger()
-    assert {task: totals.energy_j for task, totals in ledger.tasks.items()} == approx(trace.true_task_j(), rel=0.01)
+    sums = trace.cycle([(0, 250, 0.04), (1, 60, 0.025)], 25).settled()
+    assert {task: totals.energy_j for task, totals in sums.tasks.items()} == approx(trace.true_task_j(), rel=0.01)
 
 
 def test_readings_that_never_vary_are_integrated():

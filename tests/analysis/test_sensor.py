@@ -49,14 +49,14 @@ def slowed(stamps, from_s):
 
 def test_a_counter_that_goes_wrong_during_the_work_is_flagged():
     trace = Trace().run(0, 200, 40)
-    assert list(trace.ledger(slowed(trace.stamps(), from_s=20)).flags) == ["counter_disagrees"]
+    assert list(trace.settled(slowed(trace.stamps(), from_s=20)).flags) == ["counter_disagrees"]
 
 
 def test_readings_that_alias_a_periodic_load_do_not_discredit_the_counter():
     trace = Trace(period_s=0.101)
     for _ in range(300):
         trace.run(0, 130, 0.052).pause(0.052)
-    assert trace.ledger().flags == {}
+    assert trace.settled().flags == {}
 
 
 def in_step(seed, cycle_s, seconds=3):
@@ -68,7 +68,7 @@ def in_step(seed, cycle_s, seconds=3):
 
 @pytest.mark.parametrize("cycle_s", [0.0503, 0.1005, 0.1012, 0.201])
 def test_nor_do_readings_that_see_one_moment_of_every_step(cycle_s):
-    assert [in_step(seed, cycle_s, seconds=14).ledger().flags for seed in range(6)] == [{}] * 6
+    assert [in_step(seed, cycle_s, seconds=14).settled().flags for seed in range(6)] == [{}] * 6
 
 
 def test_a_short_idle_after_such_steps_does_not_give_the_counter_up():
@@ -78,4 +78,4 @@ def test_a_short_idle_after_such_steps_does_not_give_the_counter_up():
 
 def test_a_counter_that_goes_wrong_during_such_steps_is_flagged_after_them():
     trace = in_step(0, 0.1005, seconds=20)
-    assert list(trace.ledger(slowed(trace.stamps(), from_s=15)).flags) == ["counter_disagrees"]
+    assert list(trace.settled(slowed(trace.stamps(), from_s=15)).flags) == ["counter_disagrees"]

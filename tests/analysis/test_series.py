@@ -4,8 +4,7 @@ import numpy as np
 from pytest import approx
 
 from energy_tracking.analysis.data import SPAN
-from energy_tracking.analysis.series import Point, Series, across_devices
-from energy_tracking.analysis.totals import Charges
+from energy_tracking.analysis.series import Point, Series, Steps
 from traces import span
 
 
@@ -13,7 +12,7 @@ def charges(count, energy_j=2.0, ticks=0.25, steps=None, epoch=math.nan, task=0)
     spans = np.array(
         [span(task, 0, 1, step=steps[at] if steps else math.nan, epoch=epoch) for at in range(count)], SPAN
     )
-    return Charges(task, spans, np.ones(count), np.full(count, energy_j), np.full(count, ticks))
+    return Steps(spans, np.full(count, energy_j), np.full(count, ticks))
 
 
 def test_a_point_pools_ten_ticks_across_blocks():
@@ -43,11 +42,6 @@ def test_an_epoch_has_one_point_with_its_mean():
     points = series.add(charges(3, epoch=0)) + series.add(charges(1, 6.0, epoch=0)) + series.add(charges(2, epoch=1))
     by_epoch = "unadjusted_mj_by_epoch"
     assert points + series.end_epoch() == [Point(by_epoch, 0, 3000), Point(by_epoch, 1, 2000)]
-
-
-def test_devices_add_up():
-    both, second_only = across_devices([[charges(4)], [charges(4, 3.0), charges(2, task=1)]])
-    assert (both.energy_j, second_only.energy_j) == (approx([5] * 4), approx([2] * 2))
 
 
 def test_a_long_run_has_few_points_and_they_still_cover_every_step():

@@ -282,7 +282,7 @@ def test_one_child_serves_all_boards_and_is_replaced_if_it_falls_silent(machine,
     def followers():
         return [int(pid) for pid, _, asked in machine.calls() if "-lms" in asked]
 
-    one, other = (target.device for target in session.current().boards.select(("all",)))
+    one, other = (target.device for target in session.current().gpus.select(("all",)))
     assert (one.power_w(), other.power_w(), len(followers())) == (61.25, 30, 1)
     open("silent", "w").close()
     eventually(lambda: fails(one.power_w))

@@ -16,13 +16,13 @@ from pytest import approx
 
 import rig
 from energy_tracking import flush, track_energy
-from energy_tracking.analysis.ledger import Ledger
 from energy_tracking.export import channel, journal, mlflow_store
 from energy_tracking.export.base import Batch, Metric
 from energy_tracking.export.mlflow import MlflowExporter
 from energy_tracking.runs import session
 from jobs import wait_until
 from support import ADJUSTED, NO_WAIT, QUICK, ROOT, Store, energy_warnings, true_mj
+from traces import settled
 
 REFUSES_FOLDERS = hasattr(mlflow.environment_variables, "MLFLOW_ALLOW_FILE_STORE")
 
@@ -81,11 +81,9 @@ def test_the_trace_is_enough_to_recompute_a_segment(store):
     flush()
     (segment,) = [json.loads(path.read_text()) for path in (store.artifacts() / "segments").iterdir()]
     (trace,) = [np.load(path) for path in (store.artifacts() / "trace").iterdir()]
-    ledger = Ledger(segment["opened_s"], segment["opening_idle_w"])
-    ledger.add(trace["stamps"], trace["spans"])
-    ledger.close(segment["closed_s"])
+    sums = settled(trace["stamps"], trace["spans"], segment["opened_s"], segment["closed_s"])
     assert list(trace["tasks"]) == ["step"]
-    assert ledger.tasks[0].energy_j == segment["tasks"]["step"]["energy_j"] > 0
+    assert sums.tasks[0].energy_j == approx(segment["tasks"]["step"]["energy_j"], rel=1e-3)
 
 
 def test_the_shortest_run_has_telemetry(store):

@@ -12,8 +12,7 @@ from pytest import approx
 from energy_tracking.analysis.data import STAMP
 from energy_tracking.errors import InputError
 from energy_tracking.record import folder
-from energy_tracking.record.folder import read_segments, read_trace, read_trace_part
-from energy_tracking.record.layout import read_record
+from energy_tracking.record.folder import read_record, read_segments, read_trace, read_trace_part
 from energy_tracking.record.merge import merge
 from energy_tracking.record.segment import FORMAT_VERSION, Segment, latest
 

@@ -1,15 +1,18 @@
-import math
-
 import torch
 from pytest import approx
 
 import cuda_stand_in
 import rig
 from energy_tracking.recorder import timers
-from energy_tracking.recorder.timeline import Timeline
+from energy_tracking.recorder.timeline import Counts, OpenSpan, Timeline
 from energy_tracking.recorder.timers import CudaTimer
 
-ONE = (1, math.nan, math.nan, math.nan)
+ONE = Counts()
+
+
+def begin(timeline):
+    timeline.start(span := OpenSpan(0, timeline.mark(), object(), -1, None, False))
+    return span
 
 
 def timeline_on_cuda():
@@ -19,14 +22,14 @@ def timeline_on_cuda():
 def finished_spans(timeline):
     timeline.timer.synchronize()
     timeline.resolve()
-    return timeline.drain().spans
+    return timeline.take_ended()
 
 
 def test_spans_are_when_the_gpu_ran_the_work_and_nobody_waits_for_it(board, cuda):
     timeline, bursts = timeline_on_cuda(), []
     board.launch(100, 0.15)
     for _ in range(10):
-        span = timeline.begin(0, [])
+        span = begin(timeline)
         bursts.append(board.launch(100, 0.02))
         timeline.end(span, ONE)
     assert cuda.waits == 0
@@ -38,7 +41,7 @@ def test_spans_are_when_the_gpu_ran_the_work_and_nobody_waits_for_it(board, cuda
 def test_a_drifting_gpu_clock_is_corrected_across_a_long_span(board, cuda, monkeypatch):
     monkeypatch.setattr(cuda_stand_in, "CLOCK_RATE", 1.01)
     timeline = timeline_on_cuda()
-    span = timeline.begin(0, [])
+    span = begin(timeline)
     _, end_s = board.launch(100, 1.5)
     timeline.end(span, ONE)
     assert finished_spans(timeline)["end_s"] == approx([end_s], abs=0.002)  # uncorrected, 15 ms late
@@ -50,7 +53,7 @@ def test_the_clocks_stay_tied_when_the_side_stream_queues_behind_the_work(board,
     monkeypatch.setattr(rig, "QUEUE_DEPTH_S", 0.02)
     timeline, bursts = timeline_on_cuda(), []
     for _ in range(1000):
-        span = timeline.begin(0, [])
+        span = begin(timeline)
         bursts.append(board.launch(100, 0.05))
         timeline.end(span, ONE)
     ends_s = finished_spans(timeline)["end_s"]
@@ -72,25 +75,23 @@ def test_a_backlog_too_long_to_wait_for_unties_the_clocks(board, cuda, monkeypat
 def test_draining_makes_no_cuda_call_and_holds_back_what_is_unresolved(board, cuda):
     timeline = timeline_on_cuda()
     board.launch(100, 0.5)
-    timeline.end(timeline.begin(0, []), ONE)
+    timeline.end(begin(timeline), ONE)
     ended_s = rig.now()
     with cuda.capture():
-        drained = timeline.drain()
-    assert len(drained.spans) == 0
-    assert drained.known_until_s < ended_s
+        assert (len(timeline.take_ended()), len(timeline.running())) == (0, 0)
+    assert timeline.timer.unresolved_since_s < ended_s
 
 
-def test_a_pause_is_cut_out_of_an_open_span():
+def test_a_wait_needs_a_free_device_and_ends_when_another_call_begins():
     timeline = Timeline(rig.now, lambda: None)
-    span = timeline.begin(7, [])
-    timeline.pause()
-    paused_s = rig.now()
-    timeline.resume()
-    assert timeline.drain().running["start_s"] > paused_s
-    timeline.end(span, ONE)
-    (rest,) = timeline.drain().spans
-    assert (rest["task"], rest["invocations"]) == (7, 1)
-    assert rest["start_s"] > paused_s
+    own = begin(timeline)
+    assert timeline.start_wait(set()) is None
+    wait = timeline.start_wait({own.call})
+    rig.sleep(1)
+    other = begin(timeline)
+    rig.sleep(1)
+    timeline.end_wait(wait, {own.call})
+    assert wait.end_s == other.start.host_s
 
 
 def test_a_mark_on_a_busy_stream_waits_though_later_ones_on_another_are_reached(board, cuda):

@@ -19,7 +19,7 @@ from energy_tracking.cli import main
 from energy_tracking.record.folder import read_segments
 from energy_tracking.record.merge import merge
 from energy_tracking.record.segment import Checks, Process
-from energy_tracking.report.drawing import draw_apart
+from energy_tracking.report.drawing import render_in_subprocess
 from energy_tracking.report.history import read_history
 from energy_tracking.report.run import run_report
 from records import idle, record_of, segment_of
@@ -116,7 +116,7 @@ def test_in_a_browser_names_stay_text_nothing_is_fetched_and_a_phone_suffices():
     Path("record.json").write_text(
         json.dumps(merge([store_segment(segment, trace.stamps(), trace.spans(), telemetry)]))
     )
-    html = draw_apart(HOSTILE, Path.cwd(), {HOSTILE: [(10, 5.0), (20, 6.0)]}).decode()
+    html = render_in_subprocess(HOSTILE, Path.cwd(), {HOSTILE: [(10, 5.0), (20, 6.0)]}).decode()
     assert not re.search(r"https?:|<script", html)
     with chromium() as browser:
         page = new_page(browser, 900, 668)

@@ -13,7 +13,7 @@ import click
 
 from energy_tracking import console
 from energy_tracking.errors import InputError, MeasurementError
-from energy_tracking.options import IDLE_S, SETTLE_S, TRACKERS, Options, check_text
+from energy_tracking.options import TRACKERS, Options, check_text
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -22,8 +22,8 @@ from energy_tracking.options import IDLE_S, SETTLE_S, TRACKERS, Options, check_t
 @click.option(
     "--devices", help='As in Python, with commas between: "0,1", "all,cpu".  [default: those that it uses, or else all]'
 )
-@click.option("--settle-s", type=float, default=SETTLE_S, show_default=True, help="Before each idle.")
-@click.option("--idle-s", type=float, default=IDLE_S, show_default=True, help="Of each idle. 0 skips it.")
+@click.option("--settle-s", type=float, help="Before each idle.  [default: until the GPU has settled]")
+@click.option("--idle-s", type=float, help="Of each idle. 0 skips it.  [default: 1]")
 @click.option("--idle-w", type=float, help="A known idle power for each board, in place of measuring one.")
 @click.option("--samples", type=float, help="Samples or tokens in one execution.")
 @click.option("--unit", help='What those are, such as "token".')

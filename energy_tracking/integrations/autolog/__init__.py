@@ -11,9 +11,17 @@ from typing import Any
 import wrapt
 from typing_extensions import Unpack
 
-from energy_tracking.errors import absorb, warn_once
+from energy_tracking.errors import warn_and_continue, warn_once
 from energy_tracking.integrations import compiling
-from energy_tracking.options import Keywords, Options, Wish, check_count, check_switch, lists_options
+from energy_tracking.options import (
+    Keywords,
+    Options,
+    PowerLimitOptions,
+    check_count,
+    check_switch,
+    is_disabled,
+    lists_options,
+)
 from energy_tracking.runtime import process
 
 LIGHTNING_CALLS, HUGGING_FACE_CALLS = ("fit", "validate", "test", "predict"), ("train", "evaluate", "predict")
@@ -43,7 +51,7 @@ def autolog(
     """
     if check_switch("disable", disable):
         return _disable()
-    checked, _ = Options.checked(**options), Wish.checked(power_limit, max_slowdown)
+    checked, _ = Options.checked(**options), PowerLimitOptions.checked(power_limit, max_slowdown)
     every_n_steps = (
         log_every_n_steps if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
     )
@@ -55,6 +63,7 @@ def autolog(
         _when_imported(f"{namespace}.trainer.trainer", _patch, LIGHTNING_CALLS, "integrations.lightning", keywords)
     _when_imported("transformers.trainer", _patch, HUGGING_FACE_CALLS, "transformers", keywords)
     _when_imported("torch.optim.optimizer", _hook_optimizers, checked)
+    _when_imported("torch", _start_reading, checked)
 
 
 def _disable() -> None:
@@ -70,9 +79,15 @@ def _when_imported(name: str, hook: Callable[..., None], *arguments: Any) -> Non
             if turn == _turn:
                 hook(module, *arguments)
         except Exception as error:
-            absorb(error, f"hooking {name}")
+            warn_and_continue(error, f"hooking {name}")
 
     wrapt.register_post_import_hook(hook_if_wanted, name)
+
+
+def _start_reading(torch: Any, options: Options) -> None:
+    """Read the job's GPUs from now on, so that the quiet before its first step costs no wait."""
+    if not (is_disabled() or process.is_child()):
+        importlib.import_module("energy_tracking.runs.session").current().gpus.watch(options.devices)
 
 
 def _patch(module: Any, calls: tuple[str, ...], ours: str, keywords: dict[str, Any]) -> None:
@@ -85,8 +100,10 @@ def _patch(module: Any, calls: tuple[str, ...], ours: str, keywords: dict[str, A
                     _added[trainer] = kind(**keywords)
                     # Lightning's checkpoints must come after it, and Hugging Face's flow and trackers before it.
                     callbacks.insert(0 if calls is LIGHTNING_CALLS else len(callbacks), _added[trainer])
+                    if calls is HUGGING_FACE_CALLS:  # which has missed that hook
+                        _added[trainer].on_init_end(trainer.args, trainer.state, trainer.control)
             except Exception as error:
-                absorb(error, "adding the callback")
+                warn_and_continue(error, "adding the callback")
             return original(trainer, *args, **kwargs)
 
         return call
@@ -128,7 +145,8 @@ def _hook_optimizers(module: Any, options: Options) -> None:
 
 
 def _warn_of_missed_steps() -> None:
-    if _missed_steps and not importlib.import_module("energy_tracking.runs.session").existing():
+    current = importlib.import_module("energy_tracking.runs.session").existing() if _missed_steps else None
+    if _missed_steps and not (current and current.recorders.all):
         warn_once(
             "autolog tracked nothing, as the optimiser's step ran inside torch.compile, where it cannot be timed. "
             "Put @track_energy outside the compiled step."

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 import sys
 import threading
 import weakref
 from collections import Counter
 from typing import Any
 
-from energy_tracking.errors import absorb
+from energy_tracking.errors import warn_and_continue
 from energy_tracking.options import Options, count_samples, is_disabled
 from energy_tracking.recorder.calls import Call, enclosing_calls
+from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
 from energy_tracking.runs.task import Task
 
@@ -19,7 +19,7 @@ MAX_OTHER_STEPS = 3  # by one other optimiser, after which the one that was foll
 
 
 class Loop:
-    """It follows one optimiser, as a loop with several still goes round once."""
+    """The plain loop of one process. It follows one optimiser, as a loop with several still goes round once."""
 
     def __init__(self, options: Options) -> None:
         self._task = Task("train", options)
@@ -34,7 +34,7 @@ class Loop:
             if not (is_disabled() or _is_inner_step()) and self._follows(optimizer):
                 self._step()
         except Exception as error:
-            absorb(error, "tracking an optimiser step", strict=self._task.options.strict)
+            warn_and_continue(error, "tracking an optimiser step", strict=self._task.options.strict)
 
     def stop(self) -> None:
         """What has run since the last step is part of no step."""
@@ -61,10 +61,9 @@ class Loop:
         if current.router.stage or any(call.handle is not self for call in enclosing_calls()):
             return self.stop()  # a callback or a decorator is tracking this already
         if call := self._take_call():
-            current.end(call, (1, count_samples(self._task.options, (), {}), math.nan, math.nan))
-        if call := current.begin(self._task):
-            call.attach(self, None)
-            self._call = call
+            current.end_call(call, Counts(samples=count_samples(self._task.options, (), {})))
+        if call := current.start_call(self._task):
+            call.handle, self._call = self, call
 
     def _take_call(self) -> Call | None:
         with self._lock:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import math
 import os
 import signal
 from dataclasses import dataclass, replace
@@ -21,6 +20,7 @@ from energy_tracking.record.merge import Record
 from energy_tracking.record.names import stored_name
 from energy_tracking.record.segment import WITHIN
 from energy_tracking.recorder.gpus import check_sensors
+from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
 from energy_tracking.runs.router import Caller
 from energy_tracking.runs.run import Run
@@ -31,17 +31,19 @@ SCOPE = "From the command's start to its exit, loading included. The clocks-up t
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CommandResult:
+    """How a measured command ended, and what it used."""
+
     code: int  # the last execution's; negative for a signal
     record: Record | None  # None if the command never ran
 
 
 def measure_command(
     child: Child, options: Options, name: str, repeat: int, tags: dict[str, str], join: bool, autolog: bool
-) -> Outcome:
+) -> CommandResult:
     """An execution that fails is the last. Raises MeasurementError under `strict`, before the command has run."""
     current = session.current()
-    targets = current.boards.select(options.devices or ("all",))
+    targets = current.gpus.select(options.devices or ("all",))
     if options.devices is None:  # of those, the ones on which the command is seen to hold memory
         targets = [replace(target, by_default=target.device is not None, is_spare=False) for target in targets]
     check_sensors(targets, options.strict)
@@ -65,7 +67,7 @@ def measure_command(
             code = codes[-1] if done else -(child.stopped_by or signal.SIGINT)
             run.log_tags({"energy.exit_code": str(shell_code(code))} if codes else {})
             current.finish(run, failed=code != 0, table=summary(run.record, executions.energies_mj) if codes else None)
-    return Outcome(code, run.record if codes else None)
+    return CommandResult(code, run.record if codes else None)
 
 
 class _Executions:
@@ -77,14 +79,14 @@ class _Executions:
     def run(self, repeat: int, variables: dict[str, str]) -> None:
         for trial in range(repeat):
             self._session.prepare(self._task, self._run, trial)
-            call = self._session.begin(self._task, self._run)
+            call = self._session.start_call(self._task, self._run)
             assert call is not None  # there is no graph capture here, and one task name
             try:
                 self.codes.append(code := self._child.execute(variables))
             except BaseException:
                 call.cancel()
                 raise
-            self._session.end(call, (1, count_samples(self._task.options, (), {}), math.nan, math.nan))
+            self._session.end_call(call, Counts(samples=count_samples(self._task.options, (), {})))
             stopped = code != 0 or self._child.stopped_by is not None
             segments = self._session.close(self._run, failed=stopped)
             if code == 1 and "MLFLOW_RUN_ID" in variables:

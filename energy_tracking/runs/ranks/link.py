@@ -185,4 +185,4 @@ def _close_in_child() -> None:
             os.close(descriptor)
 
 
-process.after_fork(_close_in_child)
+process.around_fork(after_in_child=_close_in_child)

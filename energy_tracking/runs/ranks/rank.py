@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from energy_tracking import console
-from energy_tracking.errors import absorb
+from energy_tracking.errors import warn_and_continue
 from energy_tracking.record.segment import Segment
 from energy_tracking.runs.ranks.coordinator import Coordinator
 from energy_tracking.runs.ranks.link import Rendezvous
@@ -106,6 +106,6 @@ class Rank(Coordinator, ABC):
             try:
                 work()
             except Exception as error:
-                absorb(error, "talking to the job's other ranks")
+                warn_and_continue(error, "talking to the job's other ranks")
 
         threading.Thread(target=guarded, name="energy-ranks", daemon=True).start()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from energy_tracking.analysis.flags import Flags, spoiling
-from energy_tracking.record.sheet import Sheet
+from energy_tracking.record.sheet import Table
 from energy_tracking.record.text import digits, number
 
 ROUNDING = 1e-7  # of a figure: what the arithmetic on stored stamps can lose
@@ -63,7 +63,7 @@ class Findings:
             "passed": self.passed,
         }
 
-    def sheet(self) -> Sheet:
+    def sheet(self) -> Table:
         rows = [
             (
                 " ".join(str(part) for part in (row.task, row.trial) if part is not None),
@@ -85,7 +85,7 @@ class Findings:
         lines.append(
             f"{'PASSED' if self.passed else 'FAILED'}. {agreement}, and {'a' if spoiled else 'no'} flag spoils them."
         )
-        return Sheet(
+        return Table(
             f"{self.name}, recomputed from its {self.recomputed_from}{' (simulated)' * self.simulated}",
             ("", "invocations", "mJ above idle", "mJ with idle", "idle W"),
             rows,

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from energy_tracking.analysis import quality
+from energy_tracking.analysis.data import between
+from energy_tracking.analysis.fitter import SensorModel
 from energy_tracking.analysis.idle import Idle, measure_idle
-from energy_tracking.analysis.ledger import Ledger
 from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES
+from energy_tracking.analysis.replay import replay
 from energy_tracking.errors import InputError
 from energy_tracking.export.stored import StoredRun
 from energy_tracking.record.folder import Trace, read_segments, read_trace
@@ -50,34 +53,32 @@ def audit_run(run: StoredRun) -> Findings:
 
 def _replayed(segment: Segment, trace: Trace | None) -> Segment | None:
     """None where the trace does not hold all that the segment was made from."""
-    if trace is None or trace.thinned or not segment.finished or segment.device is None or segment.source == "none":
+    if trace is None or trace.thinned or not (segment.finished and segment.is_replayable):
+        return None
+    if segment.device is None or segment.source == "none":
         return None
     source = POWER_SAMPLES if segment.source == POWER_SAMPLES else COUNTER
     idle = segment.idle_before or segment.idle_after
-    ledger = Ledger(
-        segment.opened_s,
-        segment.opening_idle_w,
-        source,
-        segment.device.power_window_s,
-        # A segment from before boards were followed is audited by the method that made it.
-        settle_s=idle.settle_s if idle and idle.temperature_c is not None else None,
-        quiet_pct=idle.utilization_pct if idle else None,
-        reading_w=segment.reading_w,
+    sensor = SensorModel(source, segment.device.power_window_s, segment.opening_idle_w or math.inf)
+    # A segment whose idles have no temperature was made without the conditions, and is audited likewise.
+    telemetry = trace.telemetry if idle and idle.temperature_c is not None else trace.telemetry[:0]
+    sums = replay(trace.stamps, trace.spans, telemetry, segment.opened_s, segment.closed_s, sensor)
+    watch, read = quality.Watch(segment.opened_s, source), between(trace.telemetry, -math.inf, segment.closed_s)
+    watch.add(
+        between(trace.stamps, -math.inf, segment.closed_s), quality.once_a_second(read, -math.inf, segment.opened_s)
     )
-    ledger.add(trace.stamps, trace.spans, trace.telemetry)
-    ledger.close(segment.closed_s)
-    watch = quality.Watch(segment.opened_s, source)
-    watch.add(trace.stamps, trace.telemetry)
     before, after = (_measured_again(idle, trace) for idle in (segment.idle_before, segment.idle_after))
-    idle_flags = quality.idle_faults(before, after, ledger.pauses) if before or after else {}
+    idle_flags = quality.idle_faults(before, after, segment.pauses) if before or after else {}
+    if not (segment.idle_after or "idle_unpaired" in segment.flags):  # it was not meant to have one
+        idle_flags.pop("idle_unpaired", None)
+    total = sums.total()
     return replace(
         segment,
         idle_before=before,
         idle_after=after,
-        pauses=ledger.pauses,
-        total_j=ledger.total_j,
-        tasks={trace.tasks[task]: totals for task, totals in ledger.tasks.items()},
-        flags=ledger.flags | watch.flags | idle_flags | segment.flags,
+        total_j=total.energy_j - segment.reading_w * total.read_s if total else 0.0,
+        tasks={trace.tasks[task]: totals for task, totals in sums.totals(segment.reading_w).items()},
+        flags=sums.flags | watch.flags | idle_flags | segment.flags,
     )
 
 

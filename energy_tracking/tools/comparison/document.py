@@ -7,7 +7,6 @@ from dataclasses import asdict
 from typing import Any
 
 from energy_tracking.analysis.flags import spoiling
-from energy_tracking.record import totals
 from energy_tracking.record.sheet import plural
 from energy_tracking.tools.comparison import text
 from energy_tracking.tools.comparison.difference import NOT_COMPARABLE, Difference, difference, warmth_w
@@ -199,7 +198,7 @@ def _described(side: Side, task: str | None = None) -> dict[str, Any]:
         "source": ",".join(sorted(side.sources)),
         "quality": ",".join(sorted(side.flags)) or "ok",
         "total_j": mean(record["total_j"] for record in side.records),
-        "duration_s": mean(map(totals.duration_s, side.records)),
+        "duration_s": mean(record.get("duration_s") for record in side.records),
         "task": work.task or None,
         **{count: mean(figures[count] for figures in work.figures) for count in ("invocations", "samples")},
         "unit": ",".join(sorted(work.units)) or None,

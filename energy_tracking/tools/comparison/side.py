@@ -140,7 +140,7 @@ def _of_run(record: Mapping[str, Any], adjusted: bool) -> Estimate | None:
         return Estimate(1000 * sum(parts_j.values()), margin_mj, None, 1) if parts_j else None
     if record.get("total_margin_j") is not None:
         margin_mj = 1000 * record["total_margin_j"]
-    return Estimate(1000 * record["total_j"], margin_mj, None, 1, 1000 * (totals.duration_s(record) or 0))
+    return Estimate(1000 * record["total_j"], margin_mj, None, 1, 1000 * (record.get("duration_s") or 0))
 
 
 def _parts_j(record: Mapping[str, Any], adjusted: bool) -> dict[str | None, float]:

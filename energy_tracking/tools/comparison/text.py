@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from energy_tracking.record.merge import SENSOR_GAIN_ERROR_PCT
-from energy_tracking.record.sheet import Sheet, call, invocation, plural
+from energy_tracking.record.sheet import Table, call, invocation, plural
 from energy_tracking.record.text import MISSING, number
 from energy_tracking.record.totals import UNTRACKED
 from energy_tracking.tools.comparison.difference import (
@@ -35,11 +35,11 @@ COVERS = {
 }
 
 
-def sheets(comparison: Mapping[str, Any]) -> list[Sheet]:
-    return [*([Sheet(SIMULATED)] if comparison["simulated"] else []), verdict(comparison), *details(comparison)]
+def sheets(comparison: Mapping[str, Any]) -> list[Table]:
+    return [*([Table(SIMULATED)] if comparison["simulated"] else []), verdict(comparison), *details(comparison)]
 
 
-def verdict(comparison: Mapping[str, Any]) -> Sheet:
+def verdict(comparison: Mapping[str, Any]) -> Table:
     """The runs, cheapest first, and a paragraph on each."""
     baseline, runs = comparison["baseline"], comparison["runs"]
     places = {name: place for place, name in enumerate(comparison["ranking"])}
@@ -48,7 +48,7 @@ def verdict(comparison: Mapping[str, Any]) -> Sheet:
     energy = "Simulated energy" if comparison["simulated"] else "Energy"
     same_work = " for the same work" * all(each["same_work"] for each in headlines if each["run_mj"] is not None)
     paragraphs = [" ".join([run["summary"], *_reasons(run, baseline)]) for run in ranked if run is not baseline]
-    return Sheet(
+    return Table(
         f"{energy}{same_work}, {_idle(headlines[0]['above_idle'])}, cheapest first",
         ("run", "total, J", "time, s", "work", "compared", "difference", "verdict"),
         [_ranked(side) for side in ranked],
@@ -56,7 +56,7 @@ def verdict(comparison: Mapping[str, Any]) -> Sheet:
     )
 
 
-def details(comparison: Mapping[str, Any]) -> list[Sheet]:
+def details(comparison: Mapping[str, Any]) -> list[Table]:
     rows = rows_by_run(comparison)
     return [_detail(comparison["baseline"], run, rows[run["name"]]) for run in comparison["runs"]]
 
@@ -138,7 +138,7 @@ def _reasons(run: Row, baseline: Row) -> list[str]:
     return [*sentences, *headline["notes"]]
 
 
-def _detail(baseline: Mapping[str, Any], run: Mapping[str, Any], rows: Sequence[Row]) -> Sheet:
+def _detail(baseline: Mapping[str, Any], run: Mapping[str, Any], rows: Sequence[Row]) -> Table:
     tasks = list(dict.fromkeys(row["task"] for row in rows))
     shown = [row for row in rows if row["task"] in tasks[:MAX_TASKS] and row["run_mj"] is not None]
     warmth_pct = run["headline"]["warmth_pct"] or 0
@@ -155,7 +155,7 @@ def _detail(baseline: Mapping[str, Any], run: Mapping[str, Any], rows: Sequence[
         run["work"]["text"],
         f"{run['machine']['text']} {run['software']['text']}",
     ]
-    return Sheet(
+    return Table(
         f"{_named(run)} against {_named(baseline)}",
         ("figure", "baseline, mJ", "this, mJ", "difference", "verdict"),
         [

@@ -10,9 +10,11 @@ from energy_tracking import console
 from energy_tracking.analysis.flags import flag
 from energy_tracking.devices.selection import Target
 from energy_tracking.errors import InputError
+from energy_tracking.integrations.protocol import PROTOCOL_S
 from energy_tracking.integrations.subject import Subject
-from energy_tracking.options import IDLE_S, SETTLE_S, Options
+from energy_tracking.options import Options
 from energy_tracking.record.merge import merge
+from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
 from energy_tracking.runs.task import Task
 from energy_tracking.tools.doctor.diagnosis import Diagnosis, Reading
@@ -24,8 +26,8 @@ from energy_tracking.tools.doctor.rest import at_rest
 class Durations:
     rest_s: float = 15.0
     trial_s: float = 4.0
-    settle_s: float = SETTLE_S
-    idle_s: float = IDLE_S
+    settle_s: float = PROTOCOL_S
+    idle_s: float = PROTOCOL_S
 
 
 def examine(
@@ -35,11 +37,11 @@ def examine(
 ) -> Diagnosis:
     options = _options(device, durations)
     clock = session.current().clock
-    target = session.current().boards.select(options.devices)[0]
+    target = session.current().gpus.select(options.devices)[0]
     if target.device is None or target.no_sensor:
         return Diagnosis(None, flags=flag("no_sensor", cause=target.no_sensor))
     console.say(f"energy-tracking: examining {target.device.info.name} for up to a minute. Leave it alone meanwhile.")
-    sampler, repeats = session.current().boards.sampler(target.device), 0
+    sampler, repeats = session.current().gpus.sampler(target.device), 0
     if load := find_load(target):
         subject = Subject(load.run, None, lambda _: load.wait(), clock)
         subject.repeat(1)
@@ -53,10 +55,10 @@ def examine(
         current = session.current()
         task, run = Task(name, options, [replace(target, by_default=False)]), current.router.unlogged(quiet=True)
         for _ in range(calls):
-            call = current.begin(task, run)
+            call = current.start_call(task, run)
             assert call is not None
             each()
-            current.end(call, (invocations, math.nan, math.nan, math.nan))
+            current.end_call(call, Counts(invocations))
         return diagnosis.note(name, merge(current.close(run)))
 
     diagnosis.empty = trial("empty", 1, lambda: clock.sleep(durations.trial_s))

@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from energy_tracking.analysis.flags import Flags, spoiling
+from energy_tracking.analysis.quiet import IdleRule
 from energy_tracking.devices.base import DeviceInfo
-from energy_tracking.options import SETTLE_S
-from energy_tracking.record.sheet import Sheet
+from energy_tracking.record.sheet import Table
 from energy_tracking.record.text import digits, number
 from energy_tracking.tools.doctor.rest import REFERENCE_W, RESOLVED, Rest
 
@@ -102,7 +102,7 @@ class Diagnosis:
             "faults": self.faults,
         }
 
-    def sheet(self) -> Sheet:
+    def sheet(self) -> Table:
         notes = [text for name, text in self.flags.items() if name not in spoiling(self.flags)]
         notes += [*self.faults, *self._advice(), f"Verdict: {VERDICTS[self.verdict]}"]
         if self.usable and (shortest_ms := self.rest.shortest_call_ms):
@@ -111,12 +111,12 @@ class Diagnosis:
                 f"{shortest_ms:.0f} ms up. Shorter calls are too, if they run back to back for that long."
             )
         if self.device is None:
-            return Sheet("", note="\n".join(notes))
+            return Table("", note="\n".join(notes))
         title = f"{self.device.name} ({self.device.uuid}), source: {self.source}"
-        return Sheet(title, ("check", "reading"), list(self._rows().items()), "\n".join(notes))
+        return Table(title, ("check", "reading"), list(self._rows().items()), "\n".join(notes))
 
     def _advice(self) -> list[str]:
-        if (settle_s := self.rest.settle_s) is None or settle_s <= SETTLE_S:
+        if (settle_s := self.rest.settle_s) is None or settle_s <= IdleRule.plateau_s:
             return []
         return [f"This board takes {settle_s:.1f} s to settle, so pass settle_s={math.ceil(settle_s + 0.5)}."]
 

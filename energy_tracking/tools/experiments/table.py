@@ -45,4 +45,5 @@ def _rows(run: Run, record: dict[str, Any]) -> Iterator[dict[str, Any]]:
         **{f"params.{name}": value for name, value in run.data.params.items()},
     }
     for task, figures in record["tasks"].items():
-        yield {"task": task, "unadjusted_mj_per_sample": with_idle_mj_per_sample(figures), **figures, **shared}
+        plain = {key: value for key, value in figures.items() if key != "inside"}
+        yield {"task": task, "unadjusted_mj_per_sample": with_idle_mj_per_sample(figures), **plain, **shared}

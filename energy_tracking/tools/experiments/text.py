@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from energy_tracking.record.merge import SENSOR_GAIN_ERROR_PCT
-from energy_tracking.record.sheet import Sheet
+from energy_tracking.record.sheet import Table
 
 MAX_NAMED = 10
 LEFT_OUT = "Hosts, networks, storage and the time outside tracked work are left out."
@@ -18,6 +18,7 @@ NOTES = {
     "runs_without_figures": "Not counted, as they have no energy figure",
     "runs_simulated": "Not counted, as their energy is simulated",
     "runs_without_segments": "Counted as logged, with no hours or check for overlap, as they lack their artifacts",
+    "runs_with_estimated_overlap": "They overlapped on a GPU with no counter to tie them, so that time is estimated",
     "runs_spoiled": "Counted, though a flag spoils their figures",
 }
 
@@ -26,7 +27,7 @@ def table(total: Mapping[str, Any]) -> str:
     pue = f" at a PUE of {total['pue']:g}" if total["pue"] else ""
     labels = {"energy_kwh": f"energy, kWh{pue}", "gpu_hours": "GPU-hours", "co2_g": "CO2, g", "cost": "cost"}
     rows = [(label, _plain(total[key])) for key, label in labels.items() if total[key] is not None]
-    return Sheet(
+    return Table(
         f"{'Simulated energy' if total['simulated'] else 'Energy'} of {total['experiment']}, idle included",
         ("figure", "total"),
         [("runs", f"{total['runs']:,}"), *rows],

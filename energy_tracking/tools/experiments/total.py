@@ -13,9 +13,11 @@ from energy_tracking.options import Tariff
 from energy_tracking.record.folder import SEGMENTS, UNFINISHED, read_segments
 from energy_tracking.record.footprint import footprint
 from energy_tracking.record.host import headline
-from energy_tracking.record.ranks import board_of, board_total_j, grouped
+from energy_tracking.record.overlaps import board_total_j, estimated_overlaps
+from energy_tracking.record.ranks import board_of, grouped
 from energy_tracking.record.segment import Segment, latest
 from energy_tracking.record.totals import covered_s
+from energy_tracking.record.upgrade import current_flags
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
@@ -33,6 +35,7 @@ def total(store: Store, experiment: str, tariff: Tariff) -> dict[str, Any]:
     boards = grouped(latest(each for its_own in segments for each in its_own), board_of).values()
     gpus = [(own[0].device.name, own) for own in boards if own[0].device and own[0].device.kind == "gpu"]
     total_j = sum(map(board_total_j, boards)) + sum(run.data.metrics[TOTAL] for run in unread)
+    estimated = {segment_id for own in boards for segment_id in estimated_overlaps(own)}
     simulated = _is_simulated(counted[0])
     return {
         "experiment": experiment,
@@ -45,6 +48,11 @@ def total(store: Store, experiment: str, tariff: Tariff) -> dict[str, Any]:
         "runs_without_figures": [run.info.run_name for run in runs if TOTAL not in run.data.metrics],
         "runs_simulated": [run.info.run_name for run in with_figures if _is_simulated(run) and not simulated],
         "runs_without_segments": [run.info.run_name for run in unread],
+        "runs_with_estimated_overlap": [
+            run.info.run_name
+            for run, its_own in zip(counted, segments, strict=True)
+            if any(each.id in estimated for each in its_own)
+        ],
         "runs_spoiled": [run.info.run_name for run in counted if _is_spoiled(run)],
     }
 
@@ -60,4 +68,4 @@ def _is_simulated(run: Run) -> bool:
 
 
 def _is_spoiled(run: Run) -> bool:
-    return bool(spoiling(set(run.data.tags.get("energy.quality", "ok").split(",")) - {"ok"}))
+    return bool(spoiling(current_flags(set(run.data.tags.get("energy.quality", "ok").split(",")) - {"ok"})))

@@ -15,7 +15,7 @@ from energy_tracking.analysis.flags import spoiling
 from energy_tracking.analysis.search import Cost, Limits, Search, Setting
 from energy_tracking.devices import cuda
 from energy_tracking.devices.limits import Limiter
-from energy_tracking.errors import MeasurementError, absorb, no_figure
+from energy_tracking.errors import MeasurementError, no_figure, warn_and_continue
 from energy_tracking.integrations.limiting import LEAD_IN_S, TRIAL_S, Trial, limiter_for
 from energy_tracking.integrations.subject import Subject
 from energy_tracking.options import (
@@ -30,6 +30,7 @@ from energy_tracking.options import (
 )
 from energy_tracking.record.names import stored_name
 from energy_tracking.recorder.gpus import check_sensors
+from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
 from energy_tracking.runs.router import Caller
 from energy_tracking.runs.task import Task
@@ -105,7 +106,7 @@ class _Bench:
                 subject.repeat(1)  # the warm-up, which also starts CUDA if the task uses it
                 self._call_s[name] = subject.calibrate()
         self._check_any_left()
-        targets = [replace(each, by_default=False) for each in current.boards.select(self._options.devices)]
+        targets = [replace(each, by_default=False) for each in current.gpus.select(self._options.devices)]
         check_sensors(targets, strict=True)
         self._run = current.router.route(self._options, Caller(rank=0))
         for name, (subject, _) in self._subjects.items():
@@ -128,8 +129,7 @@ class _Bench:
                         trials.append(self._trial(setting, may_raise=limits.range_w is None))
                     if setting.name in self._failed:
                         return None
-                self._session.settle(trials[-1].account)
-                if len(costs := [cost for trial in trials if (cost := trial.cost)]) < len(trials):
+                if len(costs := [cost for trial in trials if (cost := trial.cost())]) < len(trials):
                     raise MeasurementError("The sensor missed a trial. Run `energy-tracking doctor`, and try again.")
         return search
 
@@ -158,7 +158,7 @@ class _Bench:
         try:
             log_tuning(result, self._run)
         except Exception as error:
-            absorb(error, "logging the candidates")
+            warn_and_continue(error, "logging the candidates")
         self.close(failed=False, table=result)
         return result
 
@@ -168,15 +168,15 @@ class _Bench:
             self.limiter.set(setting.power_limit_w, may_raise)
         for seconds, account in ((LEAD_IN_S, None), (TRIAL_S, trial.account)):
             repeats = math.ceil(seconds / self._call_s[setting.name])
-            if (call := self._session.begin(self._tasks[setting.name], self._run)) is None:
+            if (call := self._session.start_call(self._tasks[setting.name], self._run)) is None:
                 raise MeasurementError("It cannot be timed inside a graph capture, or as a task name too many.")
-            call.attach(None, account)
+            call.charge_to(account)
             try:
                 self._call_s[setting.name] = subject.repeat(repeats) / repeats
             except BaseException:
                 call.cancel()
                 raise
-            self._session.end(call, (repeats, repeats * samples, math.nan, math.nan))
+            self._session.end_call(call, Counts(repeats, repeats * samples))
         trial.samples = repeats * samples
         return trial
 

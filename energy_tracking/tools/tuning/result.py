@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from energy_tracking.analysis.search import verdict_text
 from energy_tracking.export.keys import FOLDER, tuning_metrics
 from energy_tracking.export.stored import Store
-from energy_tracking.record.sheet import Sheet
+from energy_tracking.record.sheet import Table
 from energy_tracking.record.text import number
 from energy_tracking.report.page import BLUE, GREEN, GREY, chart, fill, label, new_figure
 from energy_tracking.runs.run import Run
@@ -30,9 +30,9 @@ class Tuning(dict[str, Any]):
     def _repr_html_(self) -> str:
         return self.sheet().html()
 
-    def sheet(self) -> Sheet:
+    def sheet(self) -> Table:
         figures = ("power_limit_w", "mj_per_sample", "ms_per_sample")
-        return Sheet(
+        return Table(
             f"{'Simulated energy' if self['source'] == 'simulated' else 'Energy'} by candidate, idle included",
             ("candidate", "limit, W", f"mJ/{self['unit']}", f"ms/{self['unit']}", "status"),
             [

@@ -1,1 +1,0 @@
-"""Boards, idles and spans in; segments out."""
