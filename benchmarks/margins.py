@@ -34,16 +34,21 @@ def simulated(job, seed):
 def main(jobs=300, first_seed=0):
     outcomes = [simulated(random_job, seed) for seed in range(first_seed, first_seed + jobs)]
     sound = [each for each in outcomes if not each.record["spoiled"]]
-    held = statistics.fmean(abs(each.error) <= each.margin for each in sound)
-    margin, spoiled = statistics.median(each.margin for each in sound), 1 - len(sound) / jobs
-    errors = sorted(abs(each.error) for each in sound)
+    spoiled = 1 - len(sound) / jobs
     print(f"Of {jobs} simulated jobs, {spoiled:.1%} are called spoiled (limit: 1%).")
-    print(f"The margin holds in {held:.1%} of the others (92 to 99%), and its median is {margin:.2%} (limit: 1.5%).")
-    print(f"The median error is {statistics.median(errors):.2%}, and the largest {errors[-1]:.2%}.")
+    above_idle = [(abs(each.error), each.margin) for each in sound]
+    with_idle = [(abs(each.with_idle_error), each.with_idle_margin) for each in sound]
+    holds = spoiled < 0.01
+    for name, pairs in (("Above idle", above_idle), ("With idle", with_idle)):
+        errors, margins = zip(*pairs, strict=True)
+        held, error = statistics.fmean(error <= margin for error, margin in pairs), statistics.median(errors)
+        print(f"{name}, the margin holds in {held:.1%} (limit: 93%), and its median is {statistics.median(margins):.2%}.")
+        print(f"    The median error is {error:.2%} (limit: 0.3%), and the largest {max(errors):.2%}.")
+        holds &= held >= 0.93 and error <= 0.003 and statistics.median(margins) < 0.015
     for source, count in (("counter", 520), ("power_samples", 60)) if "--traces" in sys.argv else ():
         found = [holds_on_trace(seed, source) for seed in range(count)]
         print(f"Of {count} traces from {source}, {found.count(None)} are spoiled, and it holds in {found.count(True)}.")
-    return 0.92 <= held <= 0.99 and margin < 0.015 and spoiled < 0.01
+    return holds
 
 
 if __name__ == "__main__":

@@ -57,7 +57,8 @@ class EnergyCollector(Collector):
             warn_and_continue(error, "reading the counters for Prometheus")
         counters = _counters()
         for (name, *labels), value in list(self._values.items()):
-            counters[name].add_metric(labels, value)
+            named = {key: label for key, label in zip(FAMILIES[name][1], labels, strict=True) if label}
+            counters[name].add_sample(f"{name}_total", named, value)  # a task that is inside no other has no `parent`
         yield from counters.values()
         yield _doubts(gpus)
 

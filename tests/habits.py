@@ -29,6 +29,14 @@ class Outcome(NamedTuple):
     def margin(self):
         return self.figures["margin_mj_per_task"] / self.true_mj
 
+    @property
+    def with_idle_error(self):
+        return self.figures["unadjusted_mj_per_task"] / self.true_with_idle_mj - 1
+
+    @property
+    def with_idle_margin(self):
+        return 1000 * self.figures["margin_j"] / self.figures["invocations"] / self.true_with_idle_mj
+
 
 def outcome(board, spans, calls):
     record, truths = flush(), [board.joules(*span) for span in spans]

@@ -93,7 +93,7 @@ def after_steps(ending):
         (terminate, TERMINATED, "FAILED", INTERRUPTED),
         (is_stuck, TERMINATED, "FAILED", INTERRUPTED),
         (has_a_handler, 0, "FINISHED", "ok"),
-        (has_had_a_handler, TERMINATED, "FAILED", "ok"),
+        (has_had_a_handler, TERMINATED, "FAILED", INTERRUPTED),
     ],
 )
 def test_the_figures_so_far_are_logged(store, ending, code, status, quality):

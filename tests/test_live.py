@@ -82,7 +82,7 @@ def test_with_no_sensor_a_result_has_no_energy_and_inside_its_block_there_is_non
     with track(name="step") as call, pytest.raises(RuntimeError, match="after the `with` block"):
         rig.sleep(1), call.result()
     assert call.result() == dict.fromkeys(("energy_j", "idle_adjusted_j", "margin_j", "samples")) | {
-        "seconds": approx(1, abs=0.01)
+        "seconds": approx(1, abs=0.01), "quality": "no_sensor", "spoiled": False
     }
 
 
@@ -177,13 +177,19 @@ def test_so_is_one_that_flushes_itself(board):
     assert call.result()["idle_adjusted_j"] == approx(1_000, rel=0.015)
 
 
-def test_a_flush_gives_way_to_a_call(board, monkeypatch):
-    step = track(name="step")(board.run)
-    step(200, 2)
-    asked_s = rig.now()
-    monkeypatch.setattr(session.current(), "_callers", [None])  # as a thread that waits to begin leaves it
-    assert flush()["tasks"]["step"][ADJUSTED] == approx(400_000, rel=0.015)
-    assert rig.now() - asked_s < 0.5
+def test_a_flush_gives_up_its_wait_when_a_call_comes(board, clock):
+    def call_once():
+        if asked_s + 0.5 < rig.now() and not requests:
+            requests.append(Request("step"))
+        return rig.now() + 0.1
+
+    track(name="step")(board.run)(200, 2)
+    asked_s, requests = rig.now(), []
+    stop = clock.repeat(call_once, "server")
+    record = flush()
+    stop()
+    assert (record["tasks"]["step"][ADJUSTED], record["quality"]) == (approx(400_000, rel=0.015), "idle_unpaired")
+    assert rig.now() - asked_s < 0.9
 
 
 def test_without_a_wait_idle_is_learned_from_a_quiet_moment(board):

@@ -8,7 +8,7 @@ ABSORBS = """
     try:
         {}["missing"]
     except KeyError as error:
-        errors.absorb(error, "testing")
+        errors.warn_and_continue(error, "testing")
 """
 
 

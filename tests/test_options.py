@@ -73,14 +73,14 @@ def test_the_devices_variable_is_checked_and_the_argument_beats_it(monkeypatch):
 def test_a_signature_lists_every_keyword_with_its_default(way_in):
     defaults = {name: each.default for name, each in inspect.signature(way_in).parameters.items()}
     assert set(inspect.signature(Options.checked).parameters) == set(Keywords.__annotations__) <= set(defaults)
-    assert (defaults["settle_s"], defaults["unit"], defaults["strict"]) == (3, None, way_in is measure)
+    assert (defaults["settle_s"], defaults["unit"], defaults["strict"]) == (None, None, way_in is measure)
 
 
 def test_a_parser_that_reads_signatures_knows_the_options_and_their_types():
     parser = ArgumentParser()
     parser.add_class_arguments(EnergyCallback, "energy")
     parsed = parser.parse_args(["--energy.idle_s=1.5", "--energy.devices=[0, 1]", "--energy.breakdown=true"]).energy
-    assert (parsed.idle_s, parsed.devices, parsed.breakdown, parsed.settle_s) == (1.5, [0, 1], True, 3)
+    assert (parsed.idle_s, parsed.devices, parsed.breakdown, parsed.settle_s) == (1.5, [0, 1], True, None)
 
 
 @pytest.mark.parametrize(

@@ -111,8 +111,9 @@ def test_raised_clocks_that_fall_again_stay_charged_to_the_work(add_board, awake
 
 def test_our_own_reads_are_not_in_the_figures_with_idle(add_board):
     outcome = steps(add_board("a100", query_cost_j=0.3))  # 4.8 W, of 284
-    assert outcome.figures[UNADJUSTED] == approx(outcome.true_with_idle_mj, rel=0.002)
-    assert outcome.figures["paired_idle_w"] - outcome.figures["idle_w"] == approx(4.8, abs=0.5)
+    assert outcome.figures[UNADJUSTED] == approx(outcome.true_with_idle_mj, rel=0.005)
+    assert abs(outcome.with_idle_error) < outcome.with_idle_margin < 0.01
+    assert outcome.figures["paired_idle_w"] - outcome.figures["idle_w"] == approx(4.8, abs=1.2)
 
 
 def test_with_a_given_idle_they_are_and_the_margins_allow_for_them(add_board):

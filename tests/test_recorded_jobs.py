@@ -70,7 +70,7 @@ def joules(log, start_s, end_s):
 
 
 def fit(board, cuda, log, marks):
-    """The Trainer is started so that its first step comes at the first mark, after its wait for idle power."""
+    """The Trainer is started in time for its longest wait for idle power, and its first step comes at the first mark."""
     zero_s = rig.now() + PADDING_S
     board.play([(zero_s + row[0], *row[1:], *state(row[0], marks)) for row in log.tolist()])
     starts_s = np.concatenate([np.arange(start_s, end_s, STEP_S) for start_s, end_s, _ in marks.work])
@@ -80,6 +80,9 @@ def fit(board, cuda, log, marks):
             super().__init__()
             self.weight = torch.nn.Parameter(torch.ones(1))
 
+        def on_train_start(self):
+            rig.sleep_until(zero_s + starts_s[0])
+
         def training_step(self, start_s, index):
             end_s = min(end_s for _, end_s, _ in marks.work if end_s > start_s)
             rig.sleep_until(zero_s + min(start_s + STEP_S, end_s))
@@ -88,7 +91,7 @@ def fit(board, cuda, log, marks):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
-    rig.sleep_until(zero_s + starts_s[0] - 6)
+    rig.sleep_until(zero_s + starts_s[0] - 4.7)
     pl.Trainer(
         strategy=cuda.strategy(), callbacks=[EnergyCallback()], max_epochs=1, logger=False,
         enable_checkpointing=False, enable_progress_bar=False, enable_model_summary=False,

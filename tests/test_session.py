@@ -29,13 +29,14 @@ def two_boards(monkeypatch):
     return *pair, rig.stand_in_for_cuda(patch=monkeypatch.setattr)
 
 
-def test_one_idle_closes_a_long_run_and_opens_the_next(board, cuda, store, capsys):
-    for _ in range(2):
+def test_a_new_run_waits_only_once_the_last_idle_is_two_minutes_old(board, cuda, store, capsys):
+    for seconds in (31, 100, 31):
         with mlflow.start_run():
-            track_energy(name="step", **QUICK)(board.run)(200, 31)
+            track_energy(name="step", **QUICK)(board.run)(200, seconds)
     flush()
     assert waits(capsys) == 3
-    assert [run.data.metrics["energy/task_mj"] for run in store.runs()] == approx([6_200_000] * 2, rel=0.03)
+    assert [run.data.metrics["energy/task_mj"] for run in store.runs()] == approx([6.2e6, 20e6, 6.2e6], rel=0.01)
+    assert {run.data.tags["energy.quality"] for run in store.runs()} == {"ok"}
 
 
 def test_nobody_waits_for_a_gpu_that_has_been_quiet(board, cuda, capsys):

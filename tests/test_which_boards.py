@@ -84,7 +84,8 @@ def test_one_that_joins_at_the_last_moment_costs_no_figure(boards, cuda):
     with track_energy(name="main", trackers=[]):
         boards[0].run(200, 5)
         cuda.place_model(1)
-    check(flush(), "main", boards, [0, 1], 1_000_000)
+    record = flush()
+    assert (record["quality"], record["tasks"]["main"][ADJUSTED]) == ("ok", approx(1_000_000, rel=0.015))
 
 
 def test_a_trainer_is_measured_on_every_board_that_its_model_reaches(boards, cuda):

@@ -65,12 +65,15 @@ def unresponsive(load_w: float, idle_w: float) -> Flags:
 
 
 def once_a_second(telemetry: Rows, previous_s: float, opened_s: float) -> Rows:
-    """Thin out the readings that a wait asks for, so that they outweigh no others. A segment's first one stays."""
-    kept = []
-    for row, time_s in enumerate(telemetry["time_s"].tolist()):
-        if time_s > previous_s + LEAST_GAP_S or previous_s < opened_s <= time_s:
+    """Thin out the readings that a wait asks for, so that they outweigh no others.
+
+    A segment's first one stays, and so does the first to show work.
+    """
+    kept, was_busy = [], False
+    for row, (time_s, is_busy) in enumerate(zip(telemetry["time_s"], telemetry["utilization_pct"] > BUSY_PCT, strict=True)):
+        if time_s > previous_s + LEAST_GAP_S or previous_s < opened_s <= time_s or (is_busy and not was_busy):
             kept.append(row)
-            previous_s = time_s
+            previous_s, was_busy = time_s, is_busy
     return telemetry[kept]
 
 

@@ -121,7 +121,7 @@ class Recorders:
             self.calls.resolve()
 
     def _shown_until_s(self, recorders: Collection[Recorder]) -> float:
-        return self._clock.now() - TICKS_S - max((each.lag_s for each in recorders), default=0.0)
+        return self._clock.now() - max((TICKS_S + each.lag_s for each in recorders if each.sensor), default=0.0)
 
     def _settle_tail(
         self, recorders: Collection[Recorder], until_s: float, take: Callable[[Windows], None], is_final: bool

@@ -61,7 +61,7 @@ class Session:
         self._runs: dict[Run, None] = {}  # that have been used, the latest last
         self._unclaimed_waits: dict[Recorder, Window] = {}  # opening waits, until a run on that GPU takes them
         self._last_call_raised = False  # no exit hook sees a `sys.exit(1)`, but this is its usual cause
-        self._is_exiting = False
+        self._is_exiting = self._is_terminated = False
         self._next_peek_s = 0.0
         self._is_peek_wanted = False
         self._stop_collecting = clock.repeat(self._collect, "energy-collector")
@@ -338,7 +338,7 @@ class Session:
         """End those of the runs that no other thread is still working in, and return them."""
         busy = {each.run for each in self.ledgers.all if self._closer.goes_on_elsewhere(each)}
         ended = [run for run in runs if run not in busy]
-        failed = failed or process.sigterm.has_come
+        failed = failed or self._is_terminated
         if failed and not runs[-1].is_active and runs[-1] in self.router.function_runs.values():
             runs[-1].set_status(failed=True)  # it stands for the process, so a flush was not its end
         for run in ended:
@@ -356,7 +356,8 @@ class Session:
     def _at_sigterm(self) -> None:
         limits.put_all_back()
         self._calls.expire_factories()  # and no task is prepared any more, so no later call opens a journal again
-        self.flush_at_exit(failed=bool(self._calls.in_flight()) or not process.is_pool_worker(), is_last=True)
+        self._is_terminated = bool(self._calls.in_flight()) or not process.is_pool_worker()
+        self.flush_at_exit(self._is_terminated, is_last=True)
 
     def _collect(self) -> float:
         """Settle and log what has come in, and return when that is next due. It makes no CUDA call."""

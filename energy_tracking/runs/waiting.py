@@ -52,9 +52,8 @@ class Waiting:
 
     def for_last_readings(self) -> None:
         """Wait until the sensors have shown the ticks just after the last span."""
-        sensors = [each for each in self._chosen if each.sensor]
-        ends_s = [each.timeline.busy_until_s + EDGE_S + each.lag_s for each in sensors]
-        self._clock.sleep_until(max(ends_s, default=0.0))
+        if lags_s := [each.lag_s for each in self._chosen if each.sensor]:
+            self._clock.sleep_until(max(each.timeline.busy_until_s for each in self._chosen) + EDGE_S + max(lags_s))
 
     def for_idle(self, recorders: Sequence[Recorder], plan: IdlePlan, quiet_from_s: float, is_opening: bool) -> None:
         """Wait until each GPU has shown its idle power, which it may have done already. Each recorder keeps its idle.

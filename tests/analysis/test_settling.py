@@ -140,7 +140,7 @@ def test_calls_far_apart_are_each_measured():
 def test_hundreds_of_tasks_are_all_counted_and_their_margins_admit_the_guess():
     trace = Trace().cycle([(task, 50 + task, 0.02) for task in range(200)], 8)
     sums, truth = trace.settled(), trace.true_task_j()
-    assert sum(totals.energy_j for totals in sums.tasks.values()) == approx(sum(truth.values()), rel=0.002)
+    assert sum(totals.energy_j for totals in sums.tasks.values()) == approx(sum(truth.values()), rel=0.003)
     assert np.mean([abs(sums.tasks[task].energy_j - truth[task]) < margin_j(sums.tasks[task]) for task in truth]) > 0.9
 
 

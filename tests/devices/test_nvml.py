@@ -99,6 +99,7 @@ def test_a_superchips_counter_is_held_against_its_modules_power():
     record = flush()
     assert (record["source"], list(record["flags"]), record["spoiled"]) == ("counter", ["includes_module"], False)
     assert record["total_j"] == approx(board.joules(work[0][0], work[-1][1]).total, rel=0.02)
+    rig.sleep(1)
     assert nvml.open_boards()[0].power_w() == approx(118 + 110, rel=0.02)
 
 

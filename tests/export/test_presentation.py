@@ -65,13 +65,6 @@ def test_the_users_views_stay_as_they_are(store):
     assert store.client.get_experiment("0").tags[view.TAG] == "changed"
 
 
-def test_the_first_releases_view_gives_way_to_one_sorted_by_the_total(store):
-    store.client.set_experiment_tag("0", view.TAG, (ROOT / "tests/export/view-0.1.0.json").read_text().strip())
-    view.add_view(store.client, "0")
-    state = json.loads(json.loads(store.client.get_experiment("0").tags[view.TAG])["state"])
-    assert state["orderByKey"] == "metrics.`energy/total_j`"
-
-
 def test_a_link_holds_no_password():
     assert view.view_link("https://me:secret@host/mlflow/", "7").startswith("https://host/mlflow/#/experiments/7/")
 

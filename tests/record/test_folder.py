@@ -43,6 +43,7 @@ def test_the_sample_of_each_version_opens_whole(version):
     assert (merged["segments"], merged["total_j"]) == (stored["segments"], approx(stored["total_j"]))
     for task, figures in stored["tasks"].items():
         figures.pop("margin_mj_per_task")  # which a release may work out better
+        assert figures.pop("inside") == merged["tasks"][task]["inside"]
         assert {name: merged["tasks"][task][name] for name in figures} == approx(figures)
     for segment in segments:
         assert holds(segment.to_json(), json.loads((sample / "segments" / f"{segment.id}.json").read_text()))
@@ -58,7 +59,7 @@ def test_a_segment_survives_json():
 
 def test_a_finished_segment_replaces_its_earlier_versions():
     done = read_segments(SAMPLES / "format-1")[0]
-    early, late = (replace(done, finished=False, closed_s=done.closed_s + shift_s) for shift_s in (-1, 1))
+    early, late = (replace(done, finished=False, revision=done.revision + step) for step in (-1, 1))
     assert (latest([late, early]), latest([early, done, late])) == ([late], [done])
 
 

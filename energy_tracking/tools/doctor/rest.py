@@ -9,7 +9,7 @@ import numpy as np
 
 from energy_tracking.analysis import sensor
 from energy_tracking.analysis.data import Z_95, Rows, between
-from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES, Readout
+from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES, USUAL_PERIOD_S, Readout
 from energy_tracking.analysis.samples import WINDOWS_S, ticks_of
 from energy_tracking.analysis.ticks import Ticks
 
@@ -62,7 +62,7 @@ def shortest_call_s(idle: Ticks) -> float:
     if idle.window_s is not None or len(idle.time_s) < 3:  # at rest, a power reading does not show its window
         return max(5 * idle.period_s, WINDOWS_S[-1] / 4)
     noise_j = float(np.std((idle.power_w - idle.power_w.mean()) * np.diff(idle.time_s)))
-    return max(idle.period_s, 2 * Z_95 * math.sqrt(2) * noise_j / RESOLVED / REFERENCE_W)
+    return max(idle.period_s, USUAL_PERIOD_S, 2 * Z_95 * math.sqrt(2) * noise_j / RESOLVED / REFERENCE_W)
 
 
 def _settle_s(ticks: Ticks, quiet_from_s: float, settled_from_s: float) -> float | None:

@@ -66,4 +66,4 @@ def test_a_call_as_short_as_the_estimate_is_resolved(period_s):
     boards = [{"seed": seed, "period_s": period_s, "jitter_s": period_s / 200, "read_j": 0.08} for seed in range(9)]
     seconds = shortest_call_s(fit_ticks(between(Trace(**boards[0]).stamps(), 0, 8)))
     calls = [task_figures([Trace(**board).run(0, 100, seconds).segment()], "0") for board in boards]
-    assert 0.02 < np.median([call["margin_mj_per_task"] / call["idle_adjusted_mj_per_task"] for call in calls]) < 0.1
+    assert 0.01 < np.median([call["margin_mj_per_task"] / call["idle_adjusted_mj_per_task"] for call in calls]) < 0.1
