@@ -1,12 +1,14 @@
 """A figure from a faulty board is right, absent or marked spoiled."""
 
+import random
+
 import pytest
 from pytest import approx
 
 import rig
 from energy_tracking import flush, track_energy
 from energy_tracking.analysis.flags import spoiling
-from support import ADJUSTED, OFFLINE, UNADJUSTED, energy_warnings
+from support import ADJUSTED, OFFLINE, UNADJUSTED, energy_warnings, true_mj
 
 
 def work(board, seconds=1.5, **options):
@@ -110,3 +112,50 @@ def test_a_board_with_neither_readout_gives_times_and_never_zero_energy(board, c
     assert step["cuda_ms_per_task"] == approx(200, rel=0.3)
     assert "waiting" not in capsys.readouterr().err
     assert any("Not Supported" in warning for warning in energy_warnings(recwarn))
+
+
+def test_a_power_reading_that_outlasts_a_short_burst_condemns_no_counter():
+    gpu = rig.add_board("h100-real")
+    gpu.open_context()
+    burst = track_energy(name="burst", idle_w=122, trackers=[])(gpu.run)
+    for _ in range(8):
+        burst(450, 0.25)
+        record = flush()
+        assert (record["source"], record["spoiled"]) == ("counter", False)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_power_readings_that_repeat_at_rest_still_give_an_idle(monkeypatch, seed):
+    gpu = rig.add_board("rtx3070ti", seed, counter_error=3, ticks_per_power=5, noise=0, leak_w_per_c=0)
+    rig.stand_in_for_cuda(patch=monkeypatch.setattr)
+    step, chance = track_energy(name="step", trackers=[])(gpu.run), random.Random(0)
+    bursts = [step(chance.uniform(100, 200), 0.25) for _ in range(40)]
+    record = flush()
+    assert (record["quality"], record["tasks"]["step"][ADJUSTED]) == ("ok", approx(true_mj(gpu, bursts), rel=0.03))
+
+
+def test_with_no_idle_to_show_what_our_reads_draw_the_margins_allow_for_them():
+    gpu = rig.add_board("a100")
+    with track_energy(name="serve", wait=False, trackers=[]) as call:
+        true_j = gpu.joules(*gpu.run(60, 20)).total
+    result, record = call.result(), flush()
+    assert abs(result["energy_j"] - true_j) < result["margin_j"] < 0.03 * true_j
+    assert abs(record["total_j"] - true_j) < min(record["total_margin_j"], record["tasks"]["serve"]["margin_j"])
+
+
+@pytest.mark.parametrize(("model", "step_s"), [("a100", 0.2), ("v100", 0.05), ("l40s", 0.03)])
+def test_the_margin_holds_when_calls_end_in_a_moment_of_no_work_before_a_short_gap(model, step_s):
+    gpu, chance, spans = rig.add_board(model), random.Random(0), []
+    while len(spans) * step_s < 12:
+        with track_energy(name="step", trackers=[]):
+            start_s, _ = gpu.run(200, step_s * chance.uniform(0.7, 1.3))
+            rig.sleep(0.003)
+            spans.append((start_s, rig.now()))
+        rig.sleep(0.02 * chance.uniform(0.7, 1.3))
+    step = flush()["tasks"]["step"]
+    assert abs(step[ADJUSTED] - true_mj(gpu, spans)) < step["margin_mj_per_task"] < 0.1 * step[ADJUSTED]
+
+
+def test_a_call_that_can_fall_between_two_power_readings_spoils_the_figure():
+    track_energy(name="step", trackers=[])(rig.add_board("a100", counter_error=3).run)(200, 0.03)
+    assert "too_few_readings" in flush()["flags"]

@@ -5,6 +5,7 @@ import functools
 import gc
 import threading
 import weakref
+from pathlib import Path
 
 import mlflow
 import pytest
@@ -13,6 +14,7 @@ from pytest import approx
 import rig
 from energy_tracking import current_call, flush, snapshot, track_energy
 from energy_tracking.runs import session
+from jobs import wait_until
 from support import ADJUSTED, UNADJUSTED, energy_warnings
 
 track = functools.partial(track_energy, trackers=[])
@@ -226,3 +228,18 @@ def test_a_window_in_which_no_call_finished_still_has_its_energy(board, recwarn)
     record = snapshot(last_s=10)
     assert (record["duration_s"], energy_warnings(recwarn)) == (approx(10, abs=0.3), [])
     assert record["total_j"] == approx(record["duration_s"] * IDLE_W, rel=0.03)
+
+
+def test_a_trials_description_and_report_follow_its_closing_idle(store, monkeypatch):
+    monkeypatch.delenv("ENERGY_TRACKING_REPORT")
+    gpu = rig.add_board("a100", drift_w_per_s=0.05)
+    for seconds in (1, 20):  # the first is closed and drawn during the second
+        with mlflow.start_run(), track_energy(name="trial"):
+            gpu.run(60, seconds)
+            if seconds > 1:
+                wait_until(lambda: "idle_unpaired" in store.runs()[0].data.tags.get("mlflow.note.content", ""))
+    flush()
+    first = store.runs()[0]
+    page = Path(store.client.download_artifacts(first.info.run_id, "energy/report.html", ".")).read_text("utf-8")
+    assert first.data.tags["energy.quality"] == "ok"
+    assert "idle_unpaired" not in first.data.tags["mlflow.note.content"] + page

@@ -30,6 +30,8 @@ COST = columns(
     "awake_s",  # at a known temperature
     "degree_s",  # that temperature, times those seconds
     "waited_s",  # by the call's own thread for idle power, which is in no other column
+    "gap_s",  # the short gap that followed it, if one did, and what the fit gave to that gap
+    "gap_j",
     "with_gaps_j",  # all that the GPU drew since the edge of another span, up to this one's start and its end
 )
 COLUMNS = len(COST.names or ())

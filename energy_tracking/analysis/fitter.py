@@ -74,4 +74,7 @@ def _attribute(
         ticks = replace(ticks, window_s=response.length_s)
     fit = attribute(ticks, pieces, start_s, end_s, offset_chances, floor_w)
     fit = replace(fit, bias_j=np.hypot(fit.bias_j, response.doubt_j))
+    if model.source != COUNTER and len((inside := ticks.between(start_s, end_s)).time_s) > 1:
+        # A program that polls repeats or skips a reading now and then, so a rise and a fall are misplaced separately.
+        fit = replace(fit, variance_j2=fit.variance_j2 + 2 * (np.ptp(inside.power_w) * ticks.error_s) ** 2)
     return fit, replace(model, offset_chances=fit.offset_chances, responses=response.evidence)

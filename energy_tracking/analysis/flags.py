@@ -26,7 +26,8 @@ SPOILING = {
     "clock_untied": "The GPU's clock could not be set against the host's for {untied_s:.0f} s, as its queue was never "
     "empty, so energy may be charged to the wrong task. Unset CUDA_DEVICE_MAX_CONNECTIONS, or go by the total.",
     "too_few_readings": "The work took {busy_s:.2g} s and power could be read only every {period_s:.2g} s, so it may "
-    "have been missed. Track more of it, or make NVML, amdsmi or sysfs available in place of a program.",
+    "have been missed. Track more of it, or if a program is what reads the GPU, make NVML, amdsmi or sysfs "
+    "available.",
     "profiled": "{tool} was attached, and a profiler changes what it measures. Take energy from a run without one.",
 }
 

@@ -113,7 +113,10 @@ def measure_idle(
     stamps: Rows, telemetry: Rows, start_s: float, end_s: float, settle_s: float, source: str = COUNTER
 ) -> Idle | None:
     """The idle between two moments. None if the sensor did not tick twice in it, or the counter was reset."""
-    stamps = (readout := Readout(source)).mend(between(stamps, start_s - CONTEXT_S, end_s + CONTEXT_S))
+    # A wait has no later readings, so it takes more of the earlier ones. Too few can suit a wrong period.
+    until_s = min(end_s + CONTEXT_S, stamps["time_s"].max(initial=end_s))
+    readout = Readout(source)
+    stamps = readout.mend(between(stamps, min(start_s - CONTEXT_S, until_s - 2 * CONTEXT_S), until_s))
     stretch = max(unbroken(stamps, source)[0], key=lambda stretch: len(between(stretch, start_s, end_s)))
     if (ticks := ticks_of(stretch, source)) is None or any(start_s <= each.time_s <= end_s for each in readout.resets):
         return None

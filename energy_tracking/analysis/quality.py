@@ -10,6 +10,7 @@ import numpy as np
 
 from energy_tracking.analysis.baseline import Idles
 from energy_tracking.analysis.data import Rows, between
+from energy_tracking.analysis.fitter import SensorModel
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import BUSY_PCT, UNSETTLED, Idle
 from energy_tracking.analysis.readout import COUNTER
@@ -49,9 +50,15 @@ def idle_faults(before: Idle | None, after: Idle | None, pauses: Sequence[Idle] 
     return flags
 
 
-def too_few_readings(source: str, period_s: float | None, busy_s: float) -> Flags:
-    """Unlike a counter, a power reading knows nothing of work that fell between it and the last."""
-    if source == COUNTER or not period_s or period_s < SELDOM_S or not 0 < busy_s < MIN_READINGS * period_s:
+def too_few_readings(sensor: SensorModel, period_s: float | None, busy_s: float) -> Flags:
+    """Say if the work may have gone unseen. Unlike a counter, a power reading knows nothing outside its own window."""
+    if sensor.source == COUNTER or not (period_s and busy_s):
+        return {}
+    if period_s >= SELDOM_S:
+        least_s = MIN_READINGS * period_s
+    else:
+        least_s = period_s - (sensor.stated_window_s or 0)
+    if busy_s >= least_s:
         return {}
     return flag("too_few_readings", busy_s=busy_s, period_s=period_s)
 

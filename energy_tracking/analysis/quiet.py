@@ -27,8 +27,14 @@ class IdleRule:
 
     resting_mhz: float = 0.0  # the highest clock at which this GPU is known to rest
     settle_s: float = 0.3  # an H100 takes 0.2 s
+    lingering_s: float = 1.0  # after a call. An RTX 3090 draws 4 to 8% more for that long, whatever its clocks show
     plateau_s: float = 3.5  # an A100's or a GeForce's clocks stay up for 1 to 4 s
     idle_s: float = 1.0  # on real H100s this is as good as 3 s
+
+    @classmethod
+    def of(cls, resting_mhz: float) -> IdleRule:
+        """Make the rule for a GPU. One that rests at any clock is known to settle at once."""
+        return cls(resting_mhz, lingering_s=0.0) if resting_mhz == math.inf else cls(resting_mhz)
 
     def is_raised(self, telemetry: Rows) -> Mask:
         """Say of each reading whether its clock may be a plateau's. One that is unknown may."""
@@ -58,8 +64,9 @@ def find_idles(
         if latest_s - earliest_s < settle_s + least_s:
             continue
         from_s, until_s = _steady_time(stamps, source, readings, earliest_s, latest_s)
-        if until_s - from_s >= settle_s + least_s:
-            idle = measure_idle(stamps, telemetry, from_s + settle_s, until_s, settle_s, source)
+        settled_s = max(from_s + settle_s, start_s + rule.lingering_s)
+        if until_s - settled_s >= least_s:
+            idle = measure_idle(stamps, telemetry, settled_s, until_s, settle_s, source)
             if idle and idle.is_quiet and idle.utilization_pct is not None:
                 idles.append(idle)
     return idles

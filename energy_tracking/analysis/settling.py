@@ -103,6 +103,8 @@ def settle(window: RawWindow, state: FitState, rule: quiet.IdleRule) -> tuple[Se
     for name, shares in zip(integrals, sharing.by_span(np.array(list(integrals.values()))), strict=True):
         costs[name] = shares
     costs["waited_s"] = sharing.whole(sharing.knot_s - integrals["busy_s"])
+    costs["gap_s"] = sharing.in_next_gap(integrals["measured_s"], EDGE_S)
+    costs["gap_j"] = sharing.in_next_gap(integrals["energy_j"], EDGE_S)
     unclaimed_j = _claim_gaps(costs, pieces, sharing.knot_s, integrals["energy_j"], state.unclaimed_j)
     if fit and curve:
         _add_errors(costs, pieces, fit, curve, start_s, end_s)

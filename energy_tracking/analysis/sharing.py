@@ -26,12 +26,19 @@ class Sharing:
         self._innermost = self._running(self._outer >= OUTERMOST)
         for outer in np.unique(self._outer[self._outer > OUTERMOST]):
             self._innermost -= np.minimum(self._running(self._task == outer), self._running(self._outer == outer))
+        self._in_gap = self._running(np.ones(len(spans), bool)) == 0
         self.is_concurrent = bool((self._innermost > 1).any())
         self._is_plain = not self.is_concurrent and bool((pieces.start_s == spans["start_s"]).all())
 
     def whole(self, integrals: Floats) -> Floats:
         """Give each span all that there was while it ran."""
         return integrals[..., self._last] - integrals[..., self._first]
+
+    def in_next_gap(self, integrals: Floats, longest_s: float) -> Floats:
+        """Give each span what there was in the gap after it, if that gap is short and ends within the window."""
+        is_short = self._in_gap & (np.diff(self.knot_s) < longest_s)
+        is_short[[0, -1]] = False
+        return np.r_[np.diff(integrals) * is_short, 0][self._last]
 
     def by_span(self, integrals: Floats) -> Floats:
         """Give each span its share."""
@@ -47,7 +54,7 @@ class Sharing:
 
         A gap goes to the run whose call ended last, which was `last_run` before any of these spans.
         """
-        in_gap = self._running(np.ones(len(run), bool)) == 0
+        in_gap = self._in_gap
         in_order = np.argsort(self._end_s, kind="stable")
         ended = np.searchsorted(self._end_s[in_order], self.knot_s[:-1], side="right")
         gap_run = np.r_[-1 if last_run is None else last_run, run[in_order]][ended]

@@ -37,7 +37,7 @@ class Recorder:
         self, target: Target, sampler: Sampler | None, find_timer: Callable[[Recorder], HostTimer | None], clock: Clock
     ) -> None:
         self.target, self.sampler = target, sampler
-        self.rule = IdleRule(target.device.resting_mhz if target.device else 0.0)
+        self.rule = IdleRule.of(target.device.resting_mhz if target.device else 0.0)
         if isinstance(target.device, SimulatedDevice):
             self.timeline = Timeline(clock.now, lambda: HostTimer(clock.now), target.device.load)
         else:

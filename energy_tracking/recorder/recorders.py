@@ -109,6 +109,8 @@ class Recorders:
             for recorder in stuck:
                 if recorder.timeline.timer.unresolved_since_s < finished_s:
                     recorder.timeline.abandon()
+        # The GPU's clock is tied to ours only so well, so its last mark may seem to lie microseconds ahead.
+        self._clock.sleep_until(max((each.timeline.busy_until_s for each in recorders), default=0.0))
 
     def resolve_until(self, until_s: float, recorders: Collection[Recorder], patience_s: float, gap_s: float) -> None:
         """Poll, for a while, for the times of the marks that were made up to then."""

@@ -31,6 +31,7 @@ from energy_tracking.recorder.recorder import Recorder
 from energy_tracking.runs.telemetry import TelemetryMeans
 from energy_tracking.runs.waiting import suits
 
+SURE_OF_GAPS = 1.7  # the margin then holds a little more than all that the gaps lack
 SHARED = 1e-6  # of a run's energy. More than this is no error of rounding, but went to another run
 
 
@@ -165,12 +166,14 @@ class SegmentBuilder:
         self._revision += 1
         outline = self.outline(sums, tail)
         own = sums.totals(outline.reading_w, with_running)
+        for label, cost in sums.finished.items():
+            own[label].bias_j = math.hypot(own[label].bias_j, _taken_from_gaps_j(outline, own[label], cost))
         tasks = {
             label: with_counts_of_all(totals, [costs[label] for costs in on_each_gpu if label in costs])
             for label, totals in own.items()
         }
         busy_s = max((totals.busy_s for totals in tasks.values()), default=0.0)
-        flags = outline.flags | quality.too_few_readings(self._source or COUNTER, sums.period_s, busy_s)
+        flags = outline.flags | quality.too_few_readings(self.recorder.state.sensor, sums.period_s, busy_s)
         segment = replace(
             outline,
             **{**fields, "flags": fields["flags"] | flags},
@@ -222,3 +225,17 @@ class SegmentBuilder:
         if device is None or device.info.source == "simulated":
             return device.info if device else None
         return replace(device.info, source=self._source or "none")
+
+
+def _taken_from_gaps_j(segment: Segment, totals: Totals, cost: Rows) -> float:
+    """Give the standard deviation of what the fit may have moved into a task from the short gaps between its calls.
+
+    A moment of no work at a call's end looks like a gap that draws less. So it shows as gaps below the GPU's power
+    just after work, which is known only once the work is over.
+    """
+    if not (baseline := segment.baseline(totals)):
+        return 0.0
+    resting_w = baseline.power_w + segment.reading_w
+    if segment.after_work_w and segment.idle_after:
+        resting_w += max(0.0, segment.after_work_w - segment.idle_after.power_w)
+    return max(0.0, float(resting_w * cost["gap_s"][0] - cost["gap_j"][0])) / SURE_OF_GAPS

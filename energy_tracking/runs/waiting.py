@@ -18,6 +18,7 @@ from energy_tracking.runtime.clock import Clock
 POLL_S = 0.15
 MIN_IDLE_S = 0.4  # a shorter window may not hold two whole ticks
 TICKS_LOST_S = 0.4  # by which an idle may fall short of its window, as it runs from one tick to another
+SLOW_UPDATES_S = 0.7  # by which a window begins earlier if it holds too few updates, as some drivers give two a second
 OPENING_SETTLE_S, CLOSING_SETTLE_S = 0.5, 1.0  # the most that a GPU is given whose clocks are not raised
 SEARCHED_S = 15.0  # of the latest readings, for quiet that was already seen
 RECENT_S = 120.0  # for which an idle may open new work
@@ -84,9 +85,15 @@ class Waiting:
         if self._clock.now() < due_s:
             return plan.settle_s is None and self._finds_idle(recorder, plan, is_opening)
         start_s = due_s - _rule(recorder, plan).idle_s
-        settle_s = start_s - quiet_from_s if plan.settle_s is None else plan.settle_s
         stamps, telemetry = recorder.readings_since(start_s - SEARCHED_S)
-        if idle := measure_idle(stamps, telemetry, start_s, due_s, settle_s, recorder.state.sensor.source):
+        source = recorder.state.sensor.source
+        if plan.settle_s is not None:
+            idle = measure_idle(stamps, telemetry, start_s, due_s, plan.settle_s, source)
+        else:
+            idle = measure_idle(stamps, telemetry, start_s, due_s, start_s - quiet_from_s, source)
+            start_s = max(quiet_from_s, start_s - SLOW_UPDATES_S)
+            idle = idle or measure_idle(stamps, telemetry, start_s, due_s, start_s - quiet_from_s, source)
+        if idle:
             self._keep(recorder, idle)
         return True
 
@@ -159,7 +166,7 @@ def sharpen_first_idle(recorders: Recorders, recorder: Recorder, now_s: float) -
 def _rule(recorder: Recorder, plan: IdlePlan) -> IdleRule:
     rule = recorder.rule
     if plan.settle_s is not None:
-        rule = replace(rule, settle_s=plan.settle_s, plateau_s=plan.settle_s)
+        rule = replace(rule, settle_s=plan.settle_s, lingering_s=0.0, plateau_s=plan.settle_s)
     return replace(rule, idle_s=max(plan.idle_s, MIN_IDLE_S) if plan.idle_s else max(rule.idle_s, recorder.lag_s))
 
 

@@ -77,9 +77,9 @@ def has_other_threads() -> bool:
     return any(not each.daemon and each is not threading.main_thread() for each in threading.enumerate())
 
 
-def is_child() -> bool:
-    """Say whether multiprocessing started this process, as it does a DataLoader's workers, or is still starting it."""
-    return bool(multiprocessing.parent_process() or getattr(multiprocessing.current_process(), "_inheriting", False))
+def is_starting_as_child() -> bool:
+    """Say whether multiprocessing is still importing this process's modules, as it does for a DataLoader's worker."""
+    return bool(getattr(multiprocessing.current_process(), "_inheriting", False))
 
 
 def is_pool_worker() -> bool:

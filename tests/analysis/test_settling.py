@@ -10,6 +10,7 @@ from energy_tracking.analysis.data import SPAN
 from energy_tracking.analysis.quiet import IdleRule
 from energy_tracking.analysis.settling import FitState, RawWindow, settle
 from energy_tracking.analysis.sums import RunSums
+from energy_tracking.record.figures import task_figures
 from traces import Trace, span
 
 TWO_TASKS = [(0, 250, 0.040), (1, 60, 0.025)]
@@ -254,3 +255,23 @@ def test_the_length_of_a_window_moves_a_figure_by_less_than_its_margin(seed, win
     assert other.total_j == approx(usual.total_j, rel=0.001)
     assert other.tasks[1].invocations == usual.tasks[1].invocations
     assert other.tasks[1].energy_j == approx(usual.tasks[1].energy_j, abs=margin_j(usual.tasks[1]))
+
+
+class Polled(Trace):
+    """A GPU that a program polls at nearly its own rate, and so now and then repeats or skips a reading."""
+
+    def stamps(self):
+        chance, often = np.random.default_rng(self.seed), super().stamps()
+        asked_s = np.cumsum(0.1 + chance.exponential(0.004, 200))
+        stamps = often[np.searchsorted(often["time_s"], asked_s[asked_s < often["time_s"][-1]])]
+        stamps["time_s"] = asked_s[: len(stamps)]
+        return stamps
+
+
+def test_a_short_jobs_margin_allows_for_a_program_that_skips_readings():
+    held = []
+    for seed in range(30):
+        trace = Polled(seed, source="power_samples", period_s=0.1, power_window_s=0.1).run(0, 250, 3 + seed / 30)
+        figures = task_figures([trace.segment()], "0")
+        held.append(abs(figures["idle_adjusted_mj_per_task"] - trace.true_adjusted_mj(0)) / figures["margin_mj_per_task"])
+    assert max(held) < 1

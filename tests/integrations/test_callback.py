@@ -1,3 +1,6 @@
+import contextlib
+import gc
+import os
 import pickle
 import signal
 from collections import defaultdict
@@ -13,6 +16,7 @@ from lightning.pytorch.tuner import Tuner
 from pytest import approx
 from torch.utils.data import DataLoader
 
+import cuda_stand_in
 import rig
 from energy_tracking import EnergyCallback, MeasurementError, RepeatError, flush, track_energy
 from energy_tracking.record.provenance.hashing import hash_state, hash_value
@@ -319,3 +323,48 @@ def test_last_has_one_trainer_call_alone_and_later_ones_of_a_sweep_wait_for_no_i
     assert (*totals_j, callback.record["total_j"] / 4) == approx([535] * 5, rel=0.015)
     assert (ends_s[-1] - ends_s[0]) / 3 < 2.5
     assert flush()["quality"] == "ok"
+
+
+def test_a_callback_that_is_added_twice_counts_each_step_once():
+    callbacks = [EnergyCallback(**LOCAL) for _ in range(2)]
+    make_trainer(*callbacks).fit(make_model(lambda *_: rig.sleep(0.05)), batches(20))
+    for callback in callbacks:
+        assert counts(callback) == {"train": 20}
+        assert callback.record["tasks"]["train"][ADJUSTED] == approx(150 * 50, rel=0.02)
+
+
+def test_a_worker_of_a_later_fit_destroys_no_cuda_event(board, cuda, monkeypatch):
+    parent = os.getpid()
+
+    def destroy(event):
+        if os.getpid() != parent:
+            os._exit(1)  # torch aborts
+
+    class Collecting(torch.utils.data.Dataset):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            gc.collect()
+            return torch.ones(2)
+
+    monkeypatch.setattr(cuda_stand_in.Event, "__del__", destroy, raising=False)
+    for _ in range(3):
+        callback = EnergyCallback(trackers=[], idle_s=0)
+        model = make_model(lambda *_: board.launch(200, 0.02))
+        make_trainer(callback, strategy=cuda.strategy(), max_epochs=2).fit(model, DataLoader(Collecting(), num_workers=1))
+        assert counts(callback) == {"train": 8}
+
+
+def test_the_breakdown_leaves_a_captured_backward_pass_alone(board, cuda):
+    class Capturing(type(make_model())):
+        def training_step(self, batch, batch_idx):
+            with cuda.capture() if batch_idx == 3 else contextlib.nullcontext():
+                rig.sleep(0.2)
+                self.manual_backward(self.layer(batch).sum())
+            board.launch(300, 0.02)
+
+    model, callback = Capturing(), EnergyCallback(trackers=[], idle_s=0, breakdown=True)
+    model.automatic_optimization = False
+    make_trainer(callback, strategy=cuda.strategy()).fit(model, batches(10))
+    assert (cuda.broken_captures, counts(callback)["train"]) == (0, 10)

@@ -139,3 +139,19 @@ def test_autolog_gives_a_trainer_the_callback():
     autolog(trackers=[], **NO_WAIT)
     trainer_with(TrainerCallback()).train()
     assert counts(flush()) == {"train": (12, 44)}
+
+
+def test_no_wait_falls_within_the_trainers_own_clock(board):
+    moments_s = []
+
+    class Timing(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            moments_s.append(rig.now())
+
+    callback = EnergyCallback(devices="all", trackers=[])
+    trainer = trainer_with(callback, lambda training: board.run(200, 0.1))
+    trainer.add_callback(Timing())
+    started_s = rig.now()
+    trainer.train()
+    assert moments_s[-1] - started_s == approx(12 * 0.1, abs=0.4)
+    assert callback.record["quality"] == "ok"

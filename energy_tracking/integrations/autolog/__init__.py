@@ -86,7 +86,7 @@ def _when_imported(name: str, hook: Callable[..., None], *arguments: Any) -> Non
 
 def _start_reading(torch: Any, options: Options) -> None:
     """Read the job's GPUs from now on, so that the quiet before its first step costs no wait."""
-    if not (is_disabled() or process.is_child()):
+    if not (is_disabled() or process.is_starting_as_child()):
         importlib.import_module("energy_tracking.runs.session").current().gpus.watch(options.devices)
 
 

@@ -91,7 +91,7 @@ def test_shares_add_up_to_the_total_and_the_record_says_what_is_inside_what(boar
     rows = [line.split("|") for line in str(record).splitlines()[3:7]]
     assert (rows[-1][0].strip(), float(rows[-1][-2])) == ("untracked", approx(202, rel=0.02))
     assert sum(float(row[-1].strip(" %")) for row in rows) == approx(100, abs=0.2)
-    assert record["waits_j"] == approx(68.6 * 2.8, rel=0.15)
+    assert record["waits_j"] == approx(68.6 * 3.5, rel=0.15)
 
 
 def test_the_same_work_is_not_called_different_and_three_percent_is_found():
