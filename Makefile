@@ -34,7 +34,7 @@ benchmark: $(PEERS)
 
 # It installs nothing: a borrowed GPU comes with its own torch, and may have no network.
 hardware:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m hardware $(if $(BOARD),--simulated $(BOARD))
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m hardware $(if $(OUT),--out "$(OUT)") $(if $(BOARD),--simulated $(BOARD))
 
 # Apart from the rest, as they bring AMD's bindings, which the tests must not find.
 $(PEERS): $(INSTALLED)

@@ -1,1 +1,1 @@
-"""The first hour on a real GPU, in under eight minutes. docs/hardware.md describes it."""
+"""Checks of the package on a real GPU, which take under eight minutes. docs/hardware.md describes them."""

@@ -1,4 +1,4 @@
-"""A transformer under Lightning: its figure per step against one long window of the counter, and the slowdown."""
+"""Trains a transformer under Lightning, holds its energy per step against the counter, and times the slowdown."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from energy_tracking import EnergyCallback
-from energy_tracking.record.merge import Record
 from energy_tracking.runs import session
 from hardware import machines
 
@@ -19,6 +18,8 @@ WARM_UP_S, UNTRACKED_S, TRACKED_S = 8, 15, 30
 
 
 class Transformer(pl.LightningModule):
+    """An encoder that learns to copy one fixed batch, so that every step is the same work."""
+
     def __init__(self, machine: machines.Machine) -> None:
         super().__init__()
         self._machine = machine
@@ -35,15 +36,17 @@ class Transformer(pl.LightningModule):
 
 
 class Edge(NamedTuple):
+    """One plain reading of the counter."""
+
     time_s: float
     energy_mj: float
 
 
 class Window(pl.Callback):
-    """Two plain reads of the counter, around all the steps. It ends the training when its time is up."""
+    """Two plain readings of the counter, around all the steps. It ends the training when its time is up."""
 
     def __init__(self, seconds: float) -> None:
-        self._seconds, self._clock, self._device = seconds, session.clock, machines.board()
+        self._seconds, self._clock, self._device = seconds, session.clock, machines.unsampled_gpu()
         self.edges: list[Edge] = []
         self.steps = 0
 
@@ -70,41 +73,50 @@ class Window(pl.Callback):
         self.edges.append(Edge(self._clock.now(), self._device.energy_mj()))
 
 
-def train(machine: machines.Machine, model: Transformer, seconds: float, *callbacks: pl.Callback) -> Window:
-    trainer = pl.Trainer(
-        callbacks=[window := Window(seconds), *callbacks],
-        max_epochs=1,
+def make_trainer(machine: machines.Machine, callbacks: list[pl.Callback], epochs: int = 1) -> pl.Trainer:
+    """Make a Trainer on the machine's GPU that prints and saves nothing."""
+    return pl.Trainer(
+        callbacks=callbacks,
+        max_epochs=epochs,
         logger=False,
         enable_checkpointing=False,
         enable_progress_bar=False,
         enable_model_summary=False,
         **machine.trainer_options(),
     )
-    trainer.fit(model, itertools.repeat(torch.zeros(machine.batch[0])))
+
+
+def train(machine: machines.Machine, model: Transformer, seconds: float, *callbacks: pl.Callback) -> Window:
+    """Train for that long, and return the counter's window around the steps."""
+    window = Window(seconds)
+    make_trainer(machine, [window, *callbacks]).fit(model, itertools.repeat(torch.zeros(machine.batch[0])))
     return window
 
 
-def compare(machine: machines.Machine, folder: Path) -> dict[str, Any]:
+def measure(machine: machines.Machine, folder: Path) -> dict[str, Any]:
+    """Train with the callback and without it, and return the error of its figure and the slowdown."""
     torch.manual_seed(0)
     model, callback = Transformer(machine), EnergyCallback(trackers=[], devices=0)
     train(machine, model, WARM_UP_S)
-    # On both sides, so that a board which slows as it warms is not taken for our slowdown.
+    # Untracked steps are timed on both sides, so that a GPU which slows as it warms is not taken for our slowdown.
     before = train(machine, model, UNTRACKED_S)
-    feed = (sampler := machines.sampler()).feed()
+    sampler = machines.sampler()
+    feed = sampler.feed()
     tracked = train(machine, model, TRACKED_S, callback)
     sampler.stop()  # its reads are part of what tracking costs
     after = train(machine, model, UNTRACKED_S)
-    stamps, telemetry = feed.drain()
+
+    readings, telemetry = feed.drain()
     edges = {"before": before.edges, "tracked": tracked.edges, "after": after.edges}
-    np.savez_compressed(folder / "training.npz", stamps=stamps, telemetry=telemetry, **edges)
-    record: Record = callback.record
-    step_mj = record["tasks"]["train"]["unadjusted_mj_per_task"]
+    np.savez_compressed(folder / "transformer.npz", readings=readings, telemetry=telemetry, **edges)
+    step_mj = callback.record["tasks"]["train"]["unadjusted_mj_per_task"]
+    untracked_step_s = (before.step_s + after.step_s) / 2
     return {
         "steps": tracked.steps,
         "step_ms": 1000 * tracked.step_s,
         "step_mj": step_mj,
         "window_step_mj": tracked.step_mj,
         "error_pct": None if step_mj is None else 100 * (step_mj / tracked.step_mj - 1),
-        "slowdown_pct": 100 * (2 * tracked.step_s / (before.step_s + after.step_s) - 1),
-        "record": record,
+        "slowdown_pct": 100 * (tracked.step_s / untracked_step_s - 1),
+        "record": callback.record,
     }
