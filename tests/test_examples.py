@@ -3,6 +3,7 @@
 import re
 import runpy
 import shlex
+import sys
 
 import pytest
 from click.testing import CliRunner
@@ -19,6 +20,7 @@ from support import ROOT
 def simulated(fresh_process, monkeypatch):
     """On the virtual clock, a layer takes time only if it says so."""
     monkeypatch.setenv("ENERGY_TRACKING_DEVICES", "simulated")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
     # MLflow would take sqlite:///mlflow.db for the file that an earlier test opened by that name.
     TrackingStoreRegistry._get_store_with_resolved_uri.cache_clear()
     (
@@ -33,10 +35,11 @@ def simulated(fresh_process, monkeypatch):
 
 
 @pytest.fixture
-def run_example(capsys):
-    def run(name):
+def run_example(capsys, monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
-        printed = capsys.readouterr().out
+        printed = "".join(capsys.readouterr())
         assert "Simulated energy" in printed
         return printed
 
@@ -57,6 +60,31 @@ def test_plain_loop(store, run_example):
 
 def test_measure_task(run_example):
     assert "Predictions repeated: True" in run_example("measure_task.py")
+
+
+def skip_unless_downloadable(model):
+    hub = pytest.importorskip("huggingface_hub")
+    try:
+        hub.hf_hub_download(model, "config.json")
+    except OSError as error:
+        pytest.skip(f"{model} cannot be downloaded: {error}")
+
+
+def test_finetune_resnet(store, run_example):
+    pytest.importorskip("timm", reason="timm is not installed, and the package does not depend on it")
+    skip_unless_downloadable("timm/resnet18.a1_in1k")
+    run_example("finetune_resnet.py", "--batch-size", "64", "--epochs", "1")
+    metrics = store.only_run().data.metrics
+    assert (metrics["energy_train/invocations"], metrics["energy_train/samples"]) == (23, 1438)
+    assert (metrics["energy_validation/samples"], metrics["accuracy"] > 0.3) == (359, True)
+
+
+def test_finetune_distilbert(store, run_example):
+    skip_unless_downloadable("distilbert/distilbert-base-uncased")
+    run_example("finetune_distilbert.py", "--batch-size", "16", "--epochs", "1")
+    metrics = store.only_run().data.metrics
+    assert (metrics["energy_train/invocations"], metrics["energy_validation/samples"]) == (3, 16)
+    assert metrics["energy_train/samples"] == metrics["num_input_tokens_seen"]
 
 
 def test_the_tutorial(store):
