@@ -42,7 +42,9 @@ def main(jobs=300, first_seed=0):
     for name, pairs in (("Above idle", above_idle), ("With idle", with_idle)):
         errors, margins = zip(*pairs, strict=True)
         held, error = statistics.fmean(error <= margin for error, margin in pairs), statistics.median(errors)
-        print(f"{name}, the margin holds in {held:.1%} (limit: 93%), and its median is {statistics.median(margins):.2%}.")
+        print(
+            f"{name}, the margin holds in {held:.1%} (limit: 93%), and its median is {statistics.median(margins):.2%}."
+        )
         print(f"    The median error is {error:.2%} (limit: 0.3%), and the largest {max(errors):.2%}.")
         holds &= held >= 0.93 and error <= 0.003 and statistics.median(margins) < 0.015
     for source, count in (("counter", 520), ("power_samples", 60)) if "--traces" in sys.argv else ():

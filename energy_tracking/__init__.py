@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from energy_tracking.tools.profiling.block import profile
     from energy_tracking.tools.tuning.bench import tune
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "EnergyCallback",
     "EnergyWarning",

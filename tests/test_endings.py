@@ -67,8 +67,7 @@ def has_a_handler():
 def is_terminated_in_the_closing_idle():
     def say(line):
         if "after the work" in line:
-            os.kill(os.getpid(), signal.SIGTERM)
-            time.sleep(0.2)
+            terminate()
 
     console.say = say
     flush()

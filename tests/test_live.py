@@ -13,7 +13,6 @@ from pytest import approx
 
 import rig
 from energy_tracking import current_call, flush, snapshot, track_energy
-from energy_tracking.runs import session
 from jobs import wait_until
 from support import ADJUSTED, UNADJUSTED, energy_warnings
 
@@ -84,7 +83,9 @@ def test_with_no_sensor_a_result_has_no_energy_and_inside_its_block_there_is_non
     with track(name="step") as call, pytest.raises(RuntimeError, match="after the `with` block"):
         rig.sleep(1), call.result()
     assert call.result() == dict.fromkeys(("energy_j", "idle_adjusted_j", "margin_j", "samples")) | {
-        "seconds": approx(1, abs=0.01), "quality": "no_sensor", "spoiled": False
+        "seconds": approx(1, abs=0.01),
+        "quality": "no_sensor",
+        "spoiled": False,
     }
 
 

@@ -41,6 +41,10 @@ def stored_records(program):
     return {run_id: open_run(run_id).record for run_id in {call.run_id for call in program.calls}}
 
 
+def counters():
+    return [sample for family in EnergyCollector().collect() for sample in family.samples]
+
+
 def command(*arguments):
     result = CliRunner().invoke(main, arguments, catch_exceptions=False)
     assert result.exit_code == 0, result.output
@@ -54,7 +58,12 @@ def test_every_joule_is_charged_once(program, clock):
     in_calls_j = sum(gpu.joules(*stretch).total for gpu in stretches for stretch in stretches[gpu])
     first_to_last_j = sum(gpu.joules(found[0][0], found[-1][1]).total for gpu, found in stretches.items())
 
-    assert sum(task["own_j"] for record in records for task in record["tasks"].values()) == approx(in_calls_j, rel=0.015)
+    assert sum(task["own_j"] for record in records for task in record["tasks"].values()) == approx(
+        in_calls_j, rel=0.015
+    )
+    outermost = [each for each in counters() if each.name == "energy_task_joules_total" and "parent" not in each.labels]
+    # The calls of one task get equal parts of its energy, though some may enclose more work than others.
+    assert sum(each.value for each in outermost) == approx(in_calls_j, rel=0.03)
     total_j = sum(record["total_j"] for record in records)
     assert 0.985 * in_calls_j < total_j < 1.015 * first_to_last_j
     assert json.loads(command("total", "--experiment", "Default", "--json"))["total_j"] == approx(total_j, rel=0.002)
@@ -65,9 +74,9 @@ def test_every_view_agrees(program, clock, store):
     records, results = stored_records(program), defaultdict(list)
     for call in program.calls:
         results[call.run_id, call.task].append(call.handle.result())
-    counters = defaultdict(float)
-    for sample in (sample for family in EnergyCollector().collect() for sample in family.samples):
-        counters[sample.name, sample.labels.get("task")] += sample.value
+    counted = defaultdict(float)
+    for sample in counters():
+        counted[sample.name, sample.labels.get("task")] += sample.value
 
     for (run_id, name), calls in results.items():
         task, data = records[run_id]["tasks"][name], store.client.get_run(run_id).data
@@ -78,9 +87,9 @@ def test_every_view_agrees(program, clock, store):
         assert {flag for call in calls for flag in call["quality"].split(",")} <= {"ok", *records[run_id]["flags"]}
     for name in {call.task for call in program.calls}:
         tasks = [record["tasks"][name] for record in records.values() if name in record["tasks"]]
-        assert counters["energy_task_calls_total", name] == sum(task["invocations"] for task in tasks)
+        assert counted["energy_task_calls_total", name] == sum(task["invocations"] for task in tasks)
         # The counters take out the latest estimate of what our own reads draw, and a segment that of its time.
-        assert counters["energy_task_joules_total", name] == approx(sum(task["energy_j"] for task in tasks), rel=0.01)
+        assert counted["energy_task_joules_total", name] == approx(sum(task["energy_j"] for task in tasks), rel=0.01)
 
 
 def test_no_lock_is_held_across_a_sleep_a_fit_or_io(program, clock, monkeypatch):
@@ -89,7 +98,9 @@ def test_no_lock_is_held_across_a_sleep_a_fit_or_io(program, clock, monkeypatch)
     def check(what):
         checked.add(what)
         if any(map(process.is_held, locks)):
-            faults.append(f"{what} under a lock, in {[frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]}")
+            faults.append(
+                f"{what} under a lock, in {[frame.f_code.co_name for frame, _ in traceback.walk_stack(None)]}"
+            )
 
     def checking(what, function):
         def call(*arguments):

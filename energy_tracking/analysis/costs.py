@@ -23,6 +23,7 @@ COST = columns(
     "busy_s",
     "measured_s",  # the part of `busy_s` that the sensor covered
     "energy_j",
+    "own_j",  # the part of that which no call of the same run inside it has too
     "read_s",  # the part of `measured_s` in which our own reads went on, and so added to `energy_j`
     "variance_j2",
     "bias_j",
@@ -74,6 +75,11 @@ def as_totals(cost: Rows, reading_w: float, first: Stamp | None = None) -> Total
         conditions=conditions,
         **{name: sums[name] for name in ("wall_s", "device_s", "busy_s", "measured_s", "variance_j2", "bias_j")},
     )
+
+
+def own_share(cost: Rows) -> float:
+    """Give the share of a summed cost's energy that is in no call inside it."""
+    return float(cost["own_j"][0] / cost["energy_j"][0]) if cost["energy_j"][0] else 1.0
 
 
 def with_counts_of_all(totals: Totals, on_each_gpu: Sequence[Rows]) -> Totals:

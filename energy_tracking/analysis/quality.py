@@ -54,10 +54,8 @@ def too_few_readings(sensor: SensorModel, period_s: float | None, busy_s: float)
     """Say if the work may have gone unseen. Unlike a counter, a power reading knows nothing outside its own window."""
     if sensor.source == COUNTER or not (period_s and busy_s):
         return {}
-    if period_s >= SELDOM_S:
-        least_s = MIN_READINGS * period_s
-    else:
-        least_s = period_s - (sensor.stated_window_s or 0)
+    unseen_s = period_s - (sensor.stated_window_s or 0)
+    least_s = MIN_READINGS * period_s if period_s >= SELDOM_S else unseen_s
     if busy_s >= least_s:
         return {}
     return flag("too_few_readings", busy_s=busy_s, period_s=period_s)
@@ -77,7 +75,9 @@ def once_a_second(telemetry: Rows, previous_s: float, opened_s: float) -> Rows:
     A segment's first one stays, and so does the first to show work.
     """
     kept, was_busy = [], False
-    for row, (time_s, is_busy) in enumerate(zip(telemetry["time_s"], telemetry["utilization_pct"] > BUSY_PCT, strict=True)):
+    for row, (time_s, is_busy) in enumerate(
+        zip(telemetry["time_s"], telemetry["utilization_pct"] > BUSY_PCT, strict=True)
+    ):
         if time_s > previous_s + LEAST_GAP_S or previous_s < opened_s <= time_s or (is_busy and not was_busy):
             kept.append(row)
             previous_s, was_busy = time_s, is_busy

@@ -121,9 +121,7 @@ class _Contest:
         self._states, self._near_work = states_near_work(ticks, pieces, window_s)
         self.has_work = bool(self._near_work.any())
 
-    def weigh(
-        self, rivals: Sequence[Ticks], offsets_s: Floats, earlier: Sequence[float], caution: float
-    ) -> _Outcome:
+    def weigh(self, rivals: Sequence[Ticks], offsets_s: Floats, earlier: Sequence[float], caution: float) -> _Outcome:
         ticks, near_work, terms = self._ticks, self._near_work, Terms.of(self._states)
         # A change shows the response only together with the levels on either side of it.
         change_w = np.where(near_work, maximum_filter1d(np.abs(np.gradient(ticks.power_w)), AROUND_A_CHANGE), -1)

@@ -24,7 +24,6 @@ from energy_tracking.analysis.data import (
     SPAN,
     TELEMETRY,
     Floats,
-    Indices,
     Rows,
     Stamp,
     between,
@@ -102,6 +101,7 @@ def settle(window: RawWindow, state: FitState, rule: quiet.IdleRule) -> tuple[Se
     costs = np.zeros(len(pieces.spans), COST)
     for name, shares in zip(integrals, sharing.by_span(np.array(list(integrals.values()))), strict=True):
         costs[name] = shares
+    costs["own_j"] = sharing.own(integrals["energy_j"], run_of(labels[pieces.task]))
     costs["waited_s"] = sharing.whole(sharing.knot_s - integrals["busy_s"])
     costs["gap_s"] = sharing.in_next_gap(integrals["measured_s"], EDGE_S)
     costs["gap_j"] = sharing.in_next_gap(integrals["energy_j"], EDGE_S)
@@ -115,7 +115,7 @@ def settle(window: RawWindow, state: FitState, rule: quiet.IdleRule) -> tuple[Se
     spans["outer"] = np.r_[labels, OUTERMOST][np.nan_to_num(spans["outer"], nan=OUTERMOST).astype(np.intp)]
     for row in np.flatnonzero(spans["start_s"] < start_s):
         as_table(costs)[row] += state.running.get(key_of(spans[row]), 0)
-    charges = Charges(spans, costs, np.r_[labels, OUTERMOST][_parents(pieces, sharing.is_concurrent)])
+    charges = Charges(spans, costs, np.r_[labels, OUTERMOST][sharing.parents])
     finished = charges.where((spans["end_s"] > start_s) & (spans["end_s"] <= end_s))
     running = charges.where((spans["start_s"] <= end_s) & (spans["end_s"] > end_s))
     _count(finished)
@@ -230,22 +230,6 @@ def _count(finished: Charges) -> None:
     costs["samples"] = is_first * np.nan_to_num(spans["samples"])
     costs["uncounted"] = is_first * np.isnan(spans["samples"])
     costs["wall_s"] = is_first * (spans["host_end_s"] - spans["host_start_s"] - costs["waited_s"])
-
-
-def _parents(pieces: Pieces, is_concurrent: bool) -> Indices:
-    """Give the task of the span around each, or OUTERMOST."""
-    spans = pieces.spans
-    if is_concurrent:
-        return np.asarray(np.nan_to_num(spans["outer"], nan=OUTERMOST), np.intp)
-    # Otherwise time tells best, as a Trainer's loop ends and begins again inside a block around its epoch.
-    rows = np.lexsort((spans["host_start_s"], -spans["end_s"], spans["start_s"]))
-    end_s, middle_s = spans["end_s"][rows], (spans["start_s"] + spans["end_s"])[rows] / 2
-    outer = np.arange(len(rows)) - 1  # the latest earlier span that still runs at each one's middle
-    while (over := (outer != OUTERMOST) & (end_s[outer] <= middle_s) & np.isfinite(end_s[outer])).any():
-        outer[over] = outer[outer[over]]
-    parents = np.empty(len(rows), np.intp)
-    parents[rows] = np.r_[pieces.task[rows], OUTERMOST][outer]
-    return parents
 
 
 def _after_work_w(curve: Curve | None, finished: Rows, spans: Rows) -> float | None:

@@ -28,7 +28,15 @@ class Sharing:
             self._innermost -= np.minimum(self._running(self._task == outer), self._running(self._outer == outer))
         self._in_gap = self._running(np.ones(len(spans), bool)) == 0
         self.is_concurrent = bool((self._innermost > 1).any())
+        if not self.is_concurrent:
+            # Time then tells best, as a Trainer's loop ends and begins again inside a block around its epoch.
+            self._outer = _enclosing_tasks(pieces)
         self._is_plain = not self.is_concurrent and bool((pieces.start_s == spans["start_s"]).all())
+
+    @property
+    def parents(self) -> Indices:
+        """The task of the span around each, or OUTERMOST."""
+        return np.asarray(np.nan_to_num(self._outer, nan=OUTERMOST), np.intp)
 
     def whole(self, integrals: Floats) -> Floats:
         """Give each span all that there was while it ran."""
@@ -38,7 +46,7 @@ class Sharing:
         """Give each span what there was in the gap after it, if that gap is short and ends within the window."""
         is_short = self._in_gap & (np.diff(self.knot_s) < longest_s)
         is_short[[0, -1]] = False
-        return np.r_[np.diff(integrals) * is_short, 0][self._last]
+        return np.append(np.diff(integrals) * is_short, 0)[self._last]
 
     def by_span(self, integrals: Floats) -> Floats:
         """Give each span its share."""
@@ -47,6 +55,18 @@ class Sharing:
             calls = self._running(self._task == task).clip(1)
             each = _accumulated(integrals, self._part(self._under(task)) / calls)
             shares[:, rows] = each[:, self._last[rows]] - each[:, self._first[rows]]
+        return shares
+
+    def own(self, integral: Floats, run: Indices) -> Floats:
+        """Give each span its share without that of the spans of its run inside it. `run` has each span's."""
+        if self._is_plain and not (self._outer > OUTERMOST).any():
+            return self.whole(integral)
+        shares = np.empty(len(run))
+        for task, rows in by_task(self._task).items():
+            same_run = tuple(np.unique(self._task[run == run[rows][0]]).tolist())
+            weight = self._under(task, same_run) / self._innermost.clip(1) / self._running(self._task == task).clip(1)
+            each = _accumulated(integral[None], weight)[0]
+            shares[rows] = each[self._last[rows]] - each[self._first[rows]]
         return shares
 
     def by_run(self, integrals: Floats, run: Indices, last_run: int | None) -> dict[int, Floats]:
@@ -75,14 +95,14 @@ class Sharing:
         begun, ended = (np.bincount(each[chosen], minlength=len(self.knot_s)) for each in (self._first, self._last))
         return np.cumsum(begun - ended, dtype=float)[:-1]
 
-    def _under(self, task: int, above: tuple[int, ...] = ()) -> Floats:
-        """Count the innermost calls that are the task's own, or inside its calls."""
+    def _under(self, task: int, left_out: tuple[int, ...] = ()) -> Floats:
+        """Count the innermost calls that are the task's own, or inside its calls and of no task that is left out."""
         calls, inside = self._running(self._task == task), self._outer == task
         under = (calls - self._running(inside)).clip(0)
-        for inner in set(self._task[inside].tolist()) - {task, *above}:
+        for inner in set(self._task[inside].tolist()) - {task, *left_out}:
             its_own = self._task == inner
             part = self._running(its_own & inside) / self._running(its_own & (self._outer != inner)).clip(1)
-            under += (calls > 0) * part * self._under(inner, (*above, task))
+            under += (calls > 0) * part * self._under(inner, (*left_out, task))
         return under
 
     def _under_run(self, in_run: Mask) -> Floats:
@@ -95,6 +115,19 @@ class Sharing:
             part = self._running(its_own & outermost) / self._running(its_own & (self._outer != task)).clip(1)
             under += part * self._under(task)
         return under
+
+
+def _enclosing_tasks(pieces: Pieces) -> Floats:
+    """Give the task of the latest earlier span that still runs at each span's middle, or OUTERMOST."""
+    spans = pieces.spans
+    rows = np.lexsort((spans["host_start_s"], -spans["end_s"], spans["start_s"]))
+    end_s, middle_s = spans["end_s"][rows], (spans["start_s"] + spans["end_s"])[rows] / 2
+    outer = np.arange(len(rows)) - 1
+    while (over := (outer != OUTERMOST) & (end_s[outer] <= middle_s) & np.isfinite(end_s[outer])).any():
+        outer[over] = outer[outer[over]]
+    tasks = np.empty(len(rows))
+    tasks[rows] = np.r_[pieces.task[rows], OUTERMOST][outer]
+    return tasks
 
 
 def _accumulated(integrals: Floats, weight: Floats) -> Floats:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from energy_tracking.analysis.costs import NO_COST, Charges, as_totals, summed
+from energy_tracking.analysis.costs import NO_COST, Charges, as_totals, own_share, summed
 from energy_tracking.analysis.data import Floats, Rows, Stamp, run_of
 from energy_tracking.analysis.flags import Flags
 from energy_tracking.analysis.idle import Idle, without_overlaps
@@ -137,7 +137,8 @@ class RunSums:
         inside_j: Mapping[int, float] = self._inside_j.get(label, {})
         whole_j = sum(inside_j.values())
         inside = {names[outer]: each_j / whole_j for outer, each_j in inside_j.items() if outer in names and each_j > 0}
-        return Usage(inside, self._stretches[label].scatter_j if label in self._stretches else 0.0)
+        scatter_j = self._stretches[label].scatter_j if label in self._stretches else 0.0
+        return Usage(inside, scatter_j, own_share(self.finished.get(label, NO_COST)))
 
     def _note_pause(self, pause: Idle) -> None:
         earlier = self.pauses.get(pause.asleep, pause)

@@ -87,7 +87,7 @@ class Destination:
 
     def _where_unsent(self, channel: Channel) -> str:
         cause = channel.error.cause if channel.error else "no answer"
-        what = f"{channel.exporter} has not taken all the figures ({cause})."
+        what = f"Not all the figures have reached {channel.exporter} ({cause})."
         if self._queue.is_written(channel) and channel.journal.is_on_disk:
             return f"{what} They are in {channel.journal.folder}. Run `energy-tracking sync` to send them."
         return f"{what} They are not on disk, but are in the returned record."

@@ -66,9 +66,12 @@ class Header:
 
 @dataclass(eq=False)
 class Entry:
+    """One thing that is yet to be sent, in a file or in memory."""
+
     kind: str
     size_bytes: int
     content: Path | bytes
+    batch: Batch | None = None  # what it holds, if this process wrote it and parsing it back would be slow
 
     @property
     def is_artifact(self) -> bool:
@@ -132,20 +135,20 @@ class Journal:
         if batch.status == RUNNING:
             self._put(OPEN, b"")
         if batch.resumed:
-            self._put(RESUMED, _encoded(asdict(batch.resumed)))
+            self._put(RESUMED, _encoded(asdict(batch.resumed)), batch=Batch(resumed=batch.resumed))
         if batch.metrics or batch.tags:
             metrics = [(key, float(value), int(step), ms) for key, value, step, ms in batch.metrics]
             self._put(POINTS, _encoded({"metrics": metrics, "tags": batch.tags}), keep=None)
         if batch.segments:
-            self._put(SEGMENTS, _encoded(segments_to_json(batch.segments)), keep=None)
+            self._put_segments(SEGMENTS, batch.segments, keep=None)
         if batch.unfinished is not None:
-            self._put(UNFINISHED, _encoded(segments_to_json(batch.unfinished)))
+            self._put_segments(UNFINISHED, batch.unfinished, keep=0)
         for path, render in batch.artifacts.items():
             self._put(path, render())
         if batch.status:
             self._put(STATUS, _encoded([batch.status, batch.status_ms]))
         if batch.fallback:
-            self._put(FALLBACK, _encoded(segments_to_json(batch.fallback)), keep=1)  # in case this one is cut short
+            self._put_segments(FALLBACK, batch.fallback, keep=1)  # in case this one is cut short
         elif batch.fallback is not None:
             self.remove(self._of((FALLBACK,)))
         if batch.ends_run:
@@ -185,13 +188,16 @@ class Journal:
     def _of(self, kinds: Container[str]) -> list[Entry]:
         return [entry for entry in self._entries if entry.kind in kinds]
 
-    def _put(self, kind: str, content: bytes, keep: int | None = 0) -> None:
-        """`keep` is how many earlier entries of its kind stay. None is all."""
+    def _put_segments(self, kind: str, segments: Any, keep: int | None) -> None:
+        self._put(kind, _encoded(segments_to_json(segments)), keep, Batch(**{kind: segments}))
+
+    def _put(self, kind: str, content: bytes, keep: int | None = 0, batch: Batch | None = None) -> None:
+        """Add an entry. `keep` is how many earlier entries of its kind stay. None is all."""
         with self._lock:
             earlier = [] if keep is None else self._of((kind,))[::-1][keep:]
             self._number += 1
             path = self.folder / f"{self._number:010d}-{len(content)}-{quote(kind, safe='')}"
-            entry = Entry(kind, len(content), content)
+            entry = Entry(kind, len(content), content, batch)
             try:
                 if address := self._address():
                     self._make_folder(address)
@@ -228,7 +234,7 @@ class Journal:
                 content = entry.content if isinstance(entry.content, bytes) else entry.content.read_bytes()
                 if len(content) != entry.size_bytes:
                     raise ValueError("it is cut short")
-                batch.absorb(_decoded(entry, content))
+                batch.absorb(entry.batch or _decoded(entry, content))
             except FileNotFoundError:  # a later one has replaced it, or `sync` has sent it
                 pass
             except (ValueError, TypeError, KeyError):

@@ -35,13 +35,12 @@ def task_totals(
     shown = {task: name for name, task in names.items()}
     inside = {name: _inside(segments, task, shown) for name, task in names.items()}
     parents = {name: next((outer for outer in inside[name] if inside[name][outer] >= WHOLLY), None) for name in names}
-    own_j = {name: figures["energy_j"] or 0.0 for name, figures in tasks.items()}
+    own_j = _own_j(segments, shown, tasks)
     scatter_j = {name: _scatter_j(segments, task) for name, task in names.items()}
     inner_scatter_j = defaultdict(list)
     for name, shares in inside.items():
         for outer, share in shares.items():
             inner_scatter_j[outer].append(share * scatter_j[name])
-            own_j[outer] -= share * (tasks[name]["energy_j"] or 0.0)
     adds_up = (_has_usage(segments) or len(tasks) == 1) and sum(own_j.values()) <= (1 + OVERLAP) * (total_j or 0)
 
     def margin_j(name: str) -> float | None:
@@ -146,15 +145,41 @@ def _joints(segments: Sequence[Segment]) -> Iterable[list[Segment]]:
 
 
 def _inside(segments: Sequence[Segment], task: str, shown: Mapping[str, str]) -> dict[str, float]:
-    whole_j, inside_j = 0.0, defaultdict[str, float](float)
-    for segment in segments:
-        if totals := segment.tasks.get(task):
-            whole_j += totals.energy_j
-            inside = segment.usage_of(task).inside
-            for alias, share in ({segment.within or "": 1 - sum(inside.values())} | inside).items():
-                if (outer := segment.aliases.get(alias, alias)) != task and outer in shown:
-                    inside_j[shown[outer]] += share * totals.energy_j
-    return {outer: energy_j / whole_j for outer, energy_j in inside_j.items() if whole_j and energy_j > 0}
+    inside: defaultdict[str, float] = defaultdict(float)
+    for segment, weight in _weights(segments, task):
+        for outer, share in _places(segment, task):
+            if outer in shown:
+                inside[shown[outer]] += weight * share
+    return {outer: share for outer, share in inside.items() if share > 0}
+
+
+def _own_j(segments: Sequence[Segment], shown: Mapping[str, str], tasks: Tasks) -> dict[str, float]:
+    """Give each task's energy without that of the tasks inside it."""
+    own_j = dict.fromkeys(tasks, 0.0)
+    for task, name in shown.items():
+        for segment, weight in _weights(segments, task):
+            energy_j, own_share = weight * (tasks[name]["energy_j"] or 0.0), segment.usage_of(task).own_share
+            own_j[name] += energy_j * (1.0 if own_share is None else own_share)
+            for outer, share in _places(segment, task):
+                # A task's own share leaves out what its process ran inside it, but not what another process did.
+                if outer in shown and (own_share is None or outer == segment.within):
+                    own_j[shown[outer]] -= share * energy_j
+    return own_j
+
+
+def _weights(segments: Sequence[Segment], task: str) -> list[tuple[Segment, float]]:
+    """Give each segment that has some of a task's energy, with its share of that energy."""
+    holding = [each for each in segments if task in each.tasks]
+    whole_j = sum(each.tasks[task].energy_j for each in holding)
+    return [(each, each.tasks[task].energy_j / whole_j) for each in holding] if whole_j else []
+
+
+def _places(segment: Segment, task: str) -> list[tuple[str, float]]:
+    """Give each other task that directly encloses this one in a segment, with the share that it encloses."""
+    inside = segment.usage_of(task).inside
+    places = {segment.within or "": 1 - sum(inside.values())} | inside
+    named = [(segment.aliases.get(alias, alias), share) for alias, share in places.items()]
+    return [(outer, share) for outer, share in named if outer != task]
 
 
 def _scatter_j(segments: Sequence[Segment], task: str) -> float:

@@ -89,7 +89,6 @@ class CallFactory:
         call = Call(self, outer, thread)
         if outer is None and thread != calls.main_thread:
             outer = self._worked_for(calls.on_main)
-        outer_label = outer.label if outer else OUTERMOST
         with calls.lock:
             if calls.turn != self._turn:
                 return None
@@ -97,7 +96,10 @@ class CallFactory:
                 calls.on_main = call
             spans = call.spans
             for timeline in self.timelines:
-                span = OpenSpan(label, timeline.mark(), call, outer_label, outer, bool(spans))
+                around = outer and outer.innermost_on(timeline)
+                span = OpenSpan(
+                    label, timeline.mark(), call, around.label if around else OUTERMOST, around, bool(spans)
+                )
                 spans.append((timeline, span))
                 timeline.start(span)
         _latest.set(call)
@@ -106,10 +108,18 @@ class CallFactory:
         return call
 
     def _worked_for(self, call: Call | None) -> Call | None:
-        """Find the main thread's call that a worker is taken to be inside. One of another run works beside it."""
-        while call and not (call.is_open and call.label // LABELS_PER_RUN == self.label // LABELS_PER_RUN):
+        """Find the main thread's call that a worker is taken to be inside.
+
+        It works beside the main thread instead if that is in another run, or is doing the same task.
+        """
+        found = None
+        while call:
+            if call.is_open and call.label == self.label:
+                return None
+            if call.is_open and call.label // LABELS_PER_RUN == self.label // LABELS_PER_RUN:
+                found = found or call
             call = call.outer
-        return call
+        return found
 
 
 class Call:
@@ -125,6 +135,13 @@ class Call:
         self.spans: list[tuple[Timeline, OpenSpan]] = []
         self.is_open = True
         self.handle: Any = None  # the integration's
+
+    def innermost_on(self, timeline: Timeline) -> Call | None:
+        """Give this call if it is open on that device, or else the nearest one around it that is."""
+        for each, _ in self.spans:
+            if each is timeline and self.is_open:
+                return self
+        return self.outer and self.outer.innermost_on(timeline)
 
     def charge_to(self, watcher: Watcher | None) -> None:
         """Tell that watcher what the call costs, from its last lap on."""

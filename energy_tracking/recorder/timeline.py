@@ -199,6 +199,8 @@ class Timeline:
         """Note which calls ran beside one that ends. A call that outlives the one in which it began did so too."""
         for other in self.open:
             if other.outer_call is span.call:
+                if other.start.host_s < self.settled_s:  # too late to undo: it has been charged as a part of that one
+                    self.lap(other, NOTHING, self.mark())
                 other.outer, other.outer_call = OUTERMOST, None
             if other.label != span.label and other.outer == span.outer:
                 self.overlaps[span.label], self.overlaps[other.label] = other.label, span.label

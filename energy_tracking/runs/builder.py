@@ -20,6 +20,7 @@ from energy_tracking.analysis.idle import ReadingCost
 from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES, Readout
 from energy_tracking.analysis.settling import SettledWindow
 from energy_tracking.analysis.sums import RunSums
+from energy_tracking.analysis.totals import Totals
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.devices.selection import Target
 from energy_tracking.errors import warn_once

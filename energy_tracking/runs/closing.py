@@ -16,6 +16,7 @@ from energy_tracking.runs.builder import SegmentBuilder
 from energy_tracking.runs.ledger import Ledger
 from energy_tracking.runs.ledgers import MAX_UNPAIRED, Ledgers
 from energy_tracking.runs.waiting import Waiting, has_recent_idle
+from energy_tracking.runtime import process
 from energy_tracking.runtime.clock import Clock
 
 SHORT_S = 30.0  # beside a longer run, an idle is little to wait for
@@ -91,6 +92,7 @@ class Closer:
         with Waiting(self._recorders, recorders, self._clock) as waiting:
             try:
                 self._wait(ledgers, builders if waits else [], waiting, failed, is_patient)
+                process.sigterm.wait_if_signalled()
                 is_cut_short = failed
             finally:
                 segments = self._log(ledgers, builders, waiting, failed, is_cut_short, is_last)

@@ -120,6 +120,8 @@ class _SigtermWatcher:
 
     def listen(self) -> None:
         """Needed again after a handler of the job's, or Lightning's, has come and gone."""
+        if self._signalled:  # the signal is about to be raised again, and must then kill
+            return
         if self._is_needed and _native_handler() != self._handler:  # a signal between the next two lines would kill
             faulthandler.unregister(signal.SIGTERM)
             faulthandler.register(signal.SIGTERM, self._writer, all_threads=False)
@@ -134,8 +136,8 @@ class _SigtermWatcher:
         return self._signalled
 
     def wait_if_signalled(self) -> None:
-        """A job that ends by itself meanwhile must still die of the signal."""
-        if self._thread and self._signalled:
+        """Leave the logging to the watcher. A job that ends by itself meanwhile must still die of the signal."""
+        if self._thread and self._signalled and self._thread is not threading.current_thread():
             self._thread.join()
 
     def stop(self) -> None:

@@ -273,5 +273,7 @@ def test_a_short_jobs_margin_allows_for_a_program_that_skips_readings():
     for seed in range(30):
         trace = Polled(seed, source="power_samples", period_s=0.1, power_window_s=0.1).run(0, 250, 3 + seed / 30)
         figures = task_figures([trace.segment()], "0")
-        held.append(abs(figures["idle_adjusted_mj_per_task"] - trace.true_adjusted_mj(0)) / figures["margin_mj_per_task"])
+        held.append(
+            abs(figures["idle_adjusted_mj_per_task"] - trace.true_adjusted_mj(0)) / figures["margin_mj_per_task"]
+        )
     assert max(held) < 1

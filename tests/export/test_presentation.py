@@ -12,7 +12,7 @@ from energy_tracking.export import view
 from energy_tracking.export.presentation import DESCRIPTION, add_report, present
 from energy_tracking.export.stored import Store
 from records import log_record, record_of
-from support import NO_WAIT, ROOT, energy_warnings
+from support import NO_WAIT, energy_warnings
 
 
 @pytest.fixture

@@ -117,7 +117,7 @@ def test_an_outage_is_waited_out_and_a_refusal_is_not_but_is_kept(to, monkeypatc
     run.submit(point(0))
     run.flush(within(3600))
     assert (flaky.batches, len(journal.folders())) == ([[0]], 1)
-    assert "has not taken all the figures (no such run)" in capsys.readouterr().err
+    assert "(no such run). They are" in capsys.readouterr().err
     assert sorted(warning.split(". ")[0] for warning in energy_warnings(recwarn)) == [
         "Could not log to Tracker (down)",
         "Could not log to Tracker (no such run)",

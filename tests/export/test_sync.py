@@ -118,7 +118,7 @@ def test_a_server_that_hangs(server, gateway, job, capsys):
     job.end(hung=gateway)
     gateway.mode("up")
     said = capsys.readouterr().err
-    assert "has not taken all the figures (no answer)" in said
+    assert "(no answer). They are" in said
     sync_twice(job, server, said)
 
 

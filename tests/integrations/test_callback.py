@@ -352,7 +352,9 @@ def test_a_worker_of_a_later_fit_destroys_no_cuda_event(board, cuda, monkeypatch
     for _ in range(3):
         callback = EnergyCallback(trackers=[], idle_s=0)
         model = make_model(lambda *_: board.launch(200, 0.02))
-        make_trainer(callback, strategy=cuda.strategy(), max_epochs=2).fit(model, DataLoader(Collecting(), num_workers=1))
+        make_trainer(callback, strategy=cuda.strategy(), max_epochs=2).fit(
+            model, DataLoader(Collecting(), num_workers=1)
+        )
         assert counts(callback) == {"train": 8}
 
 
