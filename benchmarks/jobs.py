@@ -43,19 +43,19 @@ class SimulatedJob:
         sys.path.append(str(Path(__file__).parents[1] / "tests/rig"))
         import rig
 
-        self._board, self._bursts = rig.add_board(scene.model, seed, **dict(scene.settings)), []
+        self._gpu, self._bursts = rig.add_board(scene.model, seed, **dict(scene.settings)), []
         self._step_w = scene.step_w
         rig.stand_in_for_cuda()
         if scene.loading_s is not None:
-            self._board.open_context()
+            self._gpu.open_context()
             rig.sleep(scene.loading_s)
 
     def step(self) -> None:
-        self._bursts.append(self._board.launch(self._step_w, STEP_S))
+        self._bursts.append(self._gpu.launch(self._step_w, STEP_S))
 
     def truth(self) -> Truth:
-        whole = self._board.joules(self._bursts[0][0], self._bursts[-1][1])
-        return Truth(whole.total, whole.above_idle, sum(self._board.joules(*burst).total for burst in self._bursts))
+        whole = self._gpu.joules(self._bursts[0][0], self._bursts[-1][1])
+        return Truth(whole.total, whole.above_idle, sum(self._gpu.joules(*burst).total for burst in self._bursts))
 
 
 class RealJob:

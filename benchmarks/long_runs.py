@@ -71,15 +71,17 @@ def memory():
 
 
 def a_segment(rank, ranks):
-    from energy_tracking.analysis.data import Stamp, Window
+    from energy_tracking.analysis.data import CounterValue, Window
     from energy_tracking.analysis.idle import Idle
     from energy_tracking.analysis.totals import Totals
     from energy_tracking.devices.base import DeviceInfo
     from energy_tracking.record.provenance import environment
     from energy_tracking.record.segment import Checks, Process, Segment
 
-    idle = Idle(Window.starting(Stamp(0, 0), 3, 200), 3, error_w=0.1, swing_w=1, power_reading_w=67)
-    totals = Totals(1000, 32_000.0, 100, 100, 100, 100, 27_000 + rank, variance_j2=4, bias_j=1, first=Stamp(3, 0))
+    idle = Idle(Window.starting(CounterValue(0, 0), 3, 200), 3, error_w=0.1, swing_w=1, power_reading_w=67)
+    totals = Totals(
+        1000, 32_000.0, 100, 100, 100, 100, 27_000 + rank, variance_j2=4, bias_j=1, first=CounterValue(3, 0)
+    )
     return Segment(
         id=f"{rank:032x}", pair_id=str(rank), device=DeviceInfo(f"GPU-{rank}", "counter", "A100"), clock="cuda",
         opened_s=3, closed_s=210, idle_before=idle, idle_after=idle, given_idle_w=None, opening_idle_w=67,
@@ -95,7 +97,7 @@ def harvests(chance, rank):
     from energy_tracking.analysis.ledger import Charges
     from energy_tracking.engine.meter import Harvest
 
-    from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY
+    from energy_tracking.analysis.data import READING, SPAN, TELEMETRY
     from energy_tracking.record.trace import TracePart
 
     def rows(columns, count, start_s):
@@ -103,15 +105,15 @@ def harvests(chance, rank):
         return noise.view(columns)[:, 0], start_s + (np.arange(count) + chance.random(count)) * CHUNK_S / count
 
     for number, start_s in enumerate(range(0, WEEK_S, CHUNK_S)):
-        stamps, stamps["time_s"] = rows(STAMP, 16 * CHUNK_S, start_s)
-        stamps["energy_mj"] += 270_000 * stamps["time_s"]
+        readings, readings["time_s"] = rows(READING, 16 * CHUNK_S, start_s)
+        readings["energy_mj"] += 270_000 * readings["time_s"]
         telemetry, telemetry["time_s"] = rows(TELEMETRY, CHUNK_S, start_s)
         spans, spans["end_s"] = rows(SPAN, count := round(CHUNK_S / WEEK_STEP_S), start_s)
         spans["task"], spans["invocations"], spans["start_s"] = 0, 1, spans["end_s"] - WEEK_STEP_S
         spans["step"], spans["epoch"] = number * count + np.arange(1, count + 1), number
-        (part := TracePart(f"{rank:032x}", number)).add(stamps, spans, telemetry)
+        (part := TracePart(f"{rank:032x}", number)).add(readings, spans, telemetry)
         charges = Charges(0, spans, np.ones(count), chance.normal(27, 1, count), np.ones(count))
-        yield Harvest([charges], stamps, telemetry, part)
+        yield Harvest([charges], readings, telemetry, part)
 
 
 def refreshes(chance):

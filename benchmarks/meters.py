@@ -98,23 +98,23 @@ class PlainStamps(_Windowed):
         self._seconds, self._idle_before_w = 0.0, self._idle_w()
 
     def begin(self) -> None:
-        self._start = self._stamp()
+        self._start = self._reading()
 
     def end(self) -> float:
-        (start_s, start_j), (end_s, end_j) = self._start, self._stamp()
+        (start_s, start_j), (end_s, end_j) = self._start, self._reading()
         self._seconds += end_s - start_s
         return end_j - start_j
 
     def joules(self) -> Joules:
         return Joules(self._total_j, self._total_j - self._seconds * (self._idle_before_w + self._idle_w()) / 2)
 
-    def _stamp(self) -> tuple[float, float]:
+    def _reading(self) -> tuple[float, float]:
         torch.cuda.synchronize()
         before_s, energy_mj = time.perf_counter(), self._nvml.nvmlDeviceGetTotalEnergyConsumption(self._handle)
         return (before_s + time.perf_counter()) / 2, energy_mj / 1000
 
     def _idle_w(self) -> float:
-        (start_s, start_j), (end_s, end_j) = (time.sleep(3) or self._stamp() for _ in range(2))
+        (start_s, start_j), (end_s, end_j) = (time.sleep(3) or self._reading() for _ in range(2))
         return (end_j - start_j) / (end_s - start_s)
 
 

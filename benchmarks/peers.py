@@ -1,4 +1,4 @@
-"""This package beside Zeus, CodeCarbon and plain counter stamps: error, slowdown, and CPU time for each step.
+"""This package beside Zeus, CodeCarbon and plain counter readings: error, slowdown, and CPU time for each step.
 
 On simulated boards, and where there is a GPU, on a real model too. Run it with `make benchmark`.
 """

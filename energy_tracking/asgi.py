@@ -12,7 +12,7 @@ from typing_extensions import Unpack
 
 from energy_tracking.errors import warn_and_continue
 from energy_tracking.integrations.decorator import flush
-from energy_tracking.integrations.site import RAISED, TrackedFunction
+from energy_tracking.integrations.function import RAISED, TrackedFunction
 from energy_tracking.options import Keywords, Options, check_switch, lists_options
 from energy_tracking.runtime import background
 

@@ -27,7 +27,7 @@ class InputError(ValueError):
 
 
 class LimitError(ValueError):
-    """A power limit is outside the board's range. Like any wrong option, it stops the job."""
+    """A power limit is outside the GPU's range. Like any wrong option, it stops the job."""
 
 
 def no_figure(task: str, flags: Mapping[str, str]) -> MeasurementError:

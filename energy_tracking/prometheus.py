@@ -35,7 +35,7 @@ _Values: TypeAlias = dict[tuple[str, ...], float]  # by the name of a counter, a
 
 
 class EnergyCollector(Collector):
-    """Counters of this process's joules, calls and samples by task, and of its joules by board.
+    """Counters of this process's joules, calls and samples by task, and of its joules by GPU.
 
     Register it with `prometheus_client.REGISTRY.register(EnergyCollector())`. See docs/serving.md.
     """

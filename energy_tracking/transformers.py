@@ -246,6 +246,8 @@ class EnergyCallback(TrainerCallback):
 
 
 class _AfterForward:
+    """A hook on the model that marks the end of its forward pass."""
+
     def __init__(self, enter_phase: Callable[[str], None] | None = None) -> None:
         self._enter_phase = enter_phase
 

@@ -96,7 +96,7 @@ def check_settling(machine: machines.Machine, folder: Path) -> Outcome:
 def check_doctor(machine: machines.Machine, folder: Path) -> Outcome:
     """Check that `energy-tracking doctor` finds the sensor sound."""
     diagnosis = examine("0", machine.load)
-    print(diagnosis.sheet().text())
+    print(diagnosis.table().text())
     summary = " ".join(diagnosis.faults) or f"The sensor is {diagnosis.verdict}."
     return Outcome("passed" if diagnosis.verdict == "sound" else "failed", summary, diagnosis.to_json())
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from energy_tracking.analysis.data import Rows
-from energy_tracking.analysis.ticks import Ticks, fit_ticks
+from energy_tracking.analysis.updates import SensorUpdates, fit_updates
 from energy_tracking.devices import backends, selection
 from energy_tracking.devices.gpu import Gpu
 from energy_tracking.devices.selection import Target
@@ -43,9 +43,9 @@ def recorder() -> Recorder:
     return session.current().recorders.of(target())
 
 
-def sensor_updates(readings: Rows) -> Ticks | None:
+def sensor_updates(readings: Rows) -> SensorUpdates | None:
     """Find when the counter was updated, in up to 30 s of readings. Return None if it was unread or did not move."""
-    return fit_ticks(readings[~np.isnan(readings["energy_mj"])])
+    return fit_updates(readings[~np.isnan(readings["energy_mj"])])
 
 
 def keep_busy(load: Load, seconds: float) -> None:

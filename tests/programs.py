@@ -50,7 +50,7 @@ class PlannedError(Exception):
 
 
 class Program:
-    """One random program. All its work is inside tracked calls, so the GPUs' true energy says what those must add up to."""
+    """One random program. All its work is inside tracked calls, so those must add up to the GPUs' true energy."""
 
     def __init__(self, seed, store, monkeypatch):
         self.chance = chance = random.Random(seed)

@@ -1,6 +1,6 @@
 """Records with chosen figures, and MLflow runs that hold them."""
 
-from energy_tracking.analysis.data import Stamp, Window
+from energy_tracking.analysis.data import CounterValue, Window
 from energy_tracking.analysis.idle import Idle
 from energy_tracking.analysis.totals import Totals
 from energy_tracking.devices.base import DeviceInfo
@@ -12,7 +12,7 @@ IDLE_W = 60
 
 
 def idle(start_s):
-    return Idle(Window.starting(Stamp(start_s, 0), 3, 3 * IDLE_W), 3, error_w=0, swing_w=0, power_reading_w=None)
+    return Idle(Window.starting(CounterValue(start_s, 0), 3, 3 * IDLE_W), 3, error_w=0, swing_w=0, power_reading_w=None)
 
 
 def segment_of(

@@ -136,12 +136,12 @@ def test_a_call_inside_a_request_has_its_requests_share_and_a_block_has_all_of_i
 def serve(board, seconds, each_second=lambda: None, **options):
     """Eight requests at a time, of 4 s and 40 tokens, on a board that draws 200 W above idle."""
     requests = []
-    for tick in range(2 * seconds):
+    for update in range(2 * seconds):
         requests.append(Request("generate", samples=40, **options))
         board.run(200, 0.5)
         if len(requests) == 8:
             requests.pop(0).end()
-        if tick % 2 and tick > 47:
+        if update % 2 and update > 47:
             each_second()
     return requests
 

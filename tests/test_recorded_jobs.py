@@ -70,7 +70,7 @@ def joules(log, start_s, end_s):
 
 
 def fit(board, cuda, log, marks):
-    """The Trainer is started in time for its longest wait for idle power, and its first step comes at the first mark."""
+    """The Trainer starts in time for its longest wait for idle power, so its first step comes at the first mark."""
     zero_s = rig.now() + PADDING_S
     board.play([(zero_s + row[0], *row[1:], *state(row[0], marks)) for row in log.tolist()])
     starts_s = np.concatenate([np.arange(start_s, end_s, STEP_S) for start_s, end_s, _ in marks.work])

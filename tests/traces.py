@@ -1,4 +1,4 @@
-"""Generated stamps and spans with a known true energy, on no clock at all."""
+"""Generated readings and spans with a known true energy, on no clock at all."""
 
 import math
 from collections import defaultdict
@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY
+from energy_tracking.analysis.data import READING, SPAN, TELEMETRY
 from energy_tracking.analysis.fitter import SensorModel
 from energy_tracking.analysis.flags import spoiling
 from energy_tracking.analysis.idle import measure_idle
@@ -25,9 +25,9 @@ def span(task, start_s, end_s, invocations=1, samples=math.nan, step=math.nan, e
     return (task, start_s, end_s, start_s, end_s, invocations, samples, step, epoch, outer, 0)
 
 
-def settled(stamps, spans, start_s, end_s, source="counter", idle_w=math.inf, **options):
+def settled(readings, spans, start_s, end_s, source="counter", idle_w=math.inf, **options):
     """A run's sums over that time."""
-    sums = replay(stamps, spans, NO_TELEMETRY, start_s, end_s, SensorModel(source, least_w=idle_w), **options)
+    sums = replay(readings, spans, NO_TELEMETRY, start_s, end_s, SensorModel(source, least_w=idle_w), **options)
     total_j = sums.total().energy_j if sums.total() else 0.0
     return SimpleNamespace(tasks=sums.totals(), total_j=total_j, flags=sums.flags, period_s=sums.period_s)
 
@@ -116,44 +116,44 @@ class Trace:
     def spans(self):
         return np.array(self.rows, SPAN)
 
-    def ticks(self):
-        """When each tick becomes readable, and the counter's value from then on."""
+    def updates(self):
+        """When each update becomes readable, and the counter's value from then on."""
         chance = np.random.default_rng([self.seed, 1])
-        tick_s = np.arange(-chance.uniform(1, 2) * self.period_s, self.closed_s + 1, self.period_s)
-        tick_s += 0.004 * np.sin(tick_s / 15) + chance.uniform(-1, 1, len(tick_s)) * self.jitter_s
-        rise_j = np.diff(self.seen_j(tick_s)) * chance.normal(1, self.noise, len(tick_s) - 1)
-        return tick_s + self.delay_s, np.floor(7e10 + 1000 * np.r_[0, np.cumsum(rise_j)])
+        update_s = np.arange(-chance.uniform(1, 2) * self.period_s, self.closed_s + 1, self.period_s)
+        update_s += 0.004 * np.sin(update_s / 15) + chance.uniform(-1, 1, len(update_s)) * self.jitter_s
+        rise_j = np.diff(self.seen_j(update_s)) * chance.normal(1, self.noise, len(update_s) - 1)
+        return update_s + self.delay_s, np.floor(7e10 + 1000 * np.r_[0, np.cumsum(rise_j)])
 
-    def stamps(self):
+    def readings(self):
         chance = np.random.default_rng([self.seed, 2])
         gaps_s = read_gaps_s() if self.source == "counter" or self.power_window_s >= 0.1 else sample_gaps_s()
         asked_s = 0.05 + np.cumsum(np.fromiter(gaps_s, float, int(self.closed_s * 75)))
         asked_s = asked_s[asked_s < self.closed_s - 0.01]
         asked_s = asked_s[chance.random(len(asked_s)) >= self.missed_reads]
         latency_s = (0.003 if self.source == "counter" else 1e-5) * np.exp(chance.uniform(-0.3, 0.3, len(asked_s)))
-        tick_s, counter_mj = self.ticks()
-        seen = np.searchsorted(tick_s, asked_s + latency_s * chance.uniform(0.1, 0.9, len(asked_s))) - 1
-        reads = np.bincount(seen, minlength=len(tick_s))[:-1]
+        update_s, counter_mj = self.updates()
+        seen = np.searchsorted(update_s, asked_s + latency_s * chance.uniform(0.1, 0.9, len(asked_s))) - 1
+        reads = np.bincount(seen, minlength=len(update_s))[:-1]
         effect_mj = reads * (1000 * self.read_j - np.diff(counter_mj) * self.read_loss_s / self.period_s)
         counter_mj = counter_mj + np.r_[0, np.cumsum(effect_mj)] if self.source == "counter" else np.nan * counter_mj
-        window_s = tick_s - self.delay_s - np.array([[self.power_window_s], [0]])
+        window_s = update_s - self.delay_s - np.array([[self.power_window_s], [0]])
         power_w = np.diff(self.true_j(window_s), axis=0)[0] / self.power_window_s
         power_w *= chance.normal(1, self.noise, len(power_w))
         columns = asked_s + latency_s / 2, latency_s, counter_mj[seen], power_w[seen]
-        return np.array(list(zip(*columns, strict=True)), STAMP)
+        return np.array(list(zip(*columns, strict=True)), READING)
 
-    def settled(self, stamps=None, idle_w=math.inf, **options):
-        stamps = self.stamps() if stamps is None else stamps
-        return settled(stamps, self.spans(), self.opened_s, self.closed_s, self.source, idle_w, **options)
+    def settled(self, readings=None, idle_w=math.inf, **options):
+        readings = self.readings() if readings is None else readings
+        return settled(readings, self.spans(), self.opened_s, self.closed_s, self.source, idle_w, **options)
 
     def segment(self, **changes):
         """What a recorder makes of it, with the usual idles. Tasks are named by their numbers."""
-        stamps = self.stamps()
+        readings = self.readings()
         before, after = (
-            measure_idle(stamps[stamps["time_s"] < end_s], NO_TELEMETRY, end_s - 3, end_s, 3, self.source)
+            measure_idle(readings[readings["time_s"] < end_s], NO_TELEMETRY, end_s - 3, end_s, 3, self.source)
             for end_s in (self.opened_s, self.closed_s)
         )
-        sums = self.settled(stamps, idle_w=before.window.average_power_w)
+        sums = self.settled(readings, idle_w=before.window.average_power_w)
         fields = {
             "id": "s", "pair_id": "p", "device": DeviceInfo("GPU-a", self.source, "A100"), "clock": "cuda",
             "opened_s": self.opened_s, "closed_s": self.closed_s, "idle_before": before, "idle_after": after,

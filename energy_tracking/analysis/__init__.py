@@ -1,1 +1,1 @@
-"""From stamps and spans to joules per task. Pure NumPy: no clock, no threads, no I/O."""
+"""From readings and spans to joules per task. Pure NumPy: no clock, no threads, no I/O."""

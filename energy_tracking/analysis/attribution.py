@@ -1,4 +1,4 @@
-"""Shares each tick's measured energy among the states within it, and says how sure the shares are."""
+"""Shares each update's measured energy among the states within it, and says how sure the shares are."""
 
 from __future__ import annotations
 
@@ -13,71 +13,77 @@ from energy_tracking.analysis.data import EDGE_S, Floats, Mask, Rows
 from energy_tracking.analysis.problem import Fit, Problem, median
 from energy_tracking.analysis.states import Pieces, States
 from energy_tracking.analysis.terms import Terms, with_empty
-from energy_tracking.analysis.ticks import Ticks
+from energy_tracking.analysis.updates import SensorUpdates
 
 OFFSET_STEP_S = 0.001
-OFFSETS_S = OFFSET_STEP_S * np.arange(-30, 31)  # how late a tick may show the work in it
+OFFSETS_S = OFFSET_STEP_S * np.arange(-30, 31)  # how late an update may show the work in it
 ANY_OFFSET = np.full(len(OFFSETS_S), 1 / len(OFFSETS_S))
 PARTS, MAX_SHAPE_SHIFT_S = 4, 0.007  # into which a state is cut to show its shape, and the shift that they may leave
 TELLING = 1.5  # log likelihood a term: three times what a needless one gains
-SOAKED_UP = 0.5  # of the scatter that misplaced ticks cause: what parts can explain with no shape behind it
-DECISIVE = 0.7  # log likelihood a tick: what halving the scatter gains
+SOAKED_UP = 0.5  # of the scatter that misplaced updates cause: what parts can explain with no shape behind it
+DECISIVE = 0.7  # log likelihood an update: what halving the scatter gains
 SHAKY = 0.02  # of the tasks' energy: a bias past which the period's error is worth two more fits
 
 
 @dataclass(frozen=True)
 class Attribution:
+    """One window's fitted curve of energy, and the errors of each task's share of it."""
+
     curve: Curve
-    offset_chances: Floats  # over OFFSETS_S: a property of the board, so the prior for the next fit
+    offset_chances: Floats  # over OFFSETS_S: a property of the GPU, so the prior for the next fit
     variance_j2: Floats  # of each task's energy: errors that average out over a long run
     bias_j: Floats  # the standard deviation of those that do not
 
 
 def attribute(
-    ticks: Ticks, pieces: Pieces, start_s: float, end_s: float, offset_chances: Floats, floor_w: float
+    updates: SensorUpdates, pieces: Pieces, start_s: float, end_s: float, offset_chances: Floats, floor_w: float
 ) -> Attribution:
-    """Fit to all the ticks, with no power below `floor_w`.
+    """Fit to all the updates, with no power below `floor_w`.
 
     The errors are those of each task's energy between `start_s` and `end_s`.
     """
-    states, near_work = states_near_work(ticks, pieces, ticks.window_s or 0)
-    offsets_s = possible_offsets_s(ticks)
+    states, near_work = states_near_work(updates, pieces, updates.window_s or 0)
+    offsets_s = possible_offsets_s(updates)
     if not near_work.any():
-        return _evenly(ticks.time_s - offsets_s[median(offset_chances)], ticks.energy_j, pieces, offset_chances)
+        return _evenly(updates.time_s - offsets_s[median(offset_chances)], updates.energy_j, pieces, offset_chances)
 
-    shifted_s, step_s = ticks.time_s - offsets_s[:, None], offsets_s[1] - offsets_s[0]
+    shifted_s, step_s = updates.time_s - offsets_s[:, None], offsets_s[1] - offsets_s[0]
 
     def fitted(states: States, blur_s: float, stretch_s: float = 0.0) -> Fit:
-        tick_s = shifted_s + np.linspace(-stretch_s, stretch_s, len(ticks.time_s))
-        problem = Problem.of([ticks], tick_s, near_work, terms := Terms.of(states), pieces, start_s, end_s)
-        return problem.fit(terms.prior(floor_w, ticks.power_w[near_work]), offset_chances, blur_s / step_s)
+        update_s = shifted_s + np.linspace(-stretch_s, stretch_s, len(updates.time_s))
+        problem = Problem.of([updates], update_s, near_work, terms := Terms.of(states), pieces, start_s, end_s)
+        return problem.fit(terms.prior(floor_w, updates.power_w[near_work]), offset_chances, blur_s / step_s)
 
-    free = fitted(states, ticks.error_s)  # however sharply the fit picks an offset, each tick is placed only so well
+    free = fitted(
+        states, updates.error_s
+    )  # however sharply the fit picks an offset, each update is placed only so well
     if (rivals := free.problem.terms.rivals()).any():
         # Between states that take turns, a shape within each would pass for a shift of the line between them. Parts
         # only approximate a shape, so some doubt about that line remains.
         part_s = min(float(free.problem.terms.length_s[rivals].min()) / PARTS, MAX_SHAPE_SHIFT_S)
-        shaped = fitted(states.cut(rivals, PARTS), math.hypot(ticks.error_s, part_s))
+        shaped = fitted(states.cut(rivals, PARTS), math.hypot(updates.error_s, part_s))
         free = shaped if _shows_a_shape(free, shaped) else free
-    fit, problem, terms = _with_gaps_judged(free, offset_chances, ticks.period_s), free.problem, free.problem.terms
+    fit, problem, terms = _with_gaps_judged(free, offset_chances, updates.period_s), free.problem, free.problem.terms
     variance_j2, bias_j = problem.errors(free)
     chosen_j, free_j = (problem.task_j(each.powers)[each.best] for each in (fit, free))
     if bias_j.max() > SHAKY * free_j.sum():
-        # Shares of tasks in step with the ticks rest on the first tick and the last, which the period's error moves.
-        for stretch_s in (-ticks.error_s, ticks.error_s):
+        # Shares of tasks in step with the updates rest on the first and the last, which the period's error moves.
+        for stretch_s in (-updates.error_s, updates.error_s):
             stretched = fitted(terms.states, free.blur_offsets * step_s, stretch_s)
             bias_j = np.maximum(bias_j, stretched.problem.errors(stretched)[1])
     return Attribution(
-        _curve(ticks, shifted_s[fit.best], terms.states, terms.rate_w(fit.powers.power_w[fit.best])),
+        _curve(updates, shifted_s[fit.best], terms.states, terms.rate_w(fit.powers.power_w[fit.best])),
         offset_chances=0.99 * fit.chances + 0.01 * ANY_OFFSET,
         variance_j2=variance_j2,
         bias_j=np.hypot(bias_j, (chosen_j - free_j) / 2),
     )
 
 
-def unshared(stamps: Rows, pieces: Pieces, offset_chances: Floats) -> Attribution | None:
-    """For a time in which no span starts or ends. No tick is shared, so it does not matter where the ticks fall."""
-    return _evenly(stamps["time_s"], stamps["energy_mj"] / 1000, pieces, offset_chances) if len(stamps) > 1 else None
+def unshared(readings: Rows, pieces: Pieces, offset_chances: Floats) -> Attribution | None:
+    """For a time in which no span starts or ends. No update is shared, so it does not matter where the updates fall."""
+    return (
+        _evenly(readings["time_s"], readings["energy_mj"] / 1000, pieces, offset_chances) if len(readings) > 1 else None
+    )
 
 
 def _evenly(time_s: Floats, energy_j: Floats, pieces: Pieces, offset_chances: Floats) -> Attribution:
@@ -87,7 +93,7 @@ def _evenly(time_s: Floats, energy_j: Floats, pieces: Pieces, offset_chances: Fl
 
 
 def _shows_a_shape(flat: Fit, shaped: Fit) -> bool:
-    """Parts also soak up a slight misplacement of the ticks, so they must explain more than that would."""
+    """Parts also soak up a slight misplacement of the updates, so they must explain more than that would."""
     more_terms = len(shaped.prior.error_w) - len(flat.prior.error_w)
     flat_j2, shaped_j2 = (np.mean(fit.powers.scatter_j[fit.best] ** 2) for fit in (flat, shaped))
     modelled_j = flat.problem.seen @ flat.powers.power_w[flat.best]
@@ -100,31 +106,31 @@ def _shows_a_shape(flat: Fit, shaped: Fit) -> bool:
 def _with_gaps_judged(free: Fit, offset_chances: Floats, period_s: float) -> Fit:
     """At a wrong offset, a brief gap can pass for the busiest part of a step.
 
-    So gaps are taken to be empty unless work in them explains the ticks far better.
+    So gaps are taken to be empty unless work in them explains the updates far better.
     """
     if not (gaps := free.problem.terms.brief_gaps(period_s)).any():
         return free
     empty = free.problem.fit(with_empty(gaps, free.prior), offset_chances, free.blur_offsets)
-    ticks_with_gaps = np.count_nonzero(free.problem.seconds[free.best][:, gaps].any(axis=1))
-    return free if free.evidence - empty.evidence > DECISIVE * ticks_with_gaps else empty
+    updates_with_gaps = np.count_nonzero(free.problem.seconds[free.best][:, gaps].any(axis=1))
+    return free if free.evidence - empty.evidence > DECISIVE * updates_with_gaps else empty
 
 
-def states_near_work(ticks: Ticks, pieces: Pieces, window_s: float) -> tuple[States, Mask]:
-    """Cut time into states, and say which ticks are near enough to a task to tell of its power."""
-    edge_s = max(EDGE_S, 3 * ticks.period_s) + window_s
-    states = States.of(pieces, ticks.time_s[0] - edge_s, ticks.time_s[-1] + edge_s, long_gap_s=2 * edge_s)
-    busy_by_s = states.integral(states.busy, np.array([ticks.time_s[1:] - edge_s, ticks.time_s[:-1] + edge_s]))
+def states_near_work(updates: SensorUpdates, pieces: Pieces, window_s: float) -> tuple[States, Mask]:
+    """Cut time into states, and say which updates are near enough to a task to tell of its power."""
+    edge_s = max(EDGE_S, 3 * updates.period_s) + window_s
+    states = States.of(pieces, updates.time_s[0] - edge_s, updates.time_s[-1] + edge_s, long_gap_s=2 * edge_s)
+    busy_by_s = states.integral(states.busy, np.array([updates.time_s[1:] - edge_s, updates.time_s[:-1] + edge_s]))
     return states, busy_by_s[1] > busy_by_s[0]
 
 
-def possible_offsets_s(ticks: Ticks) -> Floats:
+def possible_offsets_s(updates: SensorUpdates) -> Floats:
     # A power reading may reach us through a tool that polls, half a period late on average.
-    stretch = 1.0 if ticks.window_s is None else max(1.0, ticks.period_s / 2 / OFFSETS_S[-1])
+    stretch = 1.0 if updates.window_s is None else max(1.0, updates.period_s / 2 / OFFSETS_S[-1])
     return np.asarray(OFFSETS_S * stretch, np.float64)
 
 
-def _curve(ticks: Ticks, tick_s: Floats, states: States, rate_w: Floats) -> Curve:
+def _curve(updates: SensorUpdates, update_s: Floats, states: States, rate_w: Floats) -> Curve:
     """The fitted powers put back what a counter's tail or a power reading's window has missed or smeared."""
     modelled_j = partial(states.integral, rate_w)
-    unseen_j = np.diff(modelled_j(tick_s)) - ticks.seen(modelled_j, tick_s)
-    return Curve(states, rate_w, tick_s, ticks.energy_j + np.r_[0, np.cumsum(unseen_j)])
+    unseen_j = np.diff(modelled_j(update_s)) - updates.seen(modelled_j, update_s)
+    return Curve(states, rate_w, update_s, updates.energy_j + np.r_[0, np.cumsum(unseen_j)])

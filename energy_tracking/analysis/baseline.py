@@ -1,4 +1,4 @@
-"""The power that is subtracted from a task's: what the board would have drawn meanwhile with no work."""
+"""The power that is subtracted from a task's: what the GPU would have drawn meanwhile with no work."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from energy_tracking.analysis.totals import Conditions
 
 UNPAIRED_DRIFT = 0.03  # about 5 K of warming on an A100, as a share of its idle power
 OTHER_DRIFT = 0.003  # of idle power: how far two idles differ at one temperature
-LEAK_DOUBT = 0.8  # of the usual leak: boards on record have from a fifth of it to twice as much
+LEAK_DOUBT = 0.8  # of the usual leak: GPUs on record have from a fifth of it to twice as much
 CURVATURE = 0.005  # of a correction, for each degree that it spans: a leak grows faster than a straight line
-WAKING_S = 0.05  # how well the moment of a board's waking is known
+WAKING_S = 0.05  # how well the moment of a GPU's waking is known
 UNSEEN_SLEEP = 0.5  # of idle power: about what sleep saves, where none was measured
 
 
@@ -30,18 +30,18 @@ class Baseline:
 
 
 def pair(*measured: Idle | None) -> Baseline | None:
-    """Paired idle: the plain mean, whatever state the board was in."""
+    """Paired idle: the plain mean, whatever state the GPU was in."""
     idles = tuple(filter(None, measured))
     return _mean(idles, [idle.power_w for idle in idles]) if idles else None
 
 
 @dataclass(frozen=True)
 class Idles:
-    """Those that tell of a board in each of its two states, the earliest first."""
+    """Those that tell of a GPU in each of its two states, the earliest first."""
 
     awake: tuple[Idle, ...]
     asleep: tuple[Idle, ...]
-    closed: bool  # whether one of them shows the state in which the work left the board
+    closed: bool  # whether one of them shows the state in which the work left the GPU
 
     @classmethod
     def of(cls, before: Idle | None, after: Idle | None, pauses: Sequence[Idle] = ()) -> Idles:
@@ -60,14 +60,14 @@ class Idles:
 
     @property
     def context_w(self) -> float | None:
-        """What a CUDA context added, with the clocks that it raised. None unless the board was seen without one."""
+        """What a CUDA context added, with the clocks that it raised. None unless the GPU was seen without one."""
         without = [idle for idle in self.asleep if idle.contexts == 0]
         if not without or not any(idle.contexts for idle in self.awake):
             return None
         return _at(self.awake, without[0].temperature_c).power_w - without[0].power_w
 
     def baseline(self, conditions: Conditions, busy_s: float) -> Baseline | None:
-        """For a task that ran in those conditions. None if the board was not seen at rest in the task's state."""
+        """For a task that ran in those conditions. None if the GPU was not seen at rest in the task's state."""
         asleep, share = pair(*self.asleep), conditions.asleep_share
         if not self.of_work:
             return asleep if share * busy_s > busy_s - WAKING_S and share else None
@@ -112,7 +112,7 @@ def _at(idles: tuple[Idle, ...], temperature_c: float | None) -> Baseline:
 
 
 def _leak(idles: Sequence[Idle], temperatures_c: Sequence[float]) -> Leak:
-    """From what most boards show, how this one cooled before each idle, and how its idles differ."""
+    """From what most GPUs show, how this one cooled before each idle, and how its idles differ."""
     first, last = idles[0], idles[-1]
     usual_w_per_c = USUAL_LEAK * last.power_w
     leaks = [Leak(usual_w_per_c, LEAK_DOUBT * usual_w_per_c), *(idle.leak for idle in idles if idle.leak)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from energy_tracking.analysis.data import Floats, Indices, Mask, Rows, Stamp, columns
+from energy_tracking.analysis.data import CounterValue, Floats, Indices, Mask, Rows, columns
 from energy_tracking.analysis.totals import Conditions, Totals
 
 COST = columns(
@@ -60,7 +60,7 @@ def summed(*costs: Rows) -> Rows:
     return np.sum([as_table(each).sum(axis=0) for each in (NO_COST, *costs)], axis=0).view(COST)  # type: ignore[no-any-return]
 
 
-def as_totals(cost: Rows, reading_w: float, first: Stamp | None = None) -> Totals:
+def as_totals(cost: Rows, reading_w: float, first: CounterValue | None = None) -> Totals:
     """Turn one summed cost into the form that is stored, without what our own reads drew."""
     sums = dict(zip(COST.names or (), cost[0].tolist(), strict=True))
     conditions = Conditions(

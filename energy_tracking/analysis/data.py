@@ -26,7 +26,7 @@ def columns(*names: str) -> np.dtype[np.void]:
     return np.dtype([(name, np.float64) for name in names])
 
 
-STAMP = columns("time_s", "query_latency_s", "energy_mj", "power_w")
+READING = columns("time_s", "query_latency_s", "energy_mj", "power_w")
 SPAN = columns(
     "task",  # its label
     "start_s",
@@ -67,21 +67,21 @@ def run_of(labels: Floats) -> Indices:
 
 
 def between(rows: Rows, start_s: float, end_s: float) -> Rows:
-    """The stamps or telemetry taken in that time."""
+    """The readings or telemetry taken in that time."""
     time_s = rows["time_s"]
     return rows[bisect.bisect_left(time_s, start_s) : bisect.bisect_right(time_s, end_s)]
 
 
-def covering(stamps: Rows, start_s: float, end_s: float, context_s: float) -> Rows:
+def covering(readings: Rows, start_s: float, end_s: float, context_s: float) -> Rows:
     """Those within `context_s` of that time, and further ones where it takes them to have two beyond either end."""
-    time_s = stamps["time_s"]
+    time_s = readings["time_s"]
     first = min(bisect.bisect_left(time_s, start_s - context_s), bisect.bisect_left(time_s, start_s) - 2)
     last = max(bisect.bisect_right(time_s, end_s + context_s), bisect.bisect_right(time_s, end_s) + 2)
-    return stamps[max(0, first) : last]
+    return readings[max(0, first) : last]
 
 
 @dataclass(frozen=True)
-class Stamp:
+class CounterValue:
     """The counter's inferred value at a moment."""
 
     time_s: float
@@ -90,14 +90,14 @@ class Stamp:
 
 @dataclass(frozen=True)
 class Window:
-    """The time and the energy between two stamps."""
+    """The time and the energy between two readings."""
 
-    start: Stamp
-    end: Stamp
+    start: CounterValue
+    end: CounterValue
 
     @classmethod
-    def starting(cls, start: Stamp, duration_s: float, energy_j: float) -> Window:
-        return cls(start, Stamp(start.time_s + duration_s, start.energy_mj + 1000 * energy_j))
+    def starting(cls, start: CounterValue, duration_s: float, energy_j: float) -> Window:
+        return cls(start, CounterValue(start.time_s + duration_s, start.energy_mj + 1000 * energy_j))
 
     @property
     def duration_s(self) -> float:

@@ -8,7 +8,7 @@ import numpy as np
 
 from energy_tracking.analysis.data import Indices, Rows
 
-CELL_S = 0.002  # about as well as a tick is placed
+CELL_S = 0.002  # about as well as an update is placed
 CROWD = 4  # spans in a cell
 
 

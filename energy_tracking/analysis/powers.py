@@ -1,4 +1,4 @@
-"""Fits one power to each term, from the energy of ticks that hold the terms in differing amounts."""
+"""Fits one power to each term, from the energy of updates that hold the terms in differing amounts."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from energy_tracking.analysis.data import Floats
 # Residuals are Student's t, not normal: one odd step must not drag along the power of every other.
 DEGREES_OF_FREEDOM = 3
 FREE_ITERATIONS, BOUNDED_ITERATIONS = 6, 3  # the free ones are far cheaper, and settle the weights
-TYPICAL_SCATTER, TYPICAL_TICKS = 0.01, 3  # steadies the estimate of scatter where ticks are few
+TYPICAL_SCATTER, TYPICAL_UPDATES = 0.01, 3  # steadies the estimate of scatter where updates are few
 
 
 @dataclass(frozen=True)
 class Prior:
-    """What is known of each term's power before the ticks are seen. It decides what they cannot."""
+    """What is known of each term's power before the updates are seen. It decides what they cannot."""
 
     least_w: Floats
     likely_w: Floats
@@ -30,13 +30,13 @@ class Powers:
 
     power_w: Floats
     evidence: Floats  # log likelihood
-    scatter_j: Floats  # of each tick around the fit
+    scatter_j: Floats  # of each update around the fit
     covariance_w2: Floats
 
 
 def fit_powers(seconds: Floats, energy_j: Floats, prior: Prior) -> Powers:
-    """Robust, bounded least squares. `seconds[offset, tick, term]` is how much of each term each tick holds."""
-    _, ticks, terms = seconds.shape
+    """Robust, bounded least squares. `seconds[offset, update, term]` is how much of each term each update holds."""
+    _, updates, terms = seconds.shape
     scale_j = (energy_j + energy_j.mean()) / 2  # a sensor's noise grows with the power
     design, excess = seconds / scale_j[:, None], (energy_j - seconds @ prior.least_w) / scale_j
     likely_w = prior.likely_w - prior.least_w
@@ -50,12 +50,12 @@ def fit_powers(seconds: Floats, energy_j: Floats, prior: Prior) -> Powers:
         if iteration >= FREE_ITERATIONS and (below := (above_w < 0).any(axis=(1, 2))).any():
             above_w[below] = _non_negative(precision[below], pull[below])
         squares = (excess - (design @ above_w)[..., 0]) ** 2
-        variance = (weights * squares).sum(axis=1, keepdims=True) + TYPICAL_TICKS * TYPICAL_SCATTER**2
-        variance /= np.maximum(weights.sum(axis=1, keepdims=True) - terms, 0) + TYPICAL_TICKS
+        variance = (weights * squares).sum(axis=1, keepdims=True) + TYPICAL_UPDATES * TYPICAL_SCATTER**2
+        variance /= np.maximum(weights.sum(axis=1, keepdims=True) - terms, 0) + TYPICAL_UPDATES
         weights = (DEGREES_OF_FREEDOM + 1) / (DEGREES_OF_FREEDOM + squares / variance)
 
     misfit = (DEGREES_OF_FREEDOM + 1) * np.log1p(squares / variance / DEGREES_OF_FREEDOM).sum(axis=1)
-    misfit += ticks * np.log(variance[:, 0]) + (((above_w[..., 0] - likely_w) / prior.error_w) ** 2).sum(axis=1)
+    misfit += updates * np.log(variance[:, 0]) + (((above_w[..., 0] - likely_w) / prior.error_w) ** 2).sum(axis=1)
     return Powers(prior.least_w + above_w[..., 0], -misfit / 2, np.sqrt(variance) * scale_j, np.linalg.inv(precision))
 
 

@@ -1,4 +1,4 @@
-"""One block's ticks as a regression on its terms, and the errors of the shares that follow from it."""
+"""One block's updates as a regression on its terms, and the errors of the shares that follow from it."""
 
 from __future__ import annotations
 
@@ -14,12 +14,14 @@ from energy_tracking.analysis.data import COVERED, Z_95, Floats, Mask
 from energy_tracking.analysis.powers import Powers, Prior, fit_powers
 from energy_tracking.analysis.states import MAX_STATES, Pieces, States
 from energy_tracking.analysis.terms import Terms
-from energy_tracking.analysis.ticks import Ticks
+from energy_tracking.analysis.updates import SensorUpdates
 
-MAX_SENSOR_NOISE = 0.01  # of a tick's energy; scatter beyond it is the work varying
+MAX_SENSOR_NOISE = 0.01  # of an update's energy; scatter beyond it is the work varying
 
 
 class Fit(NamedTuple):
+    """A regression's solution at every offset, and how likely each offset is."""
+
     problem: Problem
     prior: Prior
     powers: Powers
@@ -35,18 +37,20 @@ def median(chances: Floats) -> int:
 
 @dataclass(frozen=True)
 class Problem:
-    seconds: Floats  # [offset, tick, term]
+    """One window's regression: how much of each term each update holds, at every offset."""
+
+    seconds: Floats  # [offset, update, term]
     seen: Floats  # `seconds` as the sensor weighs them: the same for a counter with no tail
     counted: Floats  # the part of `seconds` whose errors are wanted
-    energy_j: Floats  # [tick]
-    window: Floats  # [tick]: what the sensor averaged over, as a multiple of the time since the last tick
+    energy_j: Floats  # [update]
+    window: Floats  # [update]: what the sensor averaged over, as a multiple of the time since the last update
     membership: Floats  # [task, term]
     terms: Terms
 
     @classmethod
     def of(
         cls,
-        rivals: Sequence[Ticks],
+        rivals: Sequence[SensorUpdates],
         shifted_s: Floats,
         used: Mask,
         terms: Terms,
@@ -55,18 +59,18 @@ class Problem:
         end_s: float,
     ) -> Problem:
         """`rivals` differ in their window or tail. Axis 0 holds every offset of `shifted_s` for each in turn."""
-        ticks, integrals = rivals[0], terms.integrals()
+        updates, integrals = rivals[0], terms.integrals()
         both_s = np.array([shifted_s, shifted_s.clip(start_s, end_s)])
         both = np.stack([np.diff(integral(both_s))[..., used] for integral in integrals], axis=-1)
         seconds, counted = np.tile(both, (1, len(rivals), 1, 1))
-        seen, window = seconds, np.ones(len(ticks.time_s) - 1)
-        if ticks.window_s or any(each.tail_s for each in rivals):
+        seen, window = seconds, np.ones(len(updates.time_s) - 1)
+        if updates.window_s or any(each.tail_s for each in rivals):
             by_term = [np.concatenate([each.seen(integral, shifted_s) for each in rivals]) for integral in integrals]
             seen = np.stack(by_term, axis=-1)[:, used]
-        if ticks.window_s:
-            window = ticks.window_s / np.diff(ticks.time_s)
+        if updates.window_s:
+            window = updates.window_s / np.diff(updates.time_s)
         membership = _membership(terms.states, pieces, start_s, end_s)[:, terms.state]
-        return cls(seconds, seen, counted, np.diff(ticks.energy_j)[used], window[used], membership, terms)
+        return cls(seconds, seen, counted, np.diff(updates.energy_j)[used], window[used], membership, terms)
 
     def fit(self, prior: Prior, offset_chances: Floats, blur_offsets: float) -> Fit:
         powers = fit_powers(self.seen, self.energy_j, prior)
@@ -94,15 +98,15 @@ class Problem:
     def errors(self, fit: Fit) -> tuple[Floats, Floats]:
         """Each task's variance and bias."""
         seen, counted_s = self.seen[fit.best], self.counted[fit.best].sum(axis=0)
-        share = self._term_shares(fit.powers)[fit.best] @ self.membership.T  # [tick, task]
+        share = self._term_shares(fit.powers)[fit.best] @ self.membership.T  # [update, task]
 
         scatter_j = fit.powers.scatter_j[fit.best]
         noise_j2 = np.minimum(scatter_j, MAX_SENSOR_NOISE * self.energy_j) ** 2 @ share**2
-        # What the fit leaves unexplained in a shared tick could be any sharer's, and a short window may not be typical.
+        # What the fit leaves unexplained in an update could be any sharer's, and a short window may not be typical.
         unexplained_j = np.maximum(scatter_j, np.abs(self.energy_j - seen @ fit.powers.power_w[fit.best]))
         unseen = (1 - self.window[:, None]).clip(0)
         contested = share * (1 - share)
-        if self.seen is not self.seconds:  # a reading may show work from beyond its own tick
+        if self.seen is not self.seconds:  # a reading may show work from beyond its own update
             contested = maximum_filter1d(contested, 3, axis=0)
         unexplained_j2 = unexplained_j**2 @ (contested + unseen * share**2)
 
@@ -112,7 +116,7 @@ class Problem:
         # The part of that which is the prior's guess recurs in every block, and so does a pooled state's.
         guess_j2 = ((pull / fit.prior.error_w) ** 2).sum(axis=1)
         pooled_j = self.membership @ ((self.terms.state == MAX_STATES - 1) * counted_s * fit.prior.error_w)
-        overlap = max(1.0, float(np.median(self.window)))  # so many ticks show each moment, and are one witness
+        overlap = max(1.0, float(np.median(self.window)))  # so many updates show each moment, and are one witness
         variance_j2 = noise_j2 + overlap * (unexplained_j2.clip(0) + (fit_j2 - guess_j2).clip(0))
         return variance_j2, np.sqrt(self.spread_j(fit.powers, fit.chances, fit.best) ** 2 + guess_j2 + pooled_j**2)
 

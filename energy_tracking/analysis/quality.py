@@ -1,4 +1,4 @@
-"""The checks on a board's state: during its idles, and all through the work."""
+"""The checks on a GPU's state: during its idles, and all through the work."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from energy_tracking.analysis.sensor import LEFT_OUT
 LOADED_PCT = 80.0
 MIN_LOADED_READINGS = 3
 LEAST_RISE = 0.05  # of idle power, under load; the broken sensor on record rose by 3%
-THROTTLED_SHARE = 0.1  # of the readings; a sound board touches its limit of heat now and then
+THROTTLED_SHARE = 0.1  # of the readings; a sound GPU touches its limit of heat now and then
 FAILING_S = 0.5  # a counter loses nothing to a failed read or two
 MIN_SHARED_READINGS = 2  # a desktop's window may be redrawn in one
 LEAST_GAP_S = 0.9  # between two readings that both count
@@ -85,12 +85,12 @@ def once_a_second(telemetry: Rows, previous_s: float, opened_s: float) -> Rows:
 
 
 class Watch:
-    """Running tallies of one board's readings, from the moment that a segment opens."""
+    """Running tallies of one GPU's readings, from the moment that a segment opens."""
 
     def __init__(self, opened_s: float, source: str) -> None:
         self._opened_s, self._column = opened_s, "energy_mj" if source == COUNTER else "power_w"
         self._raised: Flags = {}
-        self.contexts = 0  # the most that were open while the board was at work
+        self.contexts = 0  # the most that were open while the GPU was at work
         self._read_s = opened_s  # when the driver last gave a reading
         self._counts: Counter[str] = Counter()
         self._loaded_sum_w = self._loaded_peak_w = 0.0
@@ -110,22 +110,22 @@ class Watch:
             flags |= unresponsive(self._loaded_sum_w / counts["loaded"], self._quiet_w) if counts["quiet"] else {}
         return flags
 
-    def add(self, stamps: Rows, telemetry: Rows) -> None:
+    def add(self, readings: Rows, telemetry: Rows) -> None:
         quiet_w = telemetry["power_w"][(telemetry["utilization_pct"] == 0) & (telemetry["power_w"] > 0)]
         self._quiet_w = min(self._quiet_w, quiet_w.min(initial=math.inf))
         self._counts["quiet"] += len(quiet_w)
         self._add_telemetry(between(telemetry, self._opened_s, math.inf))
-        self._add_stamps(between(stamps, self._opened_s, math.inf))
+        self._add_readings(between(readings, self._opened_s, math.inf))
 
-    def _add_stamps(self, stamps: Rows) -> None:
-        if not len(stamps):
+    def _add_readings(self, readings: Rows) -> None:
+        if not len(readings):
             return
-        time_s, failed = stamps["time_s"], np.isnan(stamps[self._column])
+        time_s, failed = readings["time_s"], np.isnan(readings[self._column])
         read_s = np.maximum.accumulate(np.where(failed, self._read_s, time_s))
         self._read_s = read_s[-1]
         if (silent_s := time_s - read_s).max() > FAILING_S:
             worst = silent_s.argmax()
-            if np.isnan(stamps["power_w"][worst]):
+            if np.isnan(readings["power_w"][worst]):
                 self._raised |= flag("device_lost", silent_s=silent_s[worst])
             else:
                 self._raised |= flag("counter_failing", silent_s=silent_s[worst], then=LEFT_OUT)

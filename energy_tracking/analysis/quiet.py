@@ -15,7 +15,7 @@ import numpy as np
 from energy_tracking.analysis.data import Floats, Mask, Rows, between
 from energy_tracking.analysis.idle import BUSY_PCT, SURE, UNSETTLED, Idle, is_asleep, measure_idle
 from energy_tracking.analysis.readout import Readout, unbroken
-from energy_tracking.analysis.samples import ticks_of
+from energy_tracking.analysis.samples import updates_of
 
 BIN_S = 0.2  # over which power is judged
 READING_GAP_S = 1.0  # between two readings of utilisation, in which power alone tells
@@ -48,7 +48,7 @@ class IdleRule:
 
 
 def find_idles(
-    stamps: Rows, telemetry: Rows, source: str, rule: IdleRule, start_s: float, end_s: float, in_call: bool = False
+    readings: Rows, telemetry: Rows, source: str, rule: IdleRule, start_s: float, end_s: float, in_call: bool = False
 ) -> list[Idle]:
     """Find each time of rest between two moments, between which no tracked call began or ended.
 
@@ -56,17 +56,17 @@ def find_idles(
     GPU's waking, as when a program has made its context and loads its data.
     """
     idles, least_s = [], rule.idle_s / 2 if in_call else rule.idle_s
-    for readings, has_just_woken in _quiet_readings(between(telemetry, start_s, end_s)):
-        on_plateau = rule.is_raised(readings).any() and not (in_call and has_just_woken)
+    for statuses, has_just_woken in _quiet_statuses(between(telemetry, start_s, end_s)):
+        on_plateau = rule.is_raised(statuses).any() and not (in_call and has_just_woken)
         settle_s = rule.plateau_s if on_plateau else rule.settle_s
-        first_s, last_s = readings["time_s"][[0, -1]]
+        first_s, last_s = statuses["time_s"][[0, -1]]
         earliest_s, latest_s = max(start_s, first_s - READING_GAP_S), min(end_s, last_s + READING_GAP_S)
         if latest_s - earliest_s < settle_s + least_s:
             continue
-        from_s, until_s = _steady_time(stamps, source, readings, earliest_s, latest_s)
+        from_s, until_s = _steady_time(readings, source, statuses, earliest_s, latest_s)
         settled_s = max(from_s + settle_s, start_s + rule.lingering_s)
         if until_s - settled_s >= least_s:
-            idle = measure_idle(stamps, telemetry, settled_s, until_s, settle_s, source)
+            idle = measure_idle(readings, telemetry, settled_s, until_s, settle_s, source)
             if idle and idle.is_quiet and idle.utilization_pct is not None:
                 idles.append(idle)
     return idles
@@ -74,10 +74,10 @@ def find_idles(
 
 def is_resting(telemetry: Rows) -> bool:
     """Say whether all those readings show no work, and one state."""
-    return any(len(readings) == len(telemetry) for readings, _ in _quiet_readings(telemetry))
+    return any(len(statuses) == len(telemetry) for statuses, _ in _quiet_statuses(telemetry))
 
 
-def _quiet_readings(telemetry: Rows) -> Iterator[tuple[Rows, bool]]:
+def _quiet_statuses(telemetry: Rows) -> Iterator[tuple[Rows, bool]]:
     """Yield each series of readings that show no work and one state, and whether the GPU slept until then."""
     unused = telemetry["utilization_pct"] <= BUSY_PCT
     quiet = unused.copy()
@@ -91,19 +91,19 @@ def _quiet_readings(telemetry: Rows) -> Iterator[tuple[Rows, bool]]:
             yield telemetry[rows], bool(rows[0] and asleep[rows[0] - 1])
 
 
-def _steady_time(stamps: Rows, source: str, readings: Rows, start_s: float, end_s: float) -> tuple[float, float]:
+def _steady_time(readings: Rows, source: str, statuses: Rows, start_s: float, end_s: float) -> tuple[float, float]:
     """Return the longest time in which power held the level that it had during those readings. It may be empty."""
-    nearby = Readout(source).mend(between(stamps, start_s - READING_GAP_S, end_s + READING_GAP_S))
-    if (ticks := ticks_of(max(unbroken(nearby, source)[0], key=len), source)) is None:
+    nearby = Readout(source).mend(between(readings, start_s - READING_GAP_S, end_s + READING_GAP_S))
+    if (updates := updates_of(max(unbroken(nearby, source)[0], key=len), source)) is None:
         return start_s, start_s
-    start_s, end_s = max(start_s, ticks.time_s[0]), min(end_s, ticks.time_s[-1])
+    start_s, end_s = max(start_s, updates.time_s[0]), min(end_s, updates.time_s[-1])
     edge_s = np.linspace(start_s, end_s, max(1, round((end_s - start_s) / BIN_S)) + 1)
-    during = (edge_s[1:] > readings["time_s"][0]) & (edge_s[:-1] < readings["time_s"][-1])
+    during = (edge_s[1:] > statuses["time_s"][0]) & (edge_s[:-1] < statuses["time_s"][-1])
     if end_s <= start_s or not during.any():
         return start_s, start_s
-    power_w = np.diff(np.interp(edge_s, ticks.time_s, ticks.energy_j)) / np.diff(edge_s)
+    power_w = np.diff(np.interp(edge_s, updates.time_s, updates.energy_j)) / np.diff(edge_s)
     level_w = np.median(power_w[during])  # not the mean, as a job's set-up makes short bursts
-    slack = UNSETTLED + SURE * math.sqrt(2) * ticks.error_s / BIN_S * (ticks.window_s is None)
+    slack = UNSETTLED + SURE * math.sqrt(2) * updates.error_s / BIN_S * (updates.window_s is None)
     return _longest(edge_s, np.abs(power_w - level_w) <= slack * level_w)
 
 

@@ -62,7 +62,7 @@ class Recent:
         rows = np.c_[(spans["end_s"] // BIN_S + 0.5) * BIN_S, places[pair.ravel()], as_table(costs)]
         if curve := window.curve:
             edge_s = BIN_S * np.arange(window.start_s // BIN_S, window.end_s // BIN_S + 2)
-            covered_s = edge_s.clip(max(window.start_s, curve.tick_s[0]), min(window.end_s, curve.tick_s[-1]))
+            covered_s = edge_s.clip(max(window.start_s, curve.update_s[0]), min(window.end_s, curve.update_s[-1]))
             whole = np.zeros(len(edge_s) - 1, COST)
             whole["busy_s"] = whole["measured_s"] = whole["read_s"] = np.diff(covered_s)
             whole["energy_j"] = np.diff(curve.energy_j(covered_s))

@@ -13,7 +13,7 @@ from energy_tracking.analysis.sums import RunSums
 
 
 def replay(
-    stamps: Rows,
+    readings: Rows,
     spans: Rows,
     telemetry: Rows,
     start_s: float,
@@ -23,7 +23,7 @@ def replay(
 ) -> RunSums:
     """Sum the spans of one run, whose labels are its tasks' numbers. `stamps` are as the sensor gave them."""
     readout, state, sums = Readout(sensor.source), FitState(sensor), RunSums(0)
-    stamps, spans = readout.mend(stamps), spans.copy()
+    readings, spans = readout.mend(readings), spans.copy()
     spans["repeated"] = 0
     end_s = max(end_s, spans["end_s"].max(initial=-math.inf))
     while start_s < end_s:
@@ -31,7 +31,7 @@ def replay(
         window = RawWindow(
             start_s,
             until_s,
-            covering(stamps, start_s, until_s, CONTEXT_S),
+            covering(readings, start_s, until_s, CONTEXT_S),
             spans[spans["end_s"] >= start_s - CONTEXT_S],
             between(telemetry, start_s - CONTEXT_S, until_s + CONTEXT_S),
             resets=readout.resets,

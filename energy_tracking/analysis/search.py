@@ -20,11 +20,13 @@ LIMITED_CANDIDATES, LIMITS_GAIN = 3, 0.25  # how many are tried at other limits,
 PROOF_PAIRS = 6
 LEAST_NOISE = 0.002  # of a ratio between two trials
 LEAST_MARGIN = 0.003  # for what interleaving does not cancel
-BLEED = 0.015  # of a difference, which the tick between two trials smears
+BLEED = 0.015  # of a difference, which the update between two trials smears
 SLOWDOWN_SLACK = 0.005
 
 
 class Setting(NamedTuple):
+    """One way to run the work: a candidate, under a power limit."""
+
     name: str
     power_limit_w: float | None = None  # None is the limit that was found
 
@@ -61,7 +63,7 @@ class Search:
         self._challenger: Setting | None = None
 
     def rounds(self) -> Rounds:
-        self._of_baseline = yield [self.baseline]  # which warms the board
+        self._of_baseline = yield [self.baseline]  # which warms the GPU
         self._ratios[self.baseline] = [Cost(1, 1)]
         yield from self._race([Setting(name) for name in self._names[1:]])
         least = self._mean(self._leader()).energy_j

@@ -11,17 +11,17 @@ from energy_tracking.analysis.data import Floats, Rows, between
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.readout import COUNTER, STALL_S, USUAL_PERIOD_S, Readout, unbroken
 from energy_tracking.analysis.states import Pieces, by_task
-from energy_tracking.analysis.ticks import Ticks, fit_ticks
+from energy_tracking.analysis.updates import SensorUpdates, fit_updates
 
-MAX_DISAGREEMENT = 0.08  # healthy boards are within 4%
+MAX_DISAGREEMENT = 0.08  # healthy GPUs are within 4%
 READING_COST_W = 3.0  # what reading may add to a healthy counter
 MAX_DRAIN = 0.04  # of the energy
 SURE = 4.0  # standard errors
-SHARP = 0.03  # of a period: how well ticks must be placed
-MIN_TICKS = 8
+SHARP = 0.03  # of a period: how well updates must be placed
+MIN_UPDATES = 8
 MIN_SECONDS = 0.5
-CALLS_A_TICK = np.arange(1, 5)  # any more, and a reading that covers a quarter of a tick sees a whole call
-IN_STEP, MIN_CALLS = 0.5, 4  # 1 if every call starts at one phase of the ticks, and near 0 if they start anywhere
+CALLS_A_UPDATE = np.arange(1, 5)  # any more, and a reading that covers a quarter of an update sees a whole call
+IN_STEP, MIN_CALLS = 0.5, 4  # 1 if every call starts at one phase of the updates, and near 0 if they start anywhere
 BRIDGED = "The gap is bridged at the power just before it, and the margin is wider."
 LEFT_OUT = "That time is left out."
 KEPT = "Figures come from the counter."
@@ -33,7 +33,7 @@ class Powers(NamedTuple):
 
     counter_w: float
     reading_w: float
-    slack_w: float  # how far apart a sound board's two may be, over and above their gains
+    slack_w: float  # how far apart a sound GPU's two may be, over and above their gains
 
 
 class Effect(NamedTuple):
@@ -41,7 +41,7 @@ class Effect(NamedTuple):
 
     share: float
     error: float
-    is_sharp: bool  # or else a read may have been put in the wrong tick, which passes for a few watts
+    is_sharp: bool  # or else a read may have been put in the wrong update, which passes for a few watts
 
     @property
     def drains(self) -> bool:
@@ -49,50 +49,50 @@ class Effect(NamedTuple):
 
 
 def unfit_counter(raw: Rows, quiet_from_s: float = -math.inf, window_s: float | None = None) -> Flags:
-    """Why the board's power readings should be used and not its counter. Empty if they should not.
+    """Why the GPU's power readings should be used and not its counter. Empty if they should not.
 
     The two are compared only from `quiet_from_s` on, as readings may see too little of the work before it.
     """
     if np.isnan(raw["power_w"]).all():
         return {}
-    if not len(stamps := Readout(COUNTER).mend(raw)):
+    if not len(readings := Readout(COUNTER).mend(raw)):
         return flag("counter_failing", silent_s=np.ptp(raw["time_s"]), then=REPLACED)
-    stretches, still_s = unbroken(stamps, COUNTER)
-    if still_s and len(stretches[-1]) < MIN_TICKS:
+    stretches, still_s = unbroken(readings, COUNTER)
+    if still_s and len(stretches[-1]) < MIN_UPDATES:
         return flag("counter_frozen", still_s=still_s, then=REPLACED)
-    if lost := _drained(stretches[-1], fit_ticks(stretches[-1])):
+    if lost := _drained(stretches[-1], fit_updates(stretches[-1])):
         return flag("counter_drained", lost=lost)
     return disagreement(both_powers(between(stretches[-1], quiet_from_s, math.inf), window_s), REPLACED)
 
 
-def faults_in_use(stamps: Rows, ticks: Ticks | None, pieces: Pieces, window_s: float | None) -> Flags:
+def faults_in_use(readings: Rows, updates: SensorUpdates | None, pieces: Pieces, window_s: float | None) -> Flags:
     """Of a counter from which figures are being made."""
-    if _drained(stamps, ticks):
-        return disagreement(both_powers(stamps), KEPT, certain=True)  # however well a varying load hides it
-    if ticks and _in_step(pieces, ticks.period_s):
-        stamps = between(stamps, pieces.end_s.max(), math.inf)
-    return disagreement(both_powers(stamps, window_s), KEPT)
+    if _drained(readings, updates):
+        return disagreement(both_powers(readings), KEPT, certain=True)  # however well a varying load hides it
+    if updates and _in_step(pieces, updates.period_s):
+        readings = between(readings, pieces.end_s.max(), math.inf)
+    return disagreement(both_powers(readings, window_s), KEPT)
 
 
-def _drained(stamps: Rows, ticks: Ticks | None) -> float:
-    """The share that reading takes from the counter, or 0. Where ticks are blurred, the power reading must agree."""
-    if ticks is None:
+def _drained(readings: Rows, updates: SensorUpdates | None) -> float:
+    """The share that reading takes from the counter, or 0. Where updates are blurred, the power reading must agree."""
+    if updates is None:
         return 0.0
-    stamps = _unstalled(stamps)  # a job that stalls the reads while it works would pass for a drain
-    effect = reading_effect(stamps, ticks.between(*stamps["time_s"][[0, -1]]))
+    readings = _unstalled(readings)  # a job that stalls the reads while it works would pass for a drain
+    effect = reading_effect(readings, updates.between(*readings["time_s"][[0, -1]]))
     if effect is None or not effect.drains:
         return 0.0
-    powers = None if effect.is_sharp else both_powers(stamps)
+    powers = None if effect.is_sharp else both_powers(readings)
     return 0.0 if powers and powers.counter_w > (1 - MAX_DRAIN) * powers.reading_w else -effect.share
 
 
-def _unstalled(stamps: Rows) -> Rows:
-    return max(np.split(stamps, 1 + np.flatnonzero(np.diff(stamps["time_s"]) > STALL_S)), key=len)
+def _unstalled(readings: Rows) -> Rows:
+    return max(np.split(readings, 1 + np.flatnonzero(np.diff(readings["time_s"]) > STALL_S)), key=len)
 
 
 def _in_step(pieces: Pieces, period_s: float) -> bool:
-    """Whether a task keeps time with the ticks. Brief readings then see one moment of it, and not its mean."""
-    turns = np.exp(2j * np.pi * np.outer(pieces.spans["start_s"] / period_s, CALLS_A_TICK))
+    """Whether a task keeps time with the updates. Brief readings then see one moment of it, and not its mean."""
+    turns = np.exp(2j * np.pi * np.outer(pieces.spans["start_s"] / period_s, CALLS_A_UPDATE))
     tasks = (turns[rows] for rows in by_task(pieces.task).values())
     return any(len(calls) >= MIN_CALLS and np.abs(calls.mean(axis=0)).max() > IN_STEP for calls in tasks)
 
@@ -107,18 +107,18 @@ def disagreement(powers: Powers | None, then: str, certain: bool = False) -> Fla
     return flag("counter_disagrees", counter_w=counter_w, reading_w=reading_w, then=then)
 
 
-def both_powers(stamps: Rows, window_s: float | None = None) -> Powers | None:
-    """Give the mean power by each readout, between the counter's first tick and its last.
+def both_powers(readings: Rows, window_s: float | None = None) -> Powers | None:
+    """Give the mean power by each readout, between the counter's first update and its last.
 
     Where a reading is known to be the mean over `window_s`, the counter is averaged likewise. Otherwise the work just
-    before those stamps would be in the one and not in the other.
+    before those readings would be in the one and not in the other.
     """
-    stamps = _unstalled(stamps)
-    moved = stamps[1:][np.diff(stamps["energy_mj"]) > 0]
+    readings = _unstalled(readings)
+    moved = readings[1:][np.diff(readings["energy_mj"]) > 0]
     if len(moved) < 2 or (duration_s := float(np.ptp(moved["time_s"]))) < MIN_SECONDS:
         return None
     time_s, energy_j = moved["time_s"], moved["energy_mj"] / 1000
-    read = between(stamps, time_s[0] + (window_s or 0), time_s[-1])
+    read = between(readings, time_s[0] + (window_s or 0), time_s[-1])
     if not len(read := read[read["power_w"] > 0]):
         return None
     counter_w, readings_w = float(np.ptp(energy_j)) / duration_s, read["power_w"]
@@ -133,21 +133,21 @@ def both_powers(stamps: Rows, window_s: float | None = None) -> Powers | None:
 
 
 def _highest_w(energy_j: Floats, reading_w: float) -> float:
-    """Give the power of the counter's highest tick, scaled as if its mean were the readings'."""
+    """Give the power of the counter's highest update, scaled as if its mean were the readings'."""
     rises_j = np.diff(energy_j)
     return float(reading_w * rises_j.max() / rises_j.mean())
 
 
-def reading_effect(stamps: Rows, ticks: Ticks) -> Effect | None:
-    """Reads come at random, so ticks that held more of them differ from the others by the reads' effect alone."""
-    duration_s, power_w = np.diff(ticks.time_s), ticks.power_w
-    # The reads that saw a tick's value are those that came before the next tick.
-    reads = np.diff(np.searchsorted(stamps["energy_mj"] / 1000, ticks.energy_j))
+def reading_effect(readings: Rows, updates: SensorUpdates) -> Effect | None:
+    """Reads come at random, so updates that held more of them differ from the others by the reads' effect alone."""
+    duration_s, power_w = np.diff(updates.time_s), updates.power_w
+    # The reads that saw an update's value are those that came before the next update.
+    reads = np.diff(np.searchsorted(readings["energy_mj"] / 1000, updates.energy_j))
     rate_hz = reads / duration_s
-    if len(power_w) < MIN_TICKS:
+    if len(power_w) < MIN_UPDATES:
         return None
-    # Each about its own straight line, as a board that warms or cools would hide the effect.
-    age_s, both = ticks.time_s[1:] - ticks.time_s[0], np.column_stack([rate_hz, power_w])
+    # Each about its own straight line, as a GPU that warms or cools would hide the effect.
+    age_s, both = updates.time_s[1:] - updates.time_s[0], np.column_stack([rate_hz, power_w])
     spread_hz, spread_w = (both - np.vander(age_s, 2) @ np.polyfit(age_s, both, 1, w=np.sqrt(duration_s))).T
     if (leverage := float(duration_s @ spread_hz**2)) < 1e-6:
         return None
@@ -156,4 +156,4 @@ def reading_effect(stamps: Rows, ticks: Ticks) -> Effect | None:
     mean_hz = reads.sum() / duration_s.sum()
     unread_w = max(mean_w - read_j * mean_hz, mean_w / 2)
     share, error = (float(each_j * mean_hz / unread_w) for each_j in (read_j, math.sqrt(scatter / leverage)))
-    return Effect(share, error, is_sharp=ticks.error_s < SHARP * ticks.period_s)
+    return Effect(share, error, is_sharp=updates.error_s < SHARP * updates.period_s)

@@ -10,8 +10,8 @@ import numpy as np
 
 from energy_tracking.analysis.data import Floats, Rows
 
-MIN_TICKS = 10  # in a point; fewer would chart the counter, not the task
-POOLED_SHARE = 0.002  # of all the ticks, or epochs, so far: a run ten times as long has 1,150 more points
+MIN_UPDATES = 10  # in a point; fewer would chart the counter, not the task
+POOLED_SHARE = 0.002  # of all the updates, or epochs, so far: a run ten times as long has 1,150 more points
 
 
 class Point(NamedTuple):
@@ -27,7 +27,7 @@ class Steps(NamedTuple):
 
     spans: Rows
     energy_j: Floats
-    ticks: Floats  # each one's length, in periods of the counter
+    updates: Floats  # each one's length, in periods of the counter
 
     @property
     def invocations(self) -> Floats:
@@ -41,16 +41,16 @@ class _Pool:
     series: str
     energy_j: float = 0.0
     invocations: float = 0.0
-    ticks: float = 0.0
+    updates: float = 0.0
 
     def fill(self, charges: Steps, rows: slice) -> None:
         self.energy_j += float(charges.energy_j[rows].sum())
         self.invocations += float(charges.invocations[rows].sum())
-        self.ticks += float(charges.ticks[rows].sum())
+        self.updates += float(charges.updates[rows].sum())
 
     def empty(self, step: float) -> Point:
         point = Point(self.series, int(step), 1000 * self.energy_j / self.invocations)
-        self.energy_j = self.invocations = self.ticks = 0.0
+        self.energy_j = self.invocations = self.updates = 0.0
         return point
 
 
@@ -61,7 +61,7 @@ class Series:
         self._every_n_steps = every_n_steps
         self._by_step, self._by_epoch = _Pool("unadjusted_mj_by_step"), _Pool("unadjusted_mj_by_epoch")
         self._invocations = invocations_before
-        self._charted_ticks = 0.0
+        self._charted_updates = 0.0
         self._epochs = self._pooled_epochs = 0
         self._pooled_from = math.inf  # the step
         self._step = self._epoch = math.nan
@@ -71,7 +71,7 @@ class Series:
 
     def close(self) -> list[Point]:
         """The steps since the last point make one more, however few they are, so that a series runs to the end."""
-        if not (self._charted_ticks and self._by_step.invocations and self._step > self._pooled_from):
+        if not (self._charted_updates and self._by_step.invocations and self._step > self._pooled_from):
             return self.end_epoch()
         self._pooled_from = self._step
         return [self._by_step.empty(self._step - 1), *self.end_epoch()]
@@ -94,15 +94,15 @@ class Series:
         points: list[Point] = []
         first = 0
         while True:
-            least_ticks = max(MIN_TICKS, POOLED_SHARE * self._charted_ticks)
-            enough_ticks = self._by_step.ticks + np.cumsum(charges.ticks[first:]) >= least_ticks
+            least_updates = max(MIN_UPDATES, POOLED_SHARE * self._charted_updates)
+            enough_updates = self._by_step.updates + np.cumsum(charges.updates[first:]) >= least_updates
             enough_steps = step[first:] >= self._pooled_from + self._every_n_steps
-            if not len(ends := first + np.flatnonzero(enough_ticks & enough_steps & ends_step[first:])):
+            if not len(ends := first + np.flatnonzero(enough_updates & enough_steps & ends_step[first:])):
                 self._by_step.fill(charges, slice(first, None))
                 return points
             self._by_step.fill(charges, slice(first, ends[0] + 1))
             first, self._pooled_from = ends[0] + 1, step[ends[0]]
-            self._charted_ticks += self._by_step.ticks
+            self._charted_updates += self._by_step.updates
             points.append(self._by_step.empty(self._pooled_from - 1))
 
     def _epoch_points(self, charges: Steps) -> list[Point]:

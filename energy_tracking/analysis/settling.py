@@ -23,9 +23,9 @@ from energy_tracking.analysis.data import (
     OUTERMOST,
     SPAN,
     TELEMETRY,
+    CounterValue,
     Floats,
     Rows,
-    Stamp,
     between,
     run_of,
 )
@@ -49,7 +49,7 @@ class RawWindow:
 
     start_s: float
     end_s: float
-    stamps: Rows  # as an unbroken count of energy
+    readings: Rows  # as an unbroken count of energy
     spans: Rows  # one that is still running has an infinite end
     telemetry: Rows = field(default_factory=lambda: np.empty(0, TELEMETRY))
     waits: Sequence[tuple[float, float]] = ()  # for idle power. No call is charged for them
@@ -61,7 +61,7 @@ class FitState:
     """What one window leaves to the next."""
 
     sensor: SensorModel = field(default_factory=SensorModel)
-    resume: Stamp | None = None  # where its curve stopped
+    resume: CounterValue | None = None  # where its curve stopped
     running: Mapping[SpanKey, Floats] = field(default_factory=dict)  # the cost so far of the spans that outlast it
     last_run: int | None = None  # whose call ended last
     unclaimed_j: float = 0.0  # since a span last began or ended
@@ -93,7 +93,7 @@ def settle(window: RawWindow, state: FitState, rule: quiet.IdleRule) -> tuple[Se
     labels, pieces = _numbered(window.spans, end_s + CONTEXT_S)
     idles, pauses, is_resting = _find_idles(window, pieces, state, rule)
     sensor = replace(state.sensor, least_w=idles[-1].power_w) if idles else state.sensor
-    fit, sensor, flags = fit_window(window.stamps, _with_waits(pieces, window.waits), start_s, end_s, sensor)
+    fit, sensor, flags = fit_window(window.readings, _with_waits(pieces, window.waits), start_s, end_s, sensor)
     curve = _continued(fit, state.resume, start_s, end_s)
 
     sharing = Sharing(pieces, start_s, end_s)
@@ -131,7 +131,7 @@ def settle(window: RawWindow, state: FitState, rule: quiet.IdleRule) -> tuple[Se
     last_run = state.last_run
     if len(finished.spans):
         last_run = int(run_of(finished.spans["task"])[finished.spans["end_s"].argmax()])
-    resume = curve.stamp(end_s) if curve and curve.tick_s[-1] >= end_s and sensor.source == COUNTER else None
+    resume = curve.reading(end_s) if curve and curve.update_s[-1] >= end_s and sensor.source == COUNTER else None
     carried = dict(zip(map(key_of, running.spans), as_table(running.costs), strict=True))
     return settled, FitState(sensor, resume, carried, last_run, unclaimed_j, is_resting)
 
@@ -162,12 +162,12 @@ def _with_waits(pieces: Pieces, waits: Sequence[tuple[float, float]]) -> Pieces:
     return Pieces.of(np.concatenate([pieces.spans, rows]))
 
 
-def _continued(fit: Attribution | None, resume: Stamp | None, start_s: float, end_s: float) -> Curve | None:
+def _continued(fit: Attribution | None, resume: CounterValue | None, start_s: float, end_s: float) -> Curve | None:
     """Return the fit's curve from where the last window's stopped. There is none if it misses the window."""
     if fit is None:
         return None
-    curve = fit.curve.continuing(resume) if resume and fit.curve.tick_s[0] <= start_s else fit.curve
-    return curve if max(start_s, curve.tick_s[0]) < min(end_s, curve.tick_s[-1]) else None
+    curve = fit.curve.continuing(resume) if resume and fit.curve.update_s[0] <= start_s else fit.curve
+    return curve if max(start_s, curve.update_s[0]) < min(end_s, curve.update_s[-1]) else None
 
 
 def _integrals(window: RawWindow, curve: Curve | None, knot_s: Floats, source: str) -> dict[str, Floats]:
@@ -176,12 +176,14 @@ def _integrals(window: RawWindow, curve: Curve | None, knot_s: Floats, source: s
     time_s = np.union1d(knot_s, waits_s)
     integrals = {"busy_s": time_s} | dict.fromkeys(("measured_s", "energy_j", "read_s"), np.zeros(len(time_s)))
     if curve:
-        read_at_s, covered_s = window.stamps["time_s"], time_s.clip(curve.tick_s[0], curve.tick_s[-1])
+        read_at_s, covered_s = window.readings["time_s"], time_s.clip(curve.update_s[0], curve.update_s[-1])
         unstalled_s = np.r_[0, np.cumsum(np.diff(read_at_s).clip(max=STALL_S))]
         integrals["measured_s"], integrals["energy_j"] = covered_s, curve.energy_j(covered_s)
         integrals["read_s"] = np.interp(covered_s, read_at_s, unstalled_s)
     if len(window.spans):
-        grid_s, conditions = condition_integrals(window.stamps, window.telemetry, source, window.start_s, window.end_s)
+        grid_s, conditions = condition_integrals(
+            window.readings, window.telemetry, source, window.start_s, window.end_s
+        )
         integrals |= {name: np.interp(time_s, grid_s, values) for name, values in conditions.items()}
     in_wait = ((time_s[:-1] >= waits_s[:, :1]) & (time_s[:-1] < waits_s[:, 1:])).any(axis=0)
     knots = np.searchsorted(time_s, knot_s)
@@ -237,7 +239,7 @@ def _after_work_w(curve: Curve | None, finished: Rows, spans: Rows) -> float | N
         return None
     after_s = finished["end_s"].max() + AFTER_WORK_S
     is_followed = ((spans["end_s"] > finished["end_s"].max()) & (spans["start_s"] < after_s[1])).any()
-    if is_followed or after_s[1] > curve.tick_s[-1]:
+    if is_followed or after_s[1] > curve.update_s[-1]:
         return None
     return float(np.ptp(curve.energy_j(after_s)) / np.ptp(after_s))
 
@@ -256,6 +258,6 @@ def _find_idles(
     for gap in np.flatnonzero(np.diff(edges_s) > rule.idle_s):
         first_s, last_s = edges_s[gap : gap + 2].tolist()
         in_call = bool(pieces.clipped(first_s, last_s).duration_s.any())
-        found = quiet.find_idles(window.stamps, telemetry, state.sensor.source, rule, first_s, last_s, in_call)
+        found = quiet.find_idles(window.readings, telemetry, state.sensor.source, rule, first_s, last_s, in_call)
         (pauses if in_call else idles).extend(found)
     return idles, pauses, any(each.window.end.time_s > window.end_s for each in (*idles, *pauses))

@@ -1,4 +1,4 @@
-"""Cuts time into states: stretches in which the board can be expected to draw one power.
+"""Cuts time into states: stretches in which the GPU can be expected to draw one power.
 
 Each combination of running tasks is a state. So are the short gaps that follow it, where untracked work may run. A long
 gap is two states of its own: the clocks-up tail of the work before it, and the lead-in of the work after it.
@@ -50,6 +50,8 @@ def by_task(task: Indices) -> dict[int, slice]:
 
 @dataclass(frozen=True)
 class States:
+    """A stretch of time, cut wherever the combination of running tasks changes."""
+
     knot_s: Floats  # the moments at which the state changes
     state: Indices  # from each knot to the next
     busy: Floats  # 1 where a task runs, else 0

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from energy_tracking.analysis.costs import NO_COST, Charges, as_totals, own_share, summed
-from energy_tracking.analysis.data import Floats, Rows, Stamp, run_of
+from energy_tracking.analysis.data import CounterValue, Floats, Rows, run_of
 from energy_tracking.analysis.flags import Flags
 from energy_tracking.analysis.idle import Idle, without_overlaps
 from energy_tracking.analysis.settling import SettledWindow
@@ -28,7 +28,7 @@ class Odometer(NamedTuple):
     energy_j: float = 0.0
     read_s: float = 0.0
     gpu_j: float = 0.0  # all that the GPU drew, waits apart
-    counter: Stamp | None = None
+    counter: CounterValue | None = None
 
 
 class RunSums:
@@ -50,7 +50,7 @@ class RunSums:
         self.now = now or Odometer(-math.inf)
         self.start: Odometer | None = None  # of its first call
         self.end: Odometer | None = None  # of its latest finished one
-        self._first: dict[int, Stamp] = {}
+        self._first: dict[int, CounterValue] = {}
         self._inside_j: defaultdict[int, defaultdict[int, float]] = defaultdict(lambda: defaultdict(float))
         self._stretches: defaultdict[int, _Stretches] = defaultdict(_Stretches)
 
@@ -147,12 +147,12 @@ class RunSums:
     def _note_first(self, label: int, window: SettledWindow, start_s: float) -> None:
         earlier_s = self._first[label].time_s if label in self._first else math.inf
         if window.curve and (start_s := max(start_s, window.start_s)) < earlier_s:
-            self._first[label] = window.curve.stamp(start_s)
+            self._first[label] = window.curve.reading(start_s)
 
     def _odometer_at(self, window: SettledWindow, time_s: float) -> Odometer:
         own = window.by_run.get(self.run, 0 * window.whole)
         energy_j, read_s, gpu_j = (float(np.interp(time_s, window.knot_s, row)) for row in (*own[:2], window.whole[0]))
-        counter = window.curve.stamp(time_s) if window.curve else None
+        counter = window.curve.reading(time_s) if window.curve else None
         before = self.now
         return Odometer(time_s, before.energy_j + energy_j, before.read_s + read_s, before.gpu_j + gpu_j, counter)
 
@@ -189,5 +189,5 @@ class _Stretches:
         calls, energy_j = np.diff(np.unique([*self._marks[:-1], self._ended], axis=0), axis=0).T
         if len(calls) < 2:
             return 0.0
-        # From the differences between neighbours, so that a board's steady warming does not count.
+        # From the differences between neighbours, so that a GPU's steady warming does not count.
         return float(calls.sum() * math.sqrt(np.mean(np.diff(energy_j / calls) ** 2) / 2 / len(calls)))

@@ -1,8 +1,8 @@
-"""The model of the board's power: one term or two for each state.
+"""The model of the GPU's power: one term or two for each state.
 
 Every state draws a power for as long as it lasts. A task may also cost a fixed energy each time that it runs, however
 long the host holds it up. Without a term for that, the energy of a host-bound step would go to the gap after it, whose
-total time tells the number of steps in a tick better than the steps' own time does.
+total time tells the number of steps in an update better than the steps' own time does.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from energy_tracking.analysis.data import Floats, Indices, Mask
 from energy_tracking.analysis.powers import Prior
 from energy_tracking.analysis.states import MAX_STATES, States
 
-# The prior's standard deviations, as multiples of the highest power that any tick shows.
-TASK_SPREAD = 3.0  # a short task can draw far more than the tick around it
+# The prior's standard deviations, as multiples of the highest power that any update shows.
+TASK_SPREAD = 3.0  # a short task can draw far more than the update around it
 GAP_SPREAD = 0.5  # of the power above the floor: most gaps hold no work, and some hold untracked work
 UNSEEN_WORK = 2.0  # of the floor: what such work may draw above it, however light the tracked work is
 EMPTY_GAP_SPREAD = 0.15  # of the floor: about what raised clocks add to it
@@ -52,18 +52,18 @@ class Terms:
         return [partial(self.states.integral, self.rate_w(one)) for one in np.eye(len(self.state))]
 
     def rate_w(self, power_w: Floats) -> Floats:
-        """The board's power from each knot to the next, given each term's."""
+        """The GPU's power from each knot to the next, given each term's."""
         count = len(self.states)
         by_occurrence_w = np.bincount(self.state[count:], power_w[count:], minlength=count)
         return np.asarray(power_w[self.states.state] + by_occurrence_w[self.states.state] * self.spread)
 
-    def prior(self, floor_w: float, tick_w: Floats) -> Prior:
+    def prior(self, floor_w: float, update_w: Floats) -> Prior:
         by_time, works = np.arange(len(self.state)) < len(self.states), self.works[self.state] > 0
-        gap_w = GAP_SPREAD * max(tick_w.max() - floor_w, UNSEEN_WORK * floor_w)
+        gap_w = GAP_SPREAD * max(update_w.max() - floor_w, UNSEEN_WORK * floor_w)
         return Prior(
             least_w=np.where(by_time, floor_w, 0.0),
-            likely_w=np.where(works, tick_w.mean(), floor_w) * by_time,
-            error_w=np.where(works, TASK_SPREAD * tick_w.max(), gap_w),
+            likely_w=np.where(works, update_w.mean(), floor_w) * by_time,
+            error_w=np.where(works, TASK_SPREAD * update_w.max(), gap_w),
         )
 
     def rivals(self) -> Mask:
@@ -74,7 +74,7 @@ class Terms:
         return np.asarray(rivals & (rivals.sum() > 1) & (self.length_s > SHAPELESS_S) & (len(rivals) < MAX_STATES / 2))
 
     def brief_gaps(self, period_s: float) -> Mask:
-        """The terms of gaps too short to fill a tick, whose power can only be inferred."""
+        """The terms of gaps too short to fill an update, whose power can only be inferred."""
         return np.asarray(((self.works == 0) & (self.length_s < period_s))[self.state])
 
 

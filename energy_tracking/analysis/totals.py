@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from energy_tracking.analysis.data import Stamp
+from energy_tracking.analysis.data import CounterValue
 
 MAX_MISSED = 0.05  # of a task's time. So much goes wholly into its margin, and more spoils its figure
 
@@ -14,7 +14,7 @@ class Conditions:
     """The state of the GPU during a task. They are means over its time, so they hold however its sums are scaled."""
 
     asleep_share: float = 0.0
-    temperature_c: float | None = None  # while the board was awake
+    temperature_c: float | None = None  # while the GPU was awake
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Totals:
     energy_j: float = 0.0
     variance_j2: float = 0.0
     bias_j: float = 0.0
-    first: Stamp | None = None
+    first: CounterValue | None = None
     conditions: Conditions = field(default_factory=Conditions)
     running_s: float = 0.0  # the part of `busy_s`, and the joules in it, of calls that have yet to be counted
     running_j: float = 0.0

@@ -13,10 +13,14 @@ from energy_tracking.errors import InputError
 
 
 class _BadInput(click.ClickException):
+    """An error in what the user gave, which is shown without a traceback."""
+
     exit_code = 2
 
 
 class _Commands(click.Group):
+    """The group of subcommands, each of which is imported only when it is needed."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
 

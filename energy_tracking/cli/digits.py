@@ -21,6 +21,8 @@ def digits() -> tuple[TensorDataset, TensorDataset]:
 
 
 class Perceptron(lightning.LightningModule):
+    """The demo's model, which tells handwritten digits apart."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.layers = torch.nn.Sequential(

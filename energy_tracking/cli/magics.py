@@ -19,8 +19,8 @@ from energy_tracking.errors import InputError, MeasurementError
 from energy_tracking.integrations.protocol import measure
 from energy_tracking.options import Options, check_text, count_samples
 from energy_tracking.record.names import stored_name
-from energy_tracking.record.profile_sheets import profile_sheets
-from energy_tracking.record.sheet import Table
+from energy_tracking.record.profile_tables import profile_tables
+from energy_tracking.record.table import Table
 from energy_tracking.recorder.gpus import check_sensors
 from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
@@ -43,6 +43,8 @@ def register(shell: Any) -> None:
 
 
 class _Magics:
+    """The notebook's magics, bound to one shell."""
+
     def __init__(self, shell: Any) -> None:
         self._shell = shell
 
@@ -146,6 +148,8 @@ class _Magics:
 
 
 class _Parser(argparse.ArgumentParser):
+    """The parser of a magic's first line, which raises where argparse would exit."""
+
     def __init__(self, magic: str) -> None:
         super().__init__(magic.replace("%", "%%"), add_help=False, allow_abbrev=False)
         self._magic = magic
@@ -178,10 +182,10 @@ def _show_capture(recorder: Recorder) -> None:
     try:
         found, report = recorder.stop()
     except InputError as error:  # the cell has run, and keeps its own value or error
-        sheets = [Table("No profile", note=str(error))]
+        tables = [Table("No profile", note=str(error))]
     else:
-        sheets = [*profile_sheets(found), Table("", note=reports.how_to_open(found.tool, report))]
-    _publish("\n\n".join(sheet.text() for sheet in sheets), "".join(sheet.html() for sheet in sheets))
+        tables = [*profile_tables(found), Table("", note=reports.how_to_open(found.tool, report))]
+    _publish("\n\n".join(table.text() for table in tables), "".join(table.html() for table in tables))
 
 
 def _display(table: Any) -> None:

@@ -28,6 +28,8 @@ LOG_TAIL = 1000
 
 
 class Server:
+    """An `mlflow server` on loopback, with the processes that it starts."""
+
     def __init__(self, store_uri: str, port: int, log: IO[bytes]) -> None:
         self.address, self._port, self._log = f"http://{HOST}:{port}", port, log
         self._family: list[psutil.Process] = []

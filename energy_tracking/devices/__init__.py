@@ -1,1 +1,1 @@
-"""The boards that can be measured, and which of them a job means."""
+"""The GPUs that can be measured, and which of them a job means."""

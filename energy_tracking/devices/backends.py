@@ -14,17 +14,17 @@ from energy_tracking.devices import nvml
 from energy_tracking.devices.amd import library, sysfs, tools
 from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.gpu import Gpu
-from energy_tracking.devices.nvidia_smi import boards as nvidia_smi
+from energy_tracking.devices.nvidia_smi import gpus as nvidia_smi
 
-DRIVER_START_S = 15.0  # without persistence mode, NVIDIA's takes a second or so a board
+DRIVER_START_S = 15.0  # without persistence mode, NVIDIA's takes a second or so a GPU
 RETRY_S, MAX_RETRY_S = 5.0, 300.0  # the pause between searches doubles from the one to the other
 MAX_HUNG = 3  # searches of one vendor's driver, each of which keeps its thread
 
 _BACKENDS: Mapping[str, Mapping[str, Callable[[], Sequence[Gpu | None]]]] = {
-    "NVIDIA": {"nvml": nvml.open_boards, "nvidia-smi": nvidia_smi.open_boards},
+    "NVIDIA": {"nvml": nvml.open_gpus, "nvidia-smi": nvidia_smi.open_gpus},
     "AMD": {
-        "amdsmi": library.open_boards,
-        "sysfs": sysfs.open_boards,
+        "amdsmi": library.open_gpus,
+        "sysfs": sysfs.open_gpus,
         "amd-smi": tools.open_amd_smi,
         "rocm-smi": tools.open_rocm_smi,
     },
@@ -35,6 +35,8 @@ _T = TypeVar("_T")
 
 @dataclass
 class Found:
+    """The GPUs that a search found, and why each other back end gave none."""
+
     gpus: list[Gpu | None] = field(default_factory=list)  # NVIDIA's first; None is one of them that does not answer
     tried: dict[str, str] = field(default_factory=dict)  # why each back end before those gave nothing
 
@@ -58,7 +60,7 @@ class Search:
     def found(self) -> Found:
         """What is there. Only the first call waits, until the deadline.
 
-        While boards are missing, a call now and then starts another search, and a later call has its result. A board
+        While GPUs are missing, a call now and then starts another search, and a later call has its result. A GPU
         that has been given once stays the same object.
         """
         futures.wait(self._pending, max(0.0, self._deadline_s - time.perf_counter()))
@@ -79,7 +81,7 @@ class Search:
         self._retry_s = self._now() + self._pause_s
         for vendor in vendors:
             if list(self._pending.values()).count(vendor) < MAX_HUNG:
-                # Importing amdsmi again would swallow what the job prints meanwhile, and sysfs shows the same boards.
+                # Importing amdsmi again would swallow what the job prints meanwhile, and sysfs shows the same GPUs.
                 chain = {backend: opener for backend, opener in _BACKENDS[vendor].items() if backend != "amdsmi"}
                 self._pending[in_background(_first_working, chain)] = vendor
 
@@ -104,10 +106,10 @@ def in_background(function: Callable[..., _T], *arguments: object) -> futures.Fu
 
 def _first_working(chain: Mapping[str, Callable[[], Sequence[Gpu | None]]]) -> Found:
     found = Found()
-    for backend, open_boards in chain.items():
+    for backend, open_gpus in chain.items():
         try:
-            if boards := open_boards():
-                return Found(list(boards), found.tried)
+            if gpus := open_gpus():
+                return Found(list(gpus), found.tried)
             found.tried[backend] = "it lists no GPU"
         except DeviceError as error:
             found.tried[backend] = str(error)
@@ -117,7 +119,7 @@ def _first_working(chain: Mapping[str, Callable[[], Sequence[Gpu | None]]]) -> F
 
 
 def _updated(old: Found, new: Found) -> Found:
-    known = {board.info.uuid: board for board in old.gpus if board}
-    if not known.keys() <= {board.info.uuid for board in new.gpus if board}:
+    known = {gpu.info.uuid: gpu for gpu in old.gpus if gpu}
+    if not known.keys() <= {gpu.info.uuid for gpu in new.gpus if gpu}:
         return old
-    return Found([board and known.get(board.info.uuid, board) for board in new.gpus], new.tried)
+    return Found([gpu and known.get(gpu.info.uuid, gpu) for gpu in new.gpus], new.tried)

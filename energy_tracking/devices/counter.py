@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-MAX_POWER_W = 5000.0  # beyond any package or board
+MAX_POWER_W = 5000.0  # beyond any package or GPU
 
 
 class WrappingCounter:

@@ -20,7 +20,7 @@ def started() -> Any:
 
 
 def is_rocm() -> bool:
-    """Whether torch is built for AMD's boards, which it calls CUDA devices too."""
+    """Whether torch is built for AMD's GPUs, which it calls CUDA devices too."""
     return bool(getattr(getattr(sys.modules.get("torch"), "version", None), "hip", None))
 
 
@@ -59,20 +59,20 @@ def pci_address(ordinal: int) -> str | None:
     return f"{properties.pci_domain_id:04X}:{properties.pci_bus_id:02X}:{properties.pci_device_id:02X}.0"
 
 
-def is_board(ordinal: int, board: DeviceInfo) -> bool:
-    """Never by index: CUDA puts the fastest board first and obeys a mask, and NVML does neither."""
+def is_gpu(ordinal: int, gpu: DeviceInfo) -> bool:
+    """Never by index: CUDA puts the fastest GPU first and obeys a mask, and NVML does neither."""
     uuid = str(getattr(started().get_device_properties(ordinal), "uuid", ""))
     if is_rocm():
         if address := pci_address(ordinal):
-            return same_pci_address(address, board.pci_address)
-        return uuid.replace("-", "") == bare_uuid(board.uuid).encode().hex()  # its UUID's bytes are the serial's digits
-    # A MIG slice has a UUID of its own, and the PCI address of its board.
-    return bare_uuid(uuid) == bare_uuid(board.uuid) or same_pci_address(pci_address(ordinal), board.pci_address)
+            return same_pci_address(address, gpu.pci_address)
+        return uuid.replace("-", "") == bare_uuid(gpu.uuid).encode().hex()  # its UUID's bytes are the serial's digits
+    # A MIG slice has a UUID of its own, and the PCI address of its GPU.
+    return bare_uuid(uuid) == bare_uuid(gpu.uuid) or same_pci_address(pci_address(ordinal), gpu.pci_address)
 
 
-def ordinal_of(board: DeviceInfo) -> int | None:
+def ordinal_of(gpu: DeviceInfo) -> int | None:
     count = cuda.device_count() if (cuda := started()) else 0
-    return next((ordinal for ordinal in range(count) if is_board(ordinal, board)), None)
+    return next((ordinal for ordinal in range(count) if is_gpu(ordinal, gpu)), None)
 
 
 def bare_uuid(uuid: str) -> str:

@@ -17,7 +17,7 @@ CHARTED = (
     "utilization_pct",
     "memory_used_bytes",
 )
-STATE = ("pstate", "power_limit_w")  # which many boards lack, so that goes unremarked
+STATE = ("pstate", "power_limit_w")  # which many GPUs lack, so that goes unremarked
 
 
 class Taken(NamedTuple):

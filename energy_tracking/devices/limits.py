@@ -1,4 +1,4 @@
-"""The only module that writes to a board. It sets power limits, and sees to it that each is put back.
+"""The only module that writes to a GPU. It sets power limits, and sees to it that each is put back.
 
 Before a limit is changed, the one that was found is noted on disk, and a watchdog is started: this module, run as a
 program. If the job dies with no chance to put the limit back, the watchdog does. If that dies too, `doctor` finds the
@@ -31,6 +31,8 @@ _held: list[Limiter] = []
 
 
 class Note(NamedTuple):
+    """What a process leaves on disk as it changes a power limit, so that another can put the limit back."""
+
     uuid: str
     found_w: float
     pid: int
@@ -53,7 +55,7 @@ class Note(NamedTuple):
 
 
 class Limiter:
-    """One limit for some NVIDIA boards. It changes nothing until `set`. Whatever goes wrong is a DeviceError."""
+    """One limit for some NVIDIA GPUs. It changes nothing until `set`. Whatever goes wrong is a DeviceError."""
 
     def __init__(self, uuids: Sequence[str]) -> None:
         put_all_back()  # what a Trainer call has left that failed, and told no callback
@@ -63,7 +65,7 @@ class Limiter:
         for uuid in uuids:
             if uuid in earlier and not earlier[uuid].is_orphaned:
                 raise DeviceError(f"process {earlier[uuid].pid} is already setting the GPU's limit")
-            with _board(uuid) as handle:
+            with _gpu(uuid) as handle:
                 lowest_mw, highest_mw = pynvml.nvmlDeviceGetPowerManagementLimitConstraints(handle)
                 found_w = pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000
             self.lowest_w, self.highest_w = max(self.lowest_w, lowest_mw / 1000), min(self.highest_w, highest_mw / 1000)
@@ -81,11 +83,11 @@ class Limiter:
 
     def try_permission(self) -> None:
         for note in self._notes:
-            with _board(note.uuid) as handle:
+            with _gpu(note.uuid) as handle:
                 pynvml.nvmlDeviceSetPowerManagementLimit(handle, pynvml.nvmlDeviceGetPowerManagementLimit(handle))
 
     def set(self, limit_w: float | None, may_raise: bool = True) -> None:
-        """None is the limit that each board had. A search must not take a board above that."""
+        """None is the limit that each GPU had. A search must not take a GPU above that."""
         if not self._is_noted and limit_w is not None:
             self._note()
         for note in self._notes if self._is_noted else ():
@@ -134,12 +136,12 @@ def put_all_back() -> None:
 
 
 def _set(uuid: str, limit_w: float) -> None:
-    with _board(uuid) as handle:
+    with _gpu(uuid) as handle:
         pynvml.nvmlDeviceSetPowerManagementLimit(handle, round(1000 * limit_w))
 
 
 @contextlib.contextmanager
-def _board(uuid: str) -> Iterator[Any]:
+def _gpu(uuid: str) -> Iterator[Any]:
     try:
         pynvml.nvmlInit()
         yield pynvml.nvmlDeviceGetHandleByUUID(uuid)
@@ -154,7 +156,7 @@ def _watch(pid: int) -> None:
     while (watched := [note for note in notes() if note.pid == pid]) and not watched[0].is_orphaned:
         time.sleep(WATCH_S)
     for note in watched:
-        with contextlib.suppress(DeviceError):  # one board that is lost must not keep the others limited
+        with contextlib.suppress(DeviceError):  # one GPU that is lost must not keep the others limited
             note.put_back()
 
 

@@ -1,4 +1,4 @@
-"""NVIDIA boards. Every NVML call is made here, and its errors become ours."""
+"""NVIDIA GPUs. Every NVML call is made here, and its errors become ours."""
 
 from __future__ import annotations
 
@@ -37,12 +37,12 @@ def _pcie_throughput(direction: int) -> Callable[[Any], Any]:
     return lambda handle: 1024 * pynvml.nvmlDeviceGetPcieThroughput(handle, direction)  # it blocks for 20 ms
 
 
-def _board_power_w(handle: Any) -> float:
+def _gpu_power_w(handle: Any) -> float:
     return float(pynvml.nvmlDeviceGetPowerUsage(handle)) / 1000
 
 
 def _module_power_w(handle: Any) -> float:
-    """Of a superchip such as the GH200, with its CPU and all its memory. Any other board refuses."""
+    """Of a superchip such as the GH200, with its CPU and all its memory. Any other GPU refuses."""
     (field,) = pynvml.nvmlDeviceGetFieldValues(handle, [(pynvml.NVML_FI_DEV_POWER_AVERAGE, _MODULE_SCOPE)])
     if field.nvmlReturn != pynvml.NVML_SUCCESS:
         raise pynvml.NVMLError(field.nvmlReturn)
@@ -104,7 +104,7 @@ class NvmlDevice(Gpu):
         self._handle, self._reopen_s = handle, 0.0
         # A superchip's counter covers the module, so the power reading that checks it must too.
         is_module = bool(_optional(lambda: _module_power_w(handle)))
-        self._power_w = _module_power_w if is_module else _board_power_w
+        self._power_w = _module_power_w if is_module else _gpu_power_w
         self.info = DeviceInfo(
             uuid=pynvml.nvmlDeviceGetUUID(handle),
             source="counter",
@@ -180,15 +180,15 @@ class NvmlDevice(Gpu):
             raise DeviceError(f"the {sensor} of {self.info.name} cannot be read ({error})") from error
 
     def _reopen(self) -> None:
-        """For the next read: the board may have been reset, or another library may have shut NVML down."""
+        """For the next read: the GPU may have been reset, or another library may have shut NVML down."""
         with contextlib.suppress(pynvml.NVMLError):
-            pynvml.nvmlInit()  # with no shutdown first, which would take the other boards' handles with it
+            pynvml.nvmlInit()  # with no shutdown first, which would take the other GPUs' handles with it
             self._handle = pynvml.nvmlDeviceGetHandleByUUID(self.info.uuid)
         self._reopen_s = time.monotonic() + _REOPEN_S
 
 
-def open_boards() -> list[NvmlDevice | None]:
-    """Every board, in NVML's order. None stands for one that does not answer, so that it hides no other."""
+def open_gpus() -> list[NvmlDevice | None]:
+    """Every GPU, in NVML's order. None stands for one that does not answer, so that it hides no other."""
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()

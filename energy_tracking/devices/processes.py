@@ -16,6 +16,8 @@ _OWN_READINGS = ("memory_bytes", "sm_pct", "memory_controller_pct")
 
 @dataclass(frozen=True)
 class Process:
+    """A process that the driver lists on a GPU."""
+
     pid: int
     name: str | None = None
     type: str | None = "compute"  # or "graphics", or "compute+graphics"
@@ -43,11 +45,11 @@ def contexts(processes: Sequence[Process]) -> int:
 
 
 def others_working(processes: Sequence[Process], utilization_pct: float | None) -> int | None:
-    """How many other programs are seen to work on the board. None if some are there whose work is not shown."""
+    """How many other programs are seen to work on the GPU. None if some are there whose work is not shown."""
     if any(process.sm_pct is not None for process in processes):
         # By id, as that is how samples are matched, and in some containers every process has the same one.
         return _others(processes, {process.pid for process in processes if (process.sm_pct or 0) >= WORKING_PCT})
-    # Under MIG, on AMD's boards and often under Windows, only the whole board's utilisation is known, if that.
+    # Under MIG, on AMD's GPUs and often under Windows, only the whole GPU's utilisation is known, if that.
     at_rest = utilization_pct is not None and utilization_pct < WORKING_PCT
     return 0 if at_rest or not _others(processes, [process.pid for process in processes]) else None
 

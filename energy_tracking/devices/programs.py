@@ -21,6 +21,8 @@ _T = TypeVar("_T")
 
 
 class Output(NamedTuple):
+    """What a vendor's program printed."""
+
     text: str
     complaint: str  # why the text may be of no use, as a clause
 

@@ -12,6 +12,8 @@ from energy_tracking.devices.values import whole
 
 
 class _Zone:
+    """One of RAPL's counters, such as a socket's."""
+
     def __init__(self, folder: Path) -> None:
         self._file = folder / "energy_uj"
         self._counter = WrappingCounter(whole(files.read(folder / "max_energy_range_uj")), j_per_count=1e-6)

@@ -1,4 +1,4 @@
-"""A made-up board, for trying the package without a GPU. Its figures follow from time alone."""
+"""A made-up GPU, for trying the package without a GPU. Its figures follow from time alone."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ PERIOD_S = 0.1
 
 
 class SimulatedDevice:
-    """Like a real board, it shows its energy only at ticks, so the whole method runs on it."""
+    """Like a real GPU, it shows its energy only at updates, so the whole method runs on it."""
 
     info = DeviceInfo(uuid="simulated", source="simulated", name="Simulated GPU", driver="simulated", power_limit_w=300)
     resting_mhz = math.inf
@@ -53,8 +53,8 @@ class SimulatedDevice:
 
     def _update(self) -> None:
         now_s = self._clock()
-        last_tick_s = math.floor(now_s / PERIOD_S) * PERIOD_S
-        if last_tick_s > self._updated_s:
-            self._latched_j = self._energy_j + self.power_w() * (last_tick_s - self._updated_s)
+        last_update_s = math.floor(now_s / PERIOD_S) * PERIOD_S
+        if last_update_s > self._updated_s:
+            self._latched_j = self._energy_j + self.power_w() * (last_update_s - self._updated_s)
         self._energy_j += self.power_w() * (now_s - self._updated_s)
         self._updated_s = now_s

@@ -15,6 +15,8 @@ Readings: TypeAlias = dict[str, Any]  # under the inventory's names, with what i
 
 @dataclass(frozen=True)
 class Units:
+    """The ways in which vendors' tools write one kind of quantity, and the values that it can have."""
+
     sizes: Mapping[str, float]  # of each spelling, in our unit; "" is that of a bare number
     most: float = math.inf
     whole: bool = False

@@ -13,6 +13,8 @@ RUNNING = "RUNNING"  # the other statuses end a run: "FINISHED", "FAILED" and "K
 
 
 class Metric(NamedTuple):
+    """One point of a tracker's series."""
+
     key: str
     value: float
     step: int
@@ -21,6 +23,8 @@ class Metric(NamedTuple):
 
 @dataclass
 class Batch:
+    """Things to send to a run. Batches can be joined."""
+
     metrics: list[Metric] = field(default_factory=list)
     tags: dict[str, str] = field(default_factory=dict)
     artifacts: dict[str, Callable[[], bytes]] = field(default_factory=dict)  # rendered off the job's thread
@@ -52,6 +56,8 @@ class Batch:
 
 
 class ExportError(Exception):
+    """A tracker did not take what it was sent."""
+
     def __init__(self, exporter: Exporter, cause: str, remedy: str = "", *, retryable: bool = False) -> None:
         super().__init__(f"Could not log to {exporter} ({cause}). {remedy}".rstrip())
         self.cause, self.retryable = cause, retryable
@@ -71,6 +77,8 @@ class Address:
 
 
 class Logged(NamedTuple):
+    """What a run already holds in its tracker."""
+
     values: dict[str, float | str]  # of each metric and tag
     last_steps: dict[str, int]
     newest_ms: int

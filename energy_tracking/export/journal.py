@@ -58,6 +58,8 @@ def folders() -> list[Path]:
 
 @dataclass(frozen=True)
 class Header:
+    """Which run a journal is for, and which process wrote it."""
+
     address: Address
     host: str
     pid: int

@@ -22,7 +22,7 @@ FIGURES = (
 COUNTS = ("invocations", "samples", "state_unchanged")
 HASHES = ("state_before", "state_after", "predictions")
 SETTINGS = ("seed", "precision", "deterministic", "git")
-BOARD_TAGS = {"gpu": "name", "gpu_uuid": "uuid", "driver": "driver", "power_limit_w": "power_limit_w"}
+GPU_TAGS = {"gpu": "name", "gpu_uuid": "uuid", "driver": "driver", "power_limit_w": "power_limit_w"}
 FOLDER, RECORD, REPORT = "energy", "record.json", "report.html"  # of a run's artifacts
 SERIES = re.compile(r"energy_(?P<task>[^/]*)/\w+_by_(?P<axis>step|epoch|trial)")
 MAX_CHARTED_SERIES = 4
@@ -60,12 +60,12 @@ class Keys:
         return {key: float(value) for key, value in values.items() if value is not None}
 
     def tags(self, record: Mapping[str, Any]) -> dict[str, str]:
-        boards = gpus_of(record)
+        gpus = gpus_of(record)
         values = {
             **{name: record[name] for name in ("task", "source", "quality")},
             "unit": record["tasks"].get(record["task"], {}).get("unit"),
-            **{tag: _joined(boards, field) for tag, field in BOARD_TAGS.items()},
-            "gpu_count": len(boards),
+            **{tag: _joined(gpus, field) for tag, field in GPU_TAGS.items()},
+            "gpu_count": len(gpus),
             **device_tags(record),
             "footprint": _footprint(record).get("covers"),
             **record["software"],
@@ -125,5 +125,5 @@ def _rounded(value: float | None) -> float | None:
     return None if value is None else float(f"{value:.5g}")
 
 
-def _joined(boards: list[dict[str, Any]], field: str) -> str | None:
-    return ",".join(dict.fromkeys(str(board[field]) for board in boards if board[field] is not None)) or None
+def _joined(gpus: list[dict[str, Any]], field: str) -> str | None:
+    return ",".join(dict.fromkeys(str(gpu[field]) for gpu in gpus if gpu[field] is not None)) or None

@@ -32,6 +32,8 @@ KEY_TAG = "energy.run_key"
 
 
 class MlflowExporter(Exporter):
+    """Sends to one MLflow run, and reads back the segments that it holds."""
+
     gather_s = 5.0  # a send costs about 10 ms of the interpreter, however few points it holds
 
     def __init__(self, run_id: str | None, uri: str | None = None, address: Address | None = None) -> None:

@@ -19,7 +19,7 @@ from energy_tracking.export.stored import Store
 from energy_tracking.export.uris import without_secrets
 from energy_tracking.export.view import add_view, artifact_link, view_link
 from energy_tracking.record.folder import read_record
-from energy_tracking.record.sheet import invocation, markdown_text
+from energy_tracking.record.table import invocation, markdown_text
 from energy_tracking.record.text import number
 from energy_tracking.report.drawing import is_wanted, render_in_subprocess
 

@@ -26,6 +26,8 @@ MAX_KEPT_POINTS = 20_000  # of one series; beyond that every other one goes
 
 
 class WandbExporter(RunExporter):
+    """Sends to one W&B run."""
+
     lightning_logger = "WandbLogger"
 
     def __init__(self, run: Any, ours: bool) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Hashable
 from typing import Any
 
-from energy_tracking.integrations.spawning import Outcome, OutcomeFile, is_spawned
+from energy_tracking.integrations.spawning import Handover, HandoverFile, is_spawned
 from energy_tracking.integrations.stage import Stage
 from energy_tracking.options import Options
 from energy_tracking.record.merge import Record, merge
@@ -19,7 +19,7 @@ class CallbackRuns:
     """The runs and records of one Lightning callback."""
 
     def __init__(self, state: dict[str, Any] | None = None) -> None:
-        self._file, self._pid = OutcomeFile(), os.getpid()
+        self._file, self._pid = HandoverFile(), os.getpid()
         self._record: Record | None = None
         self._of_last_call: Record | None = None
         self._training_id: str | None = None
@@ -86,4 +86,4 @@ class CallbackRuns:
             self._file.clear()
         elif trainer.is_global_zero:
             address = run.destination.mlflow.address() if run.destination.mlflow else None
-            self._file.write(Outcome(run.saved(self._training_id), run in self._own.values(), address))
+            self._file.write(Handover(run.saved(self._training_id), run in self._own.values(), address))

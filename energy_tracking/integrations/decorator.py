@@ -14,8 +14,8 @@ from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.recent import KEPT_S
 from energy_tracking.errors import MeasurementError, RepeatError, warn_and_continue, warn_once
 from energy_tracking.integrations import compiling, wrappers
+from energy_tracking.integrations.function import RAISED, TrackedFunction
 from energy_tracking.integrations.handle import TrackedCall
-from energy_tracking.integrations.site import RAISED, TrackedFunction
 from energy_tracking.options import (
     Keywords,
     Options,
@@ -29,7 +29,7 @@ from energy_tracking.options import (
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import cleaned
 from energy_tracking.recorder.calls import enclosing_calls
-from energy_tracking.recorder.recorders import TICKS_S
+from energy_tracking.recorder.recorders import UPDATES_S
 from energy_tracking.runs import live, session
 from energy_tracking.runtime import process
 
@@ -98,7 +98,7 @@ def snapshot(last_s: float = 60.0) -> Record:
     if not 0 < check_amount("last_s", last_s) <= KEPT_S:
         raise ValueError(f"last_s={last_s!r} is not valid. Give a number of seconds above 0, up to {KEPT_S:,.0f}.")
     try:
-        gpus = current.live(current.clock.now() - TICKS_S - last_s) if (current := session.existing()) else []
+        gpus = current.live(current.clock.now() - UPDATES_S - last_s) if (current := session.existing()) else []
         return merge(live.as_segments(gpus))
     except Exception as error:
         warn_and_continue(error, "taking a snapshot")

@@ -45,10 +45,10 @@ class TrackedCall:
             warn_once(f"{error} Till then the task has no count of samples.", key="samples")
 
     def result(self) -> dict[str, Any]:
-        """Give `energy_j` (idle included), `idle_adjusted_j`, `margin_j`, `samples`, `seconds`, `quality` and `spoiled`.
+        """Give `energy_j`, `idle_adjusted_j`, `margin_j`, `samples`, `seconds`, `quality` and `spoiled`.
 
-        What is unknown is None. It waits for the sensor's next readings, about half a second after the call's work. The
-        margin is 95%, and holds for both energies.
+        `energy_j` includes idle. What is unknown is None. It waits for the sensor's next readings, about half a second
+        after the call's work. The margin is 95%, and holds for both energies.
         """
         self._check_is_over()
         cost = CallCost()

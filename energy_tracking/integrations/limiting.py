@@ -20,7 +20,7 @@ from energy_tracking.options import AUTO, PowerLimitOptions
 from energy_tracking.runs import session
 from energy_tracking.runs.accounts import Account
 
-LEAD_IN_S, TRIAL_S = 0.25, 1.0  # of each trial: for the board to take up its limit, and to be measured
+LEAD_IN_S, TRIAL_S = 0.25, 1.0  # of each trial: for the GPU to take up its limit, and to be measured
 MIN_STEPS = 2
 STRIDE_S = 0.25  # between the steps at which a job's ranks confer
 
@@ -39,7 +39,7 @@ class Trial:
 
 
 def limiter_for(targets: Sequence[Target], limits_w: Sequence[float]) -> Limiter | None:
-    """None, with a warning, if those boards may not be limited. A limit outside their range raises ValueError.
+    """None, with a warning, if those GPUs may not be limited. A limit outside their range raises ValueError.
 
     The job must be at rest, as in a container its own work would pass for another's.
     """

@@ -75,7 +75,7 @@ def measure(
     subject = Subject(task, options.state if options.has_state else None, synchronize, current.clock)
     started_s = current.clock.now()
 
-    run = current.router.route(options, one_off())  # first, as it takes seconds, in which a board would cool
+    run = current.router.route(options, one_off())  # first, as it takes seconds, in which a GPU would cool
     subject.repeat(1)  # the warm-up, which also starts CUDA if the task uses it
     subject.targets = targets = current.gpus.select(options.devices)
     check_sensors(targets, strict)
@@ -93,7 +93,7 @@ def measure(
     def recheck() -> Checks:
         nonlocal after
         after = subject.outputs()
-        current.clock.sleep(EDGE_S)  # the GPU work of fetching them must stay out of a further trial's first ticks
+        current.clock.sleep(EDGE_S)  # the GPU work of fetching them must stay out of a further trial's first updates
         return before.checks(after)
 
     done: list[Trial] = []
@@ -132,6 +132,8 @@ def measure(
 
 @dataclass(frozen=True)
 class _Goal:
+    """When `measure` has made enough trials."""
+
     trials: int
     precision: float | None
     max_seconds: float

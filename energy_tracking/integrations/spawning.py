@@ -21,7 +21,7 @@ from energy_tracking.runtime import process
 _forked_under: str | None = None
 
 
-class Outcome(NamedTuple):
+class Handover(NamedTuple):
     """What the last Trainer call left, as its rank 0 saw it."""
 
     saved: Saved
@@ -29,7 +29,7 @@ class Outcome(NamedTuple):
     address: Address | None
 
 
-class OutcomeFile:
+class HandoverFile:
     """The script's copy of a callback gets no hook, so rank 0 leaves a file for it."""
 
     def __init__(self) -> None:
@@ -50,19 +50,19 @@ class OutcomeFile:
         """The script's, as it started this process."""
         return self._pickled_under or _forked_under
 
-    def write(self, outcome: Outcome) -> None:
+    def write(self, outcome: Handover) -> None:
         document = [outcome.saved.to_text(), outcome.own, outcome.address and asdict(outcome.address)]
         descriptor, draft = tempfile.mkstemp(dir=self._path.parent)
         with open(descriptor, "w", encoding="utf-8") as file:
             json.dump(document, file)
         os.replace(draft, self._path)
 
-    def read(self) -> Outcome | None:
+    def read(self) -> Handover | None:
         try:
             saved, own, address = json.loads(self._path.read_bytes())
         except FileNotFoundError:
             return None
-        return Outcome(Saved.from_text(saved, str(self._path)), own, address and parsed(Address, address, self._path))
+        return Handover(Saved.from_text(saved, str(self._path)), own, address and parsed(Address, address, self._path))
 
     def clear(self) -> None:
         _remove(self._path, self._pid)

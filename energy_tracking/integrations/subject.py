@@ -54,6 +54,8 @@ class Outputs:
 
 
 class Subject:
+    """The task that `measure` repeats, whether it was given as an object or as a function."""
+
     def __init__(self, task: Any, state: Any, synchronize: Callable[[Any], object] | None, clock: Clock) -> None:
         self._clock = clock
         self._run = task.run if callable(getattr(task, "run", None)) else task

@@ -9,13 +9,15 @@ from types import AsyncGeneratorType, CoroutineType, GeneratorType, SimpleNamesp
 from typing import Any, cast
 
 from energy_tracking.integrations import compiling
+from energy_tracking.integrations.function import RAISED, TrackedFunction
 from energy_tracking.integrations.handle import TrackedCall
-from energy_tracking.integrations.site import RAISED, TrackedFunction
 
 _LAZY = (GeneratorType, CoroutineType, AsyncGeneratorType)
 
 
 class _Untracked:
+    """Stands in for a tracked function while torch.compile traces it, and does nothing."""
+
     def new(self, *_: object) -> None:
         pass
 

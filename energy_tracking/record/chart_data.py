@@ -13,8 +13,10 @@ from energy_tracking.devices.gpu import CHARTED
 CHARTED_READINGS = (*CHARTED, "own_memory_bytes", "own_sm_pct", "own_memory_controller_pct")
 
 
-class Reading(NamedTuple):
-    board: str  # its UUID, or "cpu" or "dram"
+class TelemetryPoint(NamedTuple):
+    """One point of one of a device's charts."""
+
+    gpu: str  # its UUID, or "cpu" or "dram"
     name: str
     value: float
     step: int
@@ -23,8 +25,10 @@ class Reading(NamedTuple):
 
 @dataclass
 class ChartData:
+    """What a run's charts and its trace have gained since they were last logged."""
+
     points: list[tuple[str, Point]] = field(default_factory=list)  # each with its task
-    readings: list[Reading] = field(default_factory=list)
+    readings: list[TelemetryPoint] = field(default_factory=list)
     traces: dict[str, Callable[[], bytes]] = field(default_factory=dict)  # by file name
     worked: bool = False  # whether any call ended
 
@@ -36,5 +40,5 @@ class ChartData:
 
 
 def uuid_in_job(info: DeviceInfo, rank: int) -> str:
-    """Each process makes up a simulated board of its own."""
+    """Each process makes up a simulated GPU of its own."""
     return f"{info.uuid}-{rank}" if rank and info.source == "simulated" else info.uuid

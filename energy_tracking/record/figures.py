@@ -94,7 +94,7 @@ def _parts(segments: Sequence[Segment], task: str) -> list[_Part]:
             pairs[segment.pair_id].append(segment)
     parts = []
     for held in pairs.values():
-        # A board that joined late has missed some calls, and may have seen too little of the last to measure it.
+        # A GPU that joined late has missed some calls, and may have seen too little of the last to measure it.
         held.sort(key=lambda each: (-each.tasks[task].invocations, -each.tasks[task].busy_s))
         held[1:] = [each for each in held[1:] if each.tasks[task].measured_s or each.tasks[task].busy_s >= EDGE_S]
         parts.append(_Part(held, [segment.tasks[task] for segment in held]))

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from energy_tracking.record.names import CHECKPOINT
-from energy_tracking.record.ranks import board_of, grouped
+from energy_tracking.record.ranks import gpu_of, grouped
 from energy_tracking.record.segment import Segment
 from energy_tracking.record.totals import covered_s
 
@@ -22,6 +22,8 @@ _Record = Mapping[str, Any]
 
 
 class Finding(NamedTuple):
+    """A waste that a run shows, what ending it could save, and how."""
+
     kind: str
     evidence: str
     saving_j: float | None
@@ -32,9 +34,9 @@ def findings(record: _Record, segments: Sequence[Segment]) -> list[dict[str, Any
     """The largest first. `segments` are those behind the record's own figures."""
     if record["spoiled"] or not record["total_j"]:
         return []
-    boards = grouped((each for each in segments if each.device and each.device.kind == "gpu"), board_of)
-    unused = {uuid: own for uuid, own in boards.items() if _is_unused(own)}
-    used = [own for uuid, own in boards.items() if uuid not in unused]
+    gpus = grouped((each for each in segments if each.device and each.device.kind == "gpu"), gpu_of)
+    unused = {uuid: own for uuid, own in gpus.items() if _is_unused(own)}
+    used = [own for uuid, own in gpus.items() if uuid not in unused]
     found = [*_waiting(record, used), *_chores(record), *_unused(record, unused if used else {}), *_straggler(record)]
     found = sorted(
         (each for each in found if (each.saving_j or 0) >= LEAST_SHARE * record["total_j"]),
@@ -43,7 +45,7 @@ def findings(record: _Record, segments: Sequence[Segment]) -> list[dict[str, Any
     return [each._asdict() for each in (*found, *_power_limit(record, used))]
 
 
-def _waiting(record: _Record, boards: Sequence[Sequence[Segment]]) -> Iterator[Finding]:
+def _waiting(record: _Record, gpus: Sequence[Sequence[Segment]]) -> Iterator[Finding]:
     tasks = record["tasks"]
     if (
         max((figures["invocations"] for figures in tasks.values()), default=0) < MIN_STEPS
@@ -52,7 +54,7 @@ def _waiting(record: _Record, boards: Sequence[Sequence[Segment]]) -> Iterator[F
         return
     saving_s = tasks.get(CHECKPOINT, {}).get("busy_s", 0.0)  # which has a finding of its own
     saving_j, shares = 0.0, []
-    for own in boards:
+    for own in gpus:
         duration_s, working_pct, waiting_w = covered_s(own), _mean(own, "working_pct"), _waiting_w(own)
         if working_pct is not None and waiting_w and duration_s:
             idle_s = max(0.0, (1 - working_pct / 100) * duration_s - saving_s)
@@ -103,32 +105,30 @@ def _unused(record: _Record, unused: Mapping[Any, Sequence[Segment]]) -> Iterato
         yield Finding(
             "unused_boards",
             f"The job held {len(held)} of its {len(record['boards'])} GPUs without using them.",
-            sum(board["total_j"] or 0 for board in record["boards"] if board["uuid"] in held),
+            sum(gpu["total_j"] or 0 for gpu in record["boards"] if gpu["uuid"] in held),
             "Ask for fewer GPUs, or spread the work over all of them.",
         )
 
 
 def _straggler(record: _Record) -> Iterator[Finding]:
-    boards = record["boards"]
-    slow, others = (
-        [each for each in boards if ("straggler" in each["stands_out"]) == which] for which in (True, False)
-    )
+    gpus = record["boards"]
+    slow, others = ([each for each in gpus if ("straggler" in each["stands_out"]) == which] for which in (True, False))
     lags = []
     for key, sign in (("ms_per_task", 1), ("graphics_clock_mhz", -1)) if slow and others else ():
         if usual := [each[key] for each in others if each[key]]:
             lags += [(1 - (statistics.median(usual) / each[key]) ** sign, each) for each in slow if each[key]]
     if lags:
-        lag, board = max(lags, key=lambda each: each[0])
+        lag, gpu = max(lags, key=lambda each: each[0])
         yield Finding(
             "straggler",
-            f"{board['uuid']}, of rank {board['ranks'][0]}, was {lag:.0%} slower than the others, which waited.",
+            f"{gpu['uuid']}, of rank {gpu['ranks'][0]}, was {lag:.0%} slower than the others, which waited.",
             lag * sum(each["total_j"] or 0 for each in others),
             "Check its cooling and power limit, and that the ranks get equal work.",
         )
 
 
-def _power_limit(record: _Record, boards: Sequence[Sequence[Segment]]) -> Iterator[Finding]:
-    busy_pct = [_mean(own, "working_pct") or 0 for own in boards]
+def _power_limit(record: _Record, gpus: Sequence[Sequence[Segment]]) -> Iterator[Finding]:
+    busy_pct = [_mean(own, "working_pct") or 0 for own in gpus]
     is_nvidia = all(each["uuid"].startswith("GPU-") and each["power_limit_w"] for each in record["boards"])
     if is_nvidia and not record["tuning"] and max(busy_pct, default=0) >= BUSY_PCT:
         yield Finding(
@@ -151,7 +151,7 @@ def _mean(own: Sequence[Segment], reading: str) -> float | None:
 
 
 def _waiting_w(own: Sequence[Segment]) -> float | None:
-    """In a short wait a board's clocks stay up, so it draws what it did just after the work."""
+    """In a short wait a GPU's clocks stay up, so it draws what it did just after the work."""
     last = own[-1]
     idle = next(filter(None, map(last.baseline, last.tasks.values())), None)
     if idle is None or last.after_work_w is None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY, Rows
+from energy_tracking.analysis.data import READING, SPAN, TELEMETRY, Rows
 from energy_tracking.errors import InputError
 from energy_tracking.record.merge import Record
 from energy_tracking.record.reading import MAX_BYTES, read_json
@@ -22,7 +22,7 @@ SEGMENTS, UNFINISHED, TRACE = "segments", "unfinished", "trace"
 class Trace:
     """The raw readings behind a segment, or one part of them."""
 
-    stamps: Rows
+    readings: Rows
     spans: Rows
     telemetry: Rows
     tasks: list[str]  # which a span's `task` indexes
@@ -50,7 +50,7 @@ def read_trace(folder: Path, segment_id: str) -> Trace | None:
     if not parts:
         return None
     return Trace(
-        np.concatenate([part.stamps for part in parts]),
+        np.concatenate([part.readings for part in parts]),
         np.concatenate([part.spans for part in parts]),
         np.concatenate([part.telemetry for part in parts]),
         parts[-1].tasks,
@@ -67,7 +67,7 @@ def read_trace_part(path: Path) -> Trace:
         with np.load(path, allow_pickle=False) as arrays:
             check_version(arrays["format_version"].item(), path)
             trace = Trace(
-                _widened(arrays["stamps"], STAMP),
+                _widened(arrays["stamps"], READING),
                 _widened(arrays["spans"], SPAN),
                 _widened(arrays["telemetry"], TELEMETRY),
                 [str(name) for name in arrays["tasks"]],

@@ -18,6 +18,8 @@ Amount = Annotated[Figure, Field(ge=0)]
 
 
 class _Task(TypedDict):
+    """What a stored record must hold for each task."""
+
     idle_adjusted_mj_per_task: Figure | None
     margin_mj_per_task: Amount | None
     unadjusted_mj_per_task: Figure | None
@@ -41,13 +43,17 @@ class _Task(TypedDict):
 
 
 class _Device(TypedDict):
+    """What a stored record must hold for each entry of `hardware`."""
+
     uuid: str
     name: str | None
     kind: NotRequired[str]
     power_limit_w: NotRequired[Figure | None]
 
 
-class _Board(TypedDict):
+class _Gpu(TypedDict):
+    """What a stored record must hold for each entry of `boards`."""
+
     uuid: str
     ranks: list[int]
     total_j: Figure | None
@@ -62,6 +68,8 @@ class _Board(TypedDict):
 
 
 class _Footprint(TypedDict):
+    """A stored record's carbon and cost."""
+
     energy_kwh: Figure
     co2_g: Figure | None
     cost: Figure | None
@@ -69,6 +77,8 @@ class _Footprint(TypedDict):
 
 
 class _Finding(TypedDict):
+    """One of a stored record's findings."""
+
     kind: str
     evidence: str
     saving_j: Amount | None
@@ -76,11 +86,15 @@ class _Finding(TypedDict):
 
 
 class _Best(TypedDict):
+    """The setting that a stored search chose."""
+
     name: str
     power_limit_w: Amount | None
 
 
 class _Tuning(TypedDict):
+    """What a stored search for a power limit found."""
+
     best: _Best
     verdict: str
     saving_pct: Figure
@@ -89,6 +103,8 @@ class _Tuning(TypedDict):
 
 
 class _Section(TypedDict):
+    """The figures of one kind of device: the GPUs, the CPU or its memory."""
+
     source: Literal["counter", "power_samples", "simulated", "none"]
     quality: str
     flags: dict[str, str]
@@ -98,6 +114,8 @@ class _Section(TypedDict):
 
 
 class _Record(_Section):
+    """What a stored record must hold to be shown and compared."""
+
     task: str | None
     idle_source: str
     sensor_gain_error_pct: Amount | None
@@ -106,7 +124,7 @@ class _Record(_Section):
     waits_j: NotRequired[Figure | None]
     findings: NotRequired[list[_Finding]]
     tuning: NotRequired[_Tuning | None]
-    boards: NotRequired[list[_Board]]
+    boards: NotRequired[list[_Gpu]]
     footprint: NotRequired[_Footprint | None]
     peaks: NotRequired[dict[str, Figure | None]]
     cpu: NotRequired[_Section]

@@ -9,21 +9,21 @@ from typing import Any
 from energy_tracking.analysis.data import Z_95
 from energy_tracking.analysis.flags import Flags, flag, spoiling
 from energy_tracking.analysis.totals import MAX_MISSED, Totals
-from energy_tracking.record.boards import board_figures
 from energy_tracking.record.figures import attribution_error_j, task_figures
 from energy_tracking.record.findings import findings
 from energy_tracking.record.footprint import footprint
+from energy_tracking.record.gpus import gpu_figures
 from energy_tracking.record.host import headline, host_sections
 from energy_tracking.record.names import CHECKPOINT, shown_name
-from energy_tracking.record.overlaps import board_total_j
+from energy_tracking.record.overlaps import gpu_total_j
 from energy_tracking.record.peaks import highest
-from energy_tracking.record.ranks import as_one_job, board_of, grouped, joint_checks, rank_flags
+from energy_tracking.record.ranks import as_one_job, gpu_of, grouped, joint_checks, rank_flags
 from energy_tracking.record.resumes import counted, successors
 from energy_tracking.record.segment import FORMAT_VERSION, Attempt, Segment
-from energy_tracking.record.text import record_sheet
+from energy_tracking.record.text import record_table
 from energy_tracking.record.totals import run_totals, task_totals
 
-SENSOR_GAIN_ERROR_PCT = 5.0  # in no margin: it cancels on one board, and not between two
+SENSOR_GAIN_ERROR_PCT = 5.0  # in no margin: it cancels on one GPU, and not between two
 MINOR_SHARE = 0.05  # of the run's energy; a wide margin on a smaller task is no reason to doubt the run
 UNRESOLVED_SHARE = 0.25
 SOURCES = ("simulated", "power_samples", "counter")  # a run is named for the coarsest that it has
@@ -33,10 +33,10 @@ class Record(dict[str, Any]):
     """A run's figures, hardware, software, hashes and flags. It prints as a short table."""
 
     def __repr__(self) -> str:
-        return record_sheet(self).text()
+        return record_table(self).text()
 
     def _repr_html_(self) -> str:
-        return record_sheet(self).html()
+        return record_table(self).html()
 
 
 def merge(segments: Sequence[Segment]) -> Record:
@@ -59,7 +59,7 @@ def _merged(segments: Sequence[Segment], resumed: Container[str]) -> Record:
     tasks = {name: _figures(by_rank, stored[task], task) | _checks(by_rank, task) for name, task in names.items()}
     devices = {segment.device.uuid: segment.device for segment in by_rank if segment.device}
     measured = [each for each in segments if each.total_j or any(totals.measured_s for totals in each.tasks.values())]
-    total_j = sum(map(board_total_j, grouped(measured, board_of).values())) if measured else None
+    total_j = sum(map(gpu_total_j, grouped(measured, gpu_of).values())) if measured else None
     for name, figures in task_totals(by_rank, names, tasks, total_j).items():
         tasks[name] |= figures
     main = "train" if "train" in tasks else max(tasks, key=lambda name: _size(tasks[name]), default=None)
@@ -92,7 +92,7 @@ def _merged(segments: Sequence[Segment], resumed: Container[str]) -> Record:
         sensor_gain_error_pct=SENSOR_GAIN_ERROR_PCT if sources & {"counter", "power_samples"} else None,
         scope=" ".join(dict.fromkeys(segment.scope for segment in segments if segment.scope)) or None,
         hardware=[asdict(device) for device in devices.values()],
-        boards=board_figures(by_rank, names.get(main or "")),
+        boards=gpu_figures(by_rank, names.get(main or "")),
         ranks=len({segment.rank for segment in segments}),
         **(own[-1].environment if own else {}),
     )
@@ -105,13 +105,13 @@ def _finished_calls(segments: Sequence[Segment]) -> list[Segment]:
     """
     has_calls = {task for each in segments for task, totals in each.tasks.items() if totals.invocations}
     last = {  # a stored call may have gone on in a later segment
-        (each.process, board_of(each), task): each.id
+        (each.process, gpu_of(each), task): each.id
         for each in sorted(segments, key=lambda each: each.opened_s)
         for task in has_calls & each.tasks.keys()
     }
 
     def finished(segment: Segment, task: str, totals: Totals) -> Totals:
-        if not totals.running_s or last.get((segment.process, board_of(segment), task)) != segment.id:
+        if not totals.running_s or last.get((segment.process, gpu_of(segment), task)) != segment.id:
             return totals
         covered, busy_s = totals.measured_s / totals.busy_s, max(0.0, totals.busy_s - totals.running_s)
         energy_j = max(0.0, totals.energy_j - covered * totals.running_j)
@@ -177,9 +177,9 @@ def _idle_source(segments: Sequence[Segment]) -> str:
 
 
 def _context_w(segments: Sequence[Segment]) -> float | None:
-    """Summed over the boards that were seen both with the job's context and without."""
-    by_board = {board_of(each): power_w for each in segments if (power_w := each.idles.context_w) is not None}
-    return sum(by_board.values()) if by_board else None
+    """Summed over the GPUs that were seen both with the job's context and without."""
+    by_gpu = {gpu_of(each): power_w for each in segments if (power_w := each.idles.context_w) is not None}
+    return sum(by_gpu.values()) if by_gpu else None
 
 
 def _checks(segments: Sequence[Segment], task: str) -> dict[str, Any]:

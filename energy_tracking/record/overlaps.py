@@ -30,7 +30,7 @@ class _Stretch:
         return self.end_s - self.start_s
 
 
-def board_total_j(segments: Sequence[Segment]) -> float:
+def gpu_total_j(segments: Sequence[Segment]) -> float:
     timeless_j = sum(each.total_j for each in segments if _stretch(each) is None)
     return timeless_j + sum(min(each.drawn_j, each.charged_j) for each in _stretches(segments))
 

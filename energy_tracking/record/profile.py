@@ -15,6 +15,8 @@ FOLDER, FILE = "profile", "profile.json"  # in a run's energy/ folder, with the 
 
 @dataclass(frozen=True)
 class Row:
+    """One line of a profile's table: a name, and its time over all its occurrences."""
+
     name: str
     total_ns: int
     count: int
@@ -22,6 +24,8 @@ class Row:
 
 @dataclass(frozen=True)
 class Kernel(Row):
+    """A kernel's line in a profile."""
+
     # From ncu: means over the launches, weighted by duration. The first two are shares of the GPU's peak throughput.
     compute_pct: float | None = None
     memory_pct: float | None = None
@@ -31,6 +35,8 @@ class Kernel(Row):
 
 @dataclass(frozen=True)
 class Range(Row):
+    """A tracked task's line in a profile."""
+
     first_step: int | None = None
     last_step: int | None = None
 
@@ -49,6 +55,8 @@ class Baseline:
 
 @dataclass(frozen=True)
 class Profile:
+    """The tables that one profiler's report gave."""
+
     tool: str
     task: str | None = None  # with `steps`, the invocations that the tables are limited to
     steps: str | None = None

@@ -1,4 +1,4 @@
-"""Joins what several ranks, or several processes, measured: each step once, and each board once."""
+"""Joins what several ranks, or several processes, measured: each step once, and each GPU once."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
     return dict(groups)
 
 
-def board_of(segment: Segment) -> Hashable:
+def gpu_of(segment: Segment) -> Hashable:
     return segment.device.uuid if segment.device else segment.rank
 
 
@@ -45,7 +45,7 @@ def as_one_job(segments: Sequence[Segment], task: str, level: bool = True) -> li
         ranks = [_levelled(own, task, steps) for own in ranks] if level else ranks
         counts = [_counts(own, task) for own in ranks]
         samples, wall_s = _samples(counts), max(each.wall_s for each in counts)
-        for segment in _each_board_once([each for own in ranks for each in own], task):
+        for segment in _each_gpu_once([each for own in ranks for each in own], task):
             whole = replace(segment.tasks[task], invocations=steps, samples=samples, wall_s=wall_s)
             joined.append(replace(segment, pair_id=joint, tasks={task: whole}))
     return joined
@@ -109,11 +109,11 @@ def _scaled(totals: Totals, factor: float) -> Totals:
     )
 
 
-def _each_board_once(segments: Sequence[Segment], task: str) -> list[Segment]:
-    """Every rank on a board measured all of it, so the one that ran the task for longest speaks for it."""
+def _each_gpu_once(segments: Sequence[Segment], task: str) -> list[Segment]:
+    """Every rank on a GPU measured all of it, so the one that ran the task for longest speaks for it."""
     return [
         segment
-        for sharing in grouped(segments, board_of).values()
+        for sharing in grouped(segments, gpu_of).values()
         for segment in max(
             grouped(sharing, lambda each: each.rank).values(),
             key=lambda own: sum(each.tasks[task].busy_s for each in own),

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from energy_tracking.analysis.data import Stamp, Window
+from energy_tracking.analysis.data import CounterValue, Window
 from energy_tracking.analysis.idle import Idle
 from energy_tracking.record.figures import task_figures
 from energy_tracking.record.host import HOST_KINDS, headline
 from energy_tracking.record.merge import merge
 from energy_tracking.record.segment import FORMAT_VERSION, Segment
-from energy_tracking.record.text import result_sheet
+from energy_tracking.record.text import result_table
 
 FIGURES = ("idle_adjusted_mj_per_task", "unadjusted_mj_per_task", "cuda_ms_per_task", "wall_ms_per_task")
 READINGS = ("temperature_c", "power_w", "graphics_clock_mhz", "memory_clock_mhz")
@@ -26,14 +26,16 @@ class Result(dict[str, Any]):
     """The trials and their summary. It prints as a short table."""
 
     def __repr__(self) -> str:
-        return result_sheet(self).text()
+        return result_table(self).text()
 
     def _repr_html_(self) -> str:
-        return result_sheet(self).html()
+        return result_table(self).html()
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One trial of `measure`, with the telemetry on either side of it."""
+
     segments: Sequence[Segment]  # one a device
     telemetry_before: Mapping[str, float | None]
     telemetry_after: Mapping[str, float | None]
@@ -44,7 +46,7 @@ def build_result(task: str, trials: Sequence[Trial], cuda_pci_address: str | Non
     record, rows = merge(segments), [_trial(task, number, trial) for number, trial in enumerate(trials)]
     summary = {figure: _summary([row[figure] for row in rows]) for figure in FIGURES}
     summary["idle_adjusted_mj_per_task"]["margin"] = task_figures(segments, task)["margin_mj_per_task"]
-    board = record["hardware"][0] if record["hardware"] else {}
+    gpu = record["hardware"][0] if record["hardware"] else {}
     return Result(
         format_version=FORMAT_VERSION,
         **{key: record[key] for key in ("source", "quality", "flags", "idle_source", *HOST_KINDS) if key in record},
@@ -52,16 +54,16 @@ def build_result(task: str, trials: Sequence[Trial], cuda_pci_address: str | Non
         trials=rows,
         summary=summary,
         hardware={
-            "gpu": board.get("name"),
-            "uuid": board.get("uuid"),
-            "total_memory_bytes": board.get("memory_bytes"),
-            "power_limit_w": board.get("power_limit_w"),
-            "driver": board.get("driver"),
+            "gpu": gpu.get("name"),
+            "uuid": gpu.get("uuid"),
+            "total_memory_bytes": gpu.get("memory_bytes"),
+            "power_limit_w": gpu.get("power_limit_w"),
+            "driver": gpu.get("driver"),
             "cuda_pci_bus_id": cuda_pci_address,
-            "nvml_pci_bus_id": board.get("pci_address"),
-            "nvml_handle_selected_by_cuda_pci_bus_id": bool(cuda_pci_address and board),
+            "nvml_pci_bus_id": gpu.get("pci_address"),
+            "nvml_handle_selected_by_cuda_pci_bus_id": bool(cuda_pci_address and gpu),
             "gpu_count": len(record["hardware"]),
-            "kind": board.get("kind", "gpu"),
+            "kind": gpu.get("kind", "gpu"),
         },
         software={name: record["software"][name] for name in SOFTWARE},
         **rest,
@@ -114,21 +116,21 @@ def _window(windows: Sequence[Window | None], duration_s: float) -> dict[str, An
     known = [window for window in windows if window]
     if len(known) < len(windows):
         return None
-    start = Stamp(known[0].start.time_s, sum(window.start.energy_mj for window in known))
+    start = CounterValue(known[0].start.time_s, sum(window.start.energy_mj for window in known))
     power_w = sum(window.average_power_w for window in known)
     end = Window.starting(start, duration_s, power_w * duration_s).end
     return {
-        "start": _stamp(start),
-        "end": _stamp(end),
+        "start": _reading(start),
+        "end": _reading(end),
         "duration_s": duration_s,
         "energy_j": power_w * duration_s,
         "average_power_w": power_w,
     }
 
 
-def _stamp(stamp: Stamp) -> dict[str, Any]:
-    # No read lies behind an inferred stamp, so it has no latency. The reads are in the trace.
-    return {"energy_mj": stamp.energy_mj, "time_s": stamp.time_s, "query_latency_s": None, "inferred": True}
+def _reading(reading: CounterValue) -> dict[str, Any]:
+    # No read lies behind an inferred reading, so it has no latency. The reads are in the trace.
+    return {"energy_mj": reading.energy_mj, "time_s": reading.time_s, "query_latency_s": None, "inferred": True}
 
 
 def _summary(values: list[float | None]) -> dict[str, Any]:

@@ -59,7 +59,7 @@ class Saved:
 
 
 def caught_up(segment: Segment) -> Segment:
-    """Sums taken in mid-run end with the sensor's last tick. The moments since are taken at each task's mean power."""
+    """Extend sums that were taken in mid-run from the sensor's last update to now, at each task's mean power."""
     tasks, missed_j = dict(segment.tasks), 0.0
     for name, totals in segment.tasks.items():
         if totals.measured_s and 0 < (missed_s := totals.busy_s - totals.measured_s) < MAX_CAUGHT_UP_S:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from energy_tracking.analysis.baseline import Baseline, Idles, pair
-from energy_tracking.analysis.data import Z_95, Stamp, Window
+from energy_tracking.analysis.data import Z_95, CounterValue, Window
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import Idle
 from energy_tracking.analysis.totals import Totals, Usage
@@ -129,10 +129,10 @@ class Segment:
         return followed and replace(followed, power_w=followed.power_w - self.reading_w)
 
     @property
-    def first(self) -> Stamp | None:
+    def first(self) -> CounterValue | None:
         """The start of its first span that the sensor covered."""
         firsts = [totals.first for totals in self.tasks.values() if totals.first]
-        return min(firsts, key=lambda stamp: stamp.time_s, default=None)
+        return min(firsts, key=lambda reading: reading.time_s, default=None)
 
     @property
     def rank(self) -> int:
@@ -171,7 +171,7 @@ def latest(segments: Iterable[Segment]) -> list[Segment]:
 
 
 def updated(earlier: Iterable[Segment], now: Sequence[Segment]) -> list[Segment]:
-    """`now` has all that are being measured. An unfinished one that it lacks was of a board that the job never used."""
+    """`now` has all that are being measured. An unfinished one that it lacks was of a GPU that the job never used."""
     ids = {segment.id for segment in now}
     return latest([*(segment for segment in earlier if segment.finished or segment.id in ids), *now])
 

@@ -10,7 +10,7 @@ from energy_tracking.analysis.flags import spoiling
 from energy_tracking.analysis.search import verdict_text
 from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import HOST_KINDS
-from energy_tracking.record.sheet import Table, call
+from energy_tracking.record.table import Table, call
 from energy_tracking.record.totals import UNTRACKED, task_tree
 
 MAX_ROWS = 12
@@ -50,7 +50,7 @@ def quality_note(record: Mapping[str, Any]) -> str:
     return f"Quality: {record['quality']}." + (f" SPOILED by {', '.join(spoiled)}." if spoiled else "")
 
 
-def record_sheet(record: Mapping[str, Any]) -> Table:
+def record_table(record: Mapping[str, Any]) -> Table:
     tasks, devices = record["tasks"], record["hardware"]
     waits_j = record.get("waits_j")
     if not tasks:
@@ -63,7 +63,7 @@ def record_sheet(record: Mapping[str, Any]) -> Table:
         footprint_text(record.get("footprint")),
     ]
     first = devices[0] if devices else {}
-    table = task_sheet(record, MAX_ROWS)
+    table = task_table(record, MAX_ROWS)
     return table._replace(
         title=heading(record["source"], [device["name"] for device in devices], _kind(first)),
         note=_note([table.note, *notes], [*_host_lines(record, record["task"], first), *finding_lines(record)]),
@@ -79,7 +79,7 @@ def finding_lines(record: Mapping[str, Any]) -> list[str]:
     return lines
 
 
-def task_sheet(record: Mapping[str, Any], max_rows: int) -> Table:
+def task_table(record: Mapping[str, Any], max_rows: int) -> Table:
     """Each task's figures for one call, and its share of the total."""
     tasks, total_j, parts = record["tasks"], record["total_j"], task_tree(record)
     units = {figures.get("unit") or "sample" for figures in tasks.values() if figures["samples"]}
@@ -108,8 +108,8 @@ def task_sheet(record: Mapping[str, Any], max_rows: int) -> Table:
     )
 
 
-def result_sheet(result: Mapping[str, Any]) -> Table:
-    summary, board = result["summary"], result["hardware"]
+def result_table(result: Mapping[str, Any]) -> Table:
+    summary, gpu = result["summary"], result["hardware"]
     adjusted, unadjusted, wall = "idle_adjusted_mj_per_task", "unadjusted_mj_per_task", "wall_ms_per_task"
     margin_mj = summary[adjusted]["margin"]
     rows = [
@@ -127,10 +127,10 @@ def result_sheet(result: Mapping[str, Any]) -> Table:
     )
     notes = [STOPPED.get(result["stopped_by"], ""), quality_note(result), footprint_text(result["footprint"])]
     return Table(
-        heading(result["source"], [board["gpu"]], _kind(board)),
+        heading(result["source"], [gpu["gpu"]], _kind(gpu)),
         ("trial", "calls", "mJ above idle", "mJ with idle", "ms"),
         rows,
-        _note(notes, _host_lines(result, None, board)),
+        _note(notes, _host_lines(result, None, gpu)),
     )
 
 

@@ -11,7 +11,7 @@ from energy_tracking.analysis.data import Rows
 from energy_tracking.record.trace import TracePart, to_bytes
 
 WHOLE_BYTES = 25 * 10**6  # of a job's readings, before compression, are stored as they came
-STAMP_EVERY_S = 10.0
+READING_EVERY_S = 10.0
 POOL_S = 60.0  # for spans and telemetry
 THINNED_PART_S = 6 * 3600.0
 
@@ -28,9 +28,9 @@ class TraceFiles:
         self._bytes += part.size_bytes
         if self._bytes * ranks <= WHOLE_BYTES:
             return part.file_name, functools.partial(part.to_bytes, task_names)
-        stamps, spans, telemetry = part.rows()
+        readings, spans, telemetry = part.rows()
         thinned = self._growing.pop(part.segment_id, None) or TracePart(part.segment_id, part.number)
-        thinned.add(_sparse(stamps, STAMP_EVERY_S), _pooled(spans), _sparse(telemetry, POOL_S))
+        thinned.add(_sparse(readings, READING_EVERY_S), _pooled(spans), _sparse(telemetry, POOL_S))
         rows = thinned.rows()
         age_s = max(np.ptp(each) if len(each) else 0 for each in (rows[0]["time_s"], rows[1]["end_s"]))
         if part.is_full and age_s < THINNED_PART_S:  # a part that is not full is its segment's last

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from energy_tracking.analysis.data import Z_95
 from energy_tracking.record.figures import attribution_error_j
-from energy_tracking.record.ranks import board_of, grouped
+from energy_tracking.record.ranks import gpu_of, grouped
 from energy_tracking.record.segment import Segment
 
 Tasks: TypeAlias = Mapping[str, Mapping[str, Any]]  # as in a record
@@ -183,7 +183,7 @@ def _places(segment: Segment, task: str) -> list[tuple[str, float]]:
 
 
 def _scatter_j(segments: Sequence[Segment], task: str) -> float:
-    """A stall holds up all of a job's boards at once, so their scatters add."""
+    """A stall holds up all of a job's GPUs at once, so their scatters add."""
     return math.hypot(*(sum(each.usage_of(task).scatter_j for each in joint) for joint in _joints(segments)))
 
 
@@ -201,8 +201,8 @@ def _period(segment: Segment) -> tuple[float, float]:
 def _waits_j(segments: Sequence[Segment]) -> float | None:
     """Sum the waits that are apart from the total. One that fell in another process's work is in that one's total."""
     waits_j = []
-    for board in grouped(segments, board_of).values():
-        own = [each for each in board if each.rank == board[0].rank]  # every rank on a board sees the same waits
+    for gpu in grouped(segments, gpu_of).values():
+        own = [each for each in gpu if each.rank == gpu[0].rank]  # every rank on a GPU sees the same waits
         by_process = grouped(own, lambda each: each.process)
         for process, its_own in by_process.items():
             counted_s = [_period(each) for each in own if each.process != process]

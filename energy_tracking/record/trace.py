@@ -11,26 +11,28 @@ import numpy as np
 from energy_tracking.analysis.data import Rows
 from energy_tracking.record.segment import FORMAT_VERSION
 
-MAX_STAMPS = 5_000  # about five minutes
+MAX_READINGS = 5_000  # about five minutes
 MAX_SPANS = 30_000
 
 
 @dataclass
 class TracePart:
+    """One file's worth of a segment's raw readings, spans and telemetry."""
+
     segment_id: str
     number: int = 0
-    _stamps: list[Rows] = field(default_factory=list)
+    _readings: list[Rows] = field(default_factory=list)
     _spans: list[Rows] = field(default_factory=list)
     _telemetry: list[Rows] = field(default_factory=list)
 
-    def add(self, stamps: Rows, spans: Rows, telemetry: Rows) -> None:
-        for held, rows in ((self._stamps, stamps), (self._spans, spans), (self._telemetry, telemetry)):
+    def add(self, readings: Rows, spans: Rows, telemetry: Rows) -> None:
+        for held, rows in ((self._readings, readings), (self._spans, spans), (self._telemetry, telemetry)):
             if len(rows) or not held:  # with no sensor, a part can stay open and empty for days
                 held.append(rows)
 
     @property
     def is_full(self) -> bool:
-        return sum(map(len, self._stamps)) >= MAX_STAMPS or sum(map(len, self._spans)) >= MAX_SPANS
+        return sum(map(len, self._readings)) >= MAX_READINGS or sum(map(len, self._spans)) >= MAX_SPANS
 
     @property
     def file_name(self) -> str:
@@ -38,22 +40,22 @@ class TracePart:
 
     @property
     def size_bytes(self) -> int:
-        return sum(rows.nbytes for rows in (*self._stamps, *self._spans, *self._telemetry))
+        return sum(rows.nbytes for rows in (*self._readings, *self._spans, *self._telemetry))
 
     def rows(self) -> tuple[Rows, Rows, Rows]:
-        """The stamps, spans and telemetry."""
-        return np.concatenate(self._stamps), np.concatenate(self._spans), np.concatenate(self._telemetry)
+        """The readings, spans and telemetry."""
+        return np.concatenate(self._readings), np.concatenate(self._spans), np.concatenate(self._telemetry)
 
     def to_bytes(self, task_names: Sequence[str]) -> bytes:
         return to_bytes(*self.rows(), task_names)
 
 
-def to_bytes(stamps: Rows, spans: Rows, telemetry: Rows, task_names: Sequence[str], thinned: bool = False) -> bytes:
+def to_bytes(readings: Rows, spans: Rows, telemetry: Rows, task_names: Sequence[str], thinned: bool = False) -> bytes:
     output = io.BytesIO()
     np.savez_compressed(
         output,
         format_version=FORMAT_VERSION,
-        stamps=stamps,
+        stamps=readings,
         spans=spans,
         telemetry=telemetry,
         tasks=np.array(task_names, dtype=str),

@@ -46,7 +46,7 @@ class Gpus:
 
     @property
     def has_choice(self) -> bool:
-        return sum(board is not None for board in self._gpus) > 1
+        return sum(gpu is not None for gpu in self._gpus) > 1
 
     def select(self, devices: tuple[int | str, ...] | None, home: Sequence[int] = ()) -> list[Target]:
         """Turn the `devices` option into targets, GPUs first. Where none can be had, one with no device says why."""

@@ -21,6 +21,8 @@ _SLICE = re.compile(r"(\d{1,18})?:(\d{1,18})?(?::(0*[1-9]\d{0,17})?)?")
 
 @dataclass(frozen=True)
 class Request:
+    """What `energy-tracking profile` asks of the program that it starts."""
+
     folder: str  # private to the command, which removes it
     task: str | None = None  # by default, the whole program is captured
     steps: str = ":"
@@ -33,6 +35,8 @@ class Request:
 
 @dataclass
 class Notes:
+    """What a profiled program leaves for the command that started it."""
+
     run: tuple[str, str] | None = None  # the tracking URI and id of the run that the capture belongs to
     counts: dict[str, int] = field(default_factory=dict)  # of each task's ranges, in the process with the most
 

@@ -44,11 +44,15 @@ def current() -> Ranges | None:
 
 
 class Range(NamedTuple):
+    """One call, as it is named to a profiler."""
+
     task: str
     step: int  # its place among the task's ranges in this process, and its payload
 
 
 class Ranges:
+    """Marks each call as an NVTX range, and has the profiler capture those that were asked for."""
+
     def __init__(self, nvtx: Any, tool: str, request: handoff.Request | None) -> None:
         self._nvtx, self._tool = nvtx, tool
         self._task = request.task if request else None

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY, Rows, between, covering, run_of
+from energy_tracking.analysis.data import READING, SPAN, TELEMETRY, Rows, between, covering, run_of
 from energy_tracking.analysis.fitter import CONTEXT_S, SensorModel
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import Idle, ReadingCost, without_overlaps
@@ -24,7 +24,7 @@ from energy_tracking.runtime.clock import Clock
 
 MAX_IDLES = 16
 MAX_SILENCE_S = 120.0  # for which a window waits for the sensor. A counter loses nothing by not being read
-STAMP_LAG_S = 0.5  # by when the sampler has delivered a moment's stamps
+READING_LAG_S = 0.5  # by when the sampler has delivered a moment's readings
 
 
 class Recorder:
@@ -67,8 +67,8 @@ class Recorder:
         return self.sampler.source if self.sampler and not self.sampler.failure else None
 
     def readings_since(self, since_s: float) -> tuple[Rows, Rows]:
-        """Give the raw stamps and the telemetry since then, of the last minute at most. It needs no lock."""
-        return self.sampler.feed(since_s).drain() if self.sampler else (np.empty(0, STAMP), np.empty(0, TELEMETRY))
+        """Give the raw readings and the telemetry since then, of the last minute at most. It needs no lock."""
+        return self.sampler.feed(since_s).drain() if self.sampler else (np.empty(0, READING), np.empty(0, TELEMETRY))
 
     def read_telemetry_soon(self) -> None:
         if self.sampler:
@@ -93,7 +93,7 @@ class Recorder:
         self.state = FitState(SensorModel(self.source or COUNTER, window_s))
         self._readout = Readout(self.source or COUNTER)
         self._feed = sampler.feed(self.settled_s - CONTEXT_S) if sampler and self.source else None
-        self._stamps: list[Rows] = [np.empty(0, STAMP)]
+        self._readings: list[Rows] = [np.empty(0, READING)]
         self._telemetry: list[Rows] = [np.empty(0, TELEMETRY)]
 
     def collect(self) -> None:
@@ -103,38 +103,38 @@ class Recorder:
             self._spans.append(ended)
         self._running = self.timeline.running()
         if self._feed:
-            stamps, telemetry = self._feed.drain()
-            if len(stamps := self._readout.mend(stamps)):
-                self._stamps.append(stamps)
+            readings, telemetry = self._feed.drain()
+            if len(readings := self._readout.mend(readings)):
+                self._readings.append(readings)
             if len(telemetry):
                 self._telemetry.append(telemetry)
 
     def known_until_s(self) -> float:
         """Say up to when all spans and readings are in, as of the last collection."""
-        known_s = self.marked_until_s - STAMP_LAG_S
-        heard_s = np.concatenate([stamps["time_s"][-2:] for stamps in self._stamps[-2:]])[-2:]
-        if len(heard_s):  # a window needs two stamps beyond its end, but cannot wait for its whole context
+        known_s = self.marked_until_s - READING_LAG_S
+        heard_s = np.concatenate([readings["time_s"][-2:] for readings in self._readings[-2:]])[-2:]
+        if len(heard_s):  # a window needs two readings beyond its end, but cannot wait for its whole context
             return min(known_s, max(float(heard_s[0]) + CONTEXT_S, known_s - MAX_SILENCE_S))
         return known_s
 
     def window(self, end_s: float) -> RawWindow:
         """Give what is needed to settle the time up to then. Nothing in it is changed later."""
-        for parts in (self._stamps, self._telemetry, self._spans):
+        for parts in (self._readings, self._telemetry, self._spans):
             if len(parts) > 1:
                 parts[:] = [np.concatenate(parts)]
         spans = self._spans[0]
         spans = np.concatenate([spans[spans["start_s"] <= end_s + CONTEXT_S], self._running])
         waits = [(wait.start_s, min(wait.end_s, end_s + CONTEXT_S)) for wait in self.timeline.waits]
-        stamps = covering(self._stamps[0], self.settled_s, end_s, CONTEXT_S)
+        readings = covering(self._readings[0], self.settled_s, end_s, CONTEXT_S)
         telemetry = between(self._telemetry[0], -math.inf, end_s + CONTEXT_S)
-        return RawWindow(self.settled_s, end_s, stamps, spans, telemetry, waits, tuple(self._readout.resets))
+        return RawWindow(self.settled_s, end_s, readings, spans, telemetry, waits, tuple(self._readout.resets))
 
     def advance(self, settled: SettledWindow, state: FitState) -> None:
         """Make a settled window final, and forget what the next one does not need."""
         self.state, self.timeline.settled_s = state, settled.end_s
         self.add_idles(settled.idles)
         kept_from_s = settled.end_s - CONTEXT_S
-        self._stamps[0] = covering(self._stamps[0], settled.end_s, math.inf, CONTEXT_S)
+        self._readings[0] = covering(self._readings[0], settled.end_s, math.inf, CONTEXT_S)
         self._telemetry[0] = between(self._telemetry[0], kept_from_s, math.inf)
         self._spans[0] = self._spans[0][self._spans[0]["end_s"] >= kept_from_s]
         self.timeline.waits = [wait for wait in self.timeline.waits if wait.end_s >= kept_from_s]
@@ -166,7 +166,7 @@ class Recorder:
 
     def unsettled_j(self, start_s: float, end_s: float) -> float:
         """Give roughly what the GPU drew between two moments, as far as that is not settled."""
-        stamps = np.concatenate(self._stamps)
-        if not len(stamps) or (start_s := max(start_s, self.settled_s)) >= end_s:
+        readings = np.concatenate(self._readings)
+        if not len(readings) or (start_s := max(start_s, self.settled_s)) >= end_s:
             return 0.0
-        return float(np.ptp(np.interp([start_s, end_s], stamps["time_s"], stamps["energy_mj"]))) / 1000
+        return float(np.ptp(np.interp([start_s, end_s], readings["time_s"], readings["energy_mj"]))) / 1000

@@ -20,7 +20,7 @@ from energy_tracking.runtime.clock import Clock
 
 Windows: TypeAlias = Mapping[Recorder, SettledWindow]
 
-TICKS_S = 0.3  # by when the sensor has shown a moment, and been read
+UPDATES_S = 0.3  # by when the sensor has shown a moment, and been read
 BACKLOG_S = 1.0  # how long a failed job's queued work is given to finish
 STALE_MARK_S = 2.0
 
@@ -123,7 +123,7 @@ class Recorders:
             self.calls.resolve()
 
     def _shown_until_s(self, recorders: Collection[Recorder]) -> float:
-        return self._clock.now() - max((TICKS_S + each.lag_s for each in recorders if each.sensor), default=0.0)
+        return self._clock.now() - max((UPDATES_S + each.lag_s for each in recorders if each.sensor), default=0.0)
 
     def _settle_tail(
         self, recorders: Collection[Recorder], until_s: float, take: Callable[[Windows], None], is_final: bool
@@ -169,7 +169,7 @@ class Recorders:
                 recorder.advance(window, state)
 
     def _find_timer(self, recorder: Recorder) -> HostTimer | None:
-        """Give none until the job has a context on the GPU. Till then nothing is queued, so the host's clock is right."""
+        """Give none until the job has a context on the GPU. Till then nothing is queued, so host time is right."""
         if (torch_cuda := cuda.started()) is None:
             return None
         target = recorder.target

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from energy_tracking.analysis.data import STAMP, TELEMETRY, Rows
+from energy_tracking.analysis.data import READING, TELEMETRY, Rows
 from energy_tracking.analysis.flags import Flags
 from energy_tracking.analysis.readout import COUNTER, MAX_POWER_GAP_S, POWER_SAMPLES, USUAL_PERIOD_S
 from energy_tracking.analysis.sensor import unfit_counter
@@ -24,7 +24,7 @@ TELEMETRY_EVERY_S = 1.0
 TELEMETRY_NEEDS_S = 0.05  # of the gap to the next read
 POLL_S = 0.005
 HISTORY_S, MAX_TELEMETRY = 60, 120
-JUDGED_S = 3.0  # of the latest stamps, by which the counter is judged
+JUDGED_S = 3.0  # of the latest readings, by which the counter is judged
 RETRY_COUNTER_S = 60.0
 SLOW_READ_S = 0.15  # a counter's slowest on record took 20 ms
 QUICK_READ_S = 0.003
@@ -37,13 +37,13 @@ _Row = tuple[float, ...]
 class Feed:
     """A reader's own queue of readings. It fills for as long as it is held."""
 
-    def __init__(self, stamps: Iterable[_Row], telemetry: Iterable[_Row]) -> None:
-        self.stamps, self.telemetry = deque(stamps), deque(telemetry)
+    def __init__(self, readings: Iterable[_Row], telemetry: Iterable[_Row]) -> None:
+        self.readings, self.telemetry = deque(readings), deque(telemetry)
 
     def drain(self) -> tuple[Rows, Rows]:
-        """The stamps and the telemetry since the last call."""
+        """The readings and the telemetry since the last call."""
         return (
-            np.array([self.stamps.popleft() for _ in range(len(self.stamps))], STAMP),
+            np.array([self.readings.popleft() for _ in range(len(self.readings))], READING),
             np.array([self.telemetry.popleft() for _ in range(len(self.telemetry))], TELEMETRY),
         )
 
@@ -56,7 +56,7 @@ class Sampler:
         self.failure: str | None = "the driver does not answer"  # why the sensor has never been read
         self.source = COUNTER  # until the counter turns out to be missing or unfit
         self.flags: Flags = {}  # why it is unfit
-        self._stamps: deque[_Row] = deque()
+        self._readings: deque[_Row] = deque()
         self._telemetry: deque[_Row] = deque(maxlen=MAX_TELEMETRY)
         self._feeds: weakref.WeakSet[Feed] = weakref.WeakSet()
         self._telemetry_due_s = 0.0
@@ -69,15 +69,15 @@ class Sampler:
     def feed(self, since_s: float = -math.inf) -> Feed:
         """Open a queue of the readings to come, which starts with those of the last minute since that moment."""
         with self._lock:
-            stamps = (row for row in self._stamps if row[0] >= since_s)
-            self._feeds.add(feed := Feed(stamps, (row for row in self._telemetry if row[0] >= since_s)))
+            readings = (row for row in self._readings if row[0] >= since_s)
+            self._feeds.add(feed := Feed(readings, (row for row in self._telemetry if row[0] >= since_s)))
         return feed
 
     @property
     def lag_s(self) -> float:
         """How much longer than a counter's its readings take to show the end of some work."""
         with self._lock:
-            gap_s = self._stamps[-1][0] - self._stamps[-2][0] if len(self._stamps) > 1 else 0.0
+            gap_s = self._readings[-1][0] - self._readings[-2][0] if len(self._readings) > 1 else 0.0
         lag_s = (self.device.info.power_window_s or 0) + 2 * min(gap_s, MAX_POWER_GAP_S)
         return lag_s if self.source == POWER_SAMPLES else 0.0
 
@@ -105,17 +105,17 @@ class Sampler:
         """Go over to power readings, if the counter has just shown itself unfit."""
         if self.source == COUNTER:
             self._judged_s = self.clock.now()
-            stamps, _ = self.feed(self.clock.now() - JUDGED_S).drain()
-            self.flags = unfit_counter(stamps, quiet_from_s, self.device.info.power_window_s)
+            readings, _ = self.feed(self.clock.now() - JUDGED_S).drain()
+            self.flags = unfit_counter(readings, quiet_from_s, self.device.info.power_window_s)
             self.source = POWER_SAMPLES if self.flags else COUNTER
 
     @property
     def lists_us(self) -> bool:
-        """Whether the driver says that this process holds memory on the board."""
+        """Whether the driver says that this process holds memory on the GPU."""
         return bool(self._telemetry) and self._telemetry[-1][_COLUMNS.index("own_memory_bytes")] > 0
 
     def wait_for_first_read(self, timeout_s: float) -> None:
-        while not self._telemetry and self.clock.now() < self.started_s + timeout_s:  # which follows a stamp
+        while not self._telemetry and self.clock.now() < self.started_s + timeout_s:  # which follows a reading
             self.clock.sleep(POLL_S)
 
     def ask_for_telemetry(self) -> None:
@@ -134,7 +134,7 @@ class Sampler:
     def _sample(self) -> float:
         """Returns when the next read is due."""
         self._heard_s = self.clock.now()  # till now, the driver was not being asked
-        self._stamp()
+        self._reading()
         hurried = (self.device.info.power_window_s or 0) < USUAL_PERIOD_S and self.source == POWER_SAMPLES
         gap_s = next(self._brief_gaps_s if hurried else self._usual_gaps_s)
         if (hurried or gap_s > TELEMETRY_NEEDS_S) and not self._slow and self.clock.now() >= self._telemetry_due_s:
@@ -143,29 +143,31 @@ class Sampler:
         self._due_s = max(self._due_s + gap_s, self.clock.now() - min(gap_s, TELEMETRY_NEEDS_S))
         return self._due_s
 
-    def _stamp(self) -> None:
-        """A read that fails is a stamp too, with NaN for what is missing."""
-        stamp = self._relayed_stamp() or self._timely(self._direct_stamp())
-        if stamp is None or (self._stamps and stamp[0] <= self._stamps[-1][0]):  # a program may have no newer reading
+    def _reading(self) -> None:
+        """A read that fails is a reading too, with NaN for what is missing."""
+        reading = self._relayed_reading() or self._timely(self._direct_reading())
+        if reading is None or (
+            self._readings and reading[0] <= self._readings[-1][0]
+        ):  # a program may have no newer reading
             return
         with self._lock:
-            for queue in (self._stamps, *(feed.stamps for feed in self._feeds)):
-                queue.append(stamp)
-            while self._stamps[0][0] < stamp[0] - HISTORY_S:
-                self._stamps.popleft()
+            for queue in (self._readings, *(feed.readings for feed in self._feeds)):
+                queue.append(reading)
+            while self._readings[0][0] < reading[0] - HISTORY_S:
+                self._readings.popleft()
 
-    def _timely(self, stamp: _Row) -> _Row | None:
+    def _timely(self, reading: _Row) -> _Row | None:
         """A read is slow if the driver took its time, or if it answered at once and the job then kept the interpreter.
 
         A lone one may be either, so its time is unknown. Several in a row are the job's doing.
         """
-        (time_s, latency_s, *readings), slow = stamp, self._slow
+        (time_s, latency_s, *readings), slow = reading, self._slow
         self._slow = latency_s > SLOW_READ_S and self.source == COUNTER
         if not self._slow:
-            return stamp
+            return reading
         return (time_s - latency_s / 2, QUICK_READ_S, *readings) if slow else None
 
-    def _relayed_stamp(self) -> _Row | None:
+    def _relayed_reading(self) -> _Row | None:
         try:
             relayed = self.device.relayed_power() if isinstance(self.device, Gpu) else None
         except DeviceError:
@@ -175,9 +177,9 @@ class Sampler:
         self.source, self.failure = POWER_SAMPLES, None
         return *relayed[0], math.nan, relayed[1]
 
-    def _direct_stamp(self) -> _Row:
+    def _direct_reading(self) -> _Row:
         before_s = self.clock.now()
-        # The made-up board has no second readout by which to check its first.
+        # The made-up GPU has no second readout by which to check its first.
         power_w = math.nan if self._slow or self.device.info.source == "simulated" else self._read(self.device.power_w)
         energy_mj = math.nan
         if self.source == COUNTER:

@@ -12,7 +12,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from energy_tracking.record.sheet import call
+from energy_tracking.record.table import call
 from energy_tracking.record.totals import UNTRACKED, shares
 from energy_tracking.report.drawing import Series
 from energy_tracking.report.history import BINS, History
@@ -32,7 +32,7 @@ READINGS = {
 }
 
 
-def power(width: int, history: History, boards: Mapping[str, str], tasks: Sequence[str]) -> Figure | None:
+def power(width: int, history: History, gpus: Mapping[str, str], tasks: Sequence[str]) -> Figure | None:
     """`boards` gives a label for each UUID."""
     if not (lines := history.lines("power_w")):
         return None
@@ -42,7 +42,7 @@ def power(width: int, history: History, boards: Mapping[str, str], tasks: Sequen
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(2, lanes_in))
     unit_s = _time_axis(bottom, history)
     for uuid, (time_s, power_w) in lines.items():
-        top.plot(time_s / unit_s, power_w, label=boards.get(uuid) if len(lines) > 1 else None)
+        top.plot(time_s / unit_s, power_w, label=gpus.get(uuid) if len(lines) > 1 else None)
     if history.idles:
         windows = np.unique(history.idles, axis=0)[:: math.ceil(len(history.idles) / MAX_IDLES)] / unit_s
         bands = PolyCollection([[(start, 0), (start, 1), (end, 1), (end, 0)] for start, end in windows])
@@ -97,7 +97,7 @@ def by_task(width: int, record: Mapping[str, Any]) -> Figure | None:
     return figure
 
 
-def conditions(width: int, history: History, boards: Mapping[str, str]) -> Figure | None:
+def conditions(width: int, history: History, gpus: Mapping[str, str]) -> Figure | None:
     if not (readings := {name: lines for name in READINGS if (lines := history.lines(name))}):
         return None
     rows = 1 if width == WIDE else len(readings)
@@ -106,7 +106,7 @@ def conditions(width: int, history: History, boards: Mapping[str, str]) -> Figur
     for axes, (reading, lines) in zip(grid.flat, readings.items(), strict=True):
         unit_s = _time_axis(axes, history)
         for uuid, (time_s, values) in lines.items():
-            axes.plot(time_s / unit_s, values, marker="." if len(values) <= FEW_POINTS else "", label=boards.get(uuid))
+            axes.plot(time_s / unit_s, values, marker="." if len(values) <= FEW_POINTS else "", label=gpus.get(uuid))
         axes.set(title=READINGS[reading], ymargin=0.2)
         axes.locator_params(nbins=4)
         axes.grid(axis="y")

@@ -11,18 +11,18 @@ import numpy as np
 
 from energy_tracking.analysis.data import Floats, Mask, Rows, between
 from energy_tracking.analysis.readout import POWER_SAMPLES
-from energy_tracking.analysis.ticks import fit_ticks
+from energy_tracking.analysis.updates import fit_updates
 from energy_tracking.record.folder import TRACE, read_trace
 from energy_tracking.record.names import shown_name
 from energy_tracking.record.segment import Segment
 
 BINS = 500
-FINE_BIN_S = 0.2  # where ticks are fitted
-COARSE_BIN_S = 2.0  # where they are not, and a read may come 60 ms after its tick
-MAX_FITTED_S = 600.0  # over all boards
-FIT_STAMPS = 256
+FINE_BIN_S = 0.2  # where updates are fitted
+COARSE_BIN_S = 2.0  # where they are not, and a read may come 60 ms after its update
+MAX_FITTED_S = 600.0  # over all GPUs
+FIT_READINGS = 256
 MAX_PAUSE_S = 60.0  # in which nothing was measured; a longer one is cut out
-MAX_BOARDS = 8
+MAX_GPUS = 8
 READINGS = ("temperature_c", "graphics_clock_mhz", "memory_clock_mhz")
 
 
@@ -65,7 +65,7 @@ class History:
     _means: dict[str, dict[str, _Means]] = field(default_factory=dict)
 
     def lines(self, reading: str) -> dict[str, tuple[Floats, Floats]]:
-        """By the UUID of each board that gave that reading."""
+        """By the UUID of each GPU that gave that reading."""
         lines = {uuid: means.line() for uuid, means in self._means.get(reading, {}).items()}
         return {uuid: line for uuid, line in lines.items() if len(line[0])}
 
@@ -79,11 +79,11 @@ class History:
         self.running[task] = self.running.get(task, False) | (under_way[:-1] > 0)
 
 
-def read_history(folder: Path, segments: Sequence[Segment], boards: Sequence[str]) -> History | None:
+def read_history(folder: Path, segments: Sequence[Segment], gpus: Sequence[str]) -> History | None:
     """Of the first few of `boards`, which are UUIDs, that have a trace. None if none has."""
     traced = {file.stem.rpartition("-")[0] for file in (folder / TRACE).glob("*.npz")}
     available = {segment.device.uuid for segment in segments if segment.device and segment.id in traced}
-    drawn = [uuid for uuid in boards if uuid in available][:MAX_BOARDS]
+    drawn = [uuid for uuid in gpus if uuid in available][:MAX_GPUS]
     placed = list(
         _placed([each for each in segments if each.id in traced and each.device and each.device.uuid in drawn])
     )
@@ -101,8 +101,8 @@ def read_history(folder: Path, segments: Sequence[Segment], boards: Sequence[str
         if segment.device is None or (trace := read_trace(folder, segment.id)) is None:
             continue
         uuid, start_s = segment.device.uuid, _start_s(segment)
-        stamps, telemetry = (between(rows, start_s, math.inf) for rows in (trace.stamps, trace.telemetry))
-        _add_power(history.means("power_w", uuid), segment.source, stamps, shift_s, fitted)
+        readings, telemetry = (between(rows, start_s, math.inf) for rows in (trace.readings, trace.telemetry))
+        _add_power(history.means("power_w", uuid), segment.source, readings, shift_s, fitted)
         for reading in READINGS:
             history.means(reading, uuid).add_readings(telemetry["time_s"] + shift_s, telemetry[reading])
         for number, task in enumerate(trace.tasks):
@@ -128,18 +128,18 @@ def _start_s(segment: Segment) -> float:
     return max(idle_s, segment.opened_s - MAX_PAUSE_S)
 
 
-def _add_power(means: _Means, source: str, stamps: Rows, shift_s: float, fitted: bool) -> None:
+def _add_power(means: _Means, source: str, readings: Rows, shift_s: float, fitted: bool) -> None:
     if source == POWER_SAMPLES:
-        means.add_readings(stamps["time_s"] + shift_s, stamps["power_w"])
-    elif source != "none" and len(stamps := stamps[np.isfinite(stamps["energy_mj"])]):
-        chunks = np.array_split(stamps, math.ceil(len(stamps) / FIT_STAMPS) if fitted else 1)
-        time_s, energy_j = np.concatenate([_ticks(chunk, fitted) for chunk in chunks], axis=1)
-        in_order = np.diff(np.maximum.accumulate(time_s), prepend=-math.inf) > 0.005  # two chunks may share a tick
+        means.add_readings(readings["time_s"] + shift_s, readings["power_w"])
+    elif source != "none" and len(readings := readings[np.isfinite(readings["energy_mj"])]):
+        chunks = np.array_split(readings, math.ceil(len(readings) / FIT_READINGS) if fitted else 1)
+        time_s, energy_j = np.concatenate([_updates(chunk, fitted) for chunk in chunks], axis=1)
+        in_order = np.diff(np.maximum.accumulate(time_s), prepend=-math.inf) > 0.005  # two chunks may share an update
         means.add_counter(time_s[in_order] + shift_s, energy_j[in_order])
 
 
-def _ticks(stamps: Rows, fitted: bool) -> tuple[Floats, Floats]:
-    if fitted and (ticks := fit_ticks(stamps)):
-        return ticks.time_s, ticks.energy_j
-    moved = stamps[1:][np.diff(stamps["energy_mj"]) != 0]
+def _updates(readings: Rows, fitted: bool) -> tuple[Floats, Floats]:
+    if fitted and (updates := fit_updates(readings)):
+        return updates.time_s, updates.energy_j
+    moved = readings[1:][np.diff(readings["energy_mj"]) != 0]
     return moved["time_s"], moved["energy_mj"] / 1000

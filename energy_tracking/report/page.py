@@ -17,7 +17,7 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import TightLayoutEngine
 
-from energy_tracking.record.sheet import typeset
+from energy_tracking.record.table import typeset
 
 # In pixels, for MLflow's frame and for a phone. Each chart is drawn at both, as its text would shrink with it.
 WIDE, NARROW = 860, 350
@@ -61,7 +61,7 @@ _templates = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_templates.filters |= {"typeset": typeset, "sheet": lambda sheet: Markup(sheet._replace(title="").html(labelled=True))}
+_templates.filters |= {"typeset": typeset, "table": lambda table: Markup(table._replace(title="").html(labelled=True))}
 
 
 def fill(template: str, **content: Any) -> str:

@@ -10,11 +10,11 @@ from energy_tracking.analysis.flags import spoiling
 from energy_tracking.record.folder import read_segments
 from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import headline
-from energy_tracking.record.profile_sheets import stored_sheets
-from energy_tracking.record.sheet import call, invocation
-from energy_tracking.record.text import MAX_NAME, finding_lines, heading, number, task_sheet
+from energy_tracking.record.profile_tables import stored_tables
+from energy_tracking.record.table import call, invocation
+from energy_tracking.record.text import MAX_NAME, finding_lines, heading, number, task_table
 from energy_tracking.record.totals import with_idle_mj_per_sample
-from energy_tracking.report import charts, sheets
+from energy_tracking.report import charts, tables
 from energy_tracking.report.drawing import Series
 from energy_tracking.report.history import read_history
 from energy_tracking.report.page import chart, fill
@@ -23,15 +23,15 @@ from energy_tracking.report.page import chart, fill
 def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series: Series) -> str:
     """`folder` holds the run's energy/ artifacts. Without it there are no charts over time."""
     segments = headline(read_segments(folder)) if folder else []
-    history = read_history(folder, segments, sheets.notable_boards(record)) if folder else None
-    boards = sheets.board_labels(record)
-    tasks = sheets.largest_tasks(record)
+    history = read_history(folder, segments, tables.notable_gpus(record)) if folder else None
+    gpus = tables.gpu_labels(record)
+    tasks = tables.largest_tasks(record)
     series = {task: points for task, points in series.items() if len(points) > 1}  # a lone call has no course
     drawn = {
-        "power": history and chart(charts.power, history, boards, list(tasks)),
+        "power": history and chart(charts.power, history, gpus, list(tasks)),
         "steps": chart(charts.steps, series),
         "by_task": chart(charts.by_task, record),
-        "conditions": history and chart(charts.conditions, history, boards),
+        "conditions": history and chart(charts.conditions, history, gpus),
     }
     return fill(
         "run.html",
@@ -46,12 +46,12 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
         footprint=footprint_text(record.get("footprint")),
         spoiling=spoiling(record["flags"]),
         charts=drawn,
-        boards_left_out=len(boards) - len(history.lines("power_w")) if history else 0,
-        tasks=task_sheet(record, sheets.MAX_TASKS),
-        further=sheets.further_sheets(record) + stored_sheets(folder),
-        hardware=sheets.hardware(record),
-        software=sheets.software(record),
-        hashes=sheets.hashes(record),
+        boards_left_out=len(gpus) - len(history.lines("power_w")) if history else 0,
+        tasks=task_table(record, tables.MAX_TASKS),
+        further=tables.further_tables(record) + stored_tables(folder),
+        hardware=tables.hardware(record),
+        software=tables.software(record),
+        hashes=tables.hashes(record),
     )
 
 

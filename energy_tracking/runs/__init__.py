@@ -1,1 +1,1 @@
-"""Runs as labels on the recorders' charges: the session, the choice of run, sums by run, ranks, and the wait for idle."""
+"""Runs as labels on the recorders' charges: the session, the choice of run, its sums, ranks, and waits for idle."""

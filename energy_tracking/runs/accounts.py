@@ -21,7 +21,7 @@ from energy_tracking.recorder.timeline import Timeline
 from energy_tracking.recorder.timers import Mark
 from energy_tracking.runs.builder import SegmentBuilder
 
-EDGE_DOUBT = 0.2  # of the energy of a tick that a call shares with others of its task, which are taken to draw alike
+EDGE_DOUBT = 0.2  # of the energy of an update that a call shares with others of its task, which are taken to draw alike
 
 
 class CallCost(NamedTuple):
@@ -67,7 +67,7 @@ class Account:
             self._peeked[builder], self._peeked_until_s[builder.recorder.timeline] = cost, peeked_until_s
 
     def cost(self) -> CallCost:
-        """Sum the charges, with the idle power and the doubts of their segments. The caller holds the recorders' lock."""
+        """Sum the charges, with their segments' idle power and doubts. The caller holds the recorders' lock."""
         seconds: defaultdict[object, float] = defaultdict(float)
         energies_j, baselines, errors_j, flags = [], [], [], Flags()
         for builder, outline in self._outlines.items() if self.is_whole else ():
@@ -107,6 +107,6 @@ def watched_costs(timeline: Timeline, window: SettledWindow, is_final: bool) -> 
     for (label, account), rows in by_account.items():
         cost = summed(costs[rows])
         others = max(0.0, 1 - cost["energy_j"][0] / (task_j[label] or 1))
-        tick_j = cost["energy_j"] * USUAL_PERIOD_S / np.maximum(cost["device_s"], USUAL_PERIOD_S)
-        cost["variance_j2"] += 2 * others * (EDGE_DOUBT * tick_j) ** 2
+        update_j = cost["energy_j"] * USUAL_PERIOD_S / np.maximum(cost["device_s"], USUAL_PERIOD_S)
+        cost["variance_j2"] += 2 * others * (EDGE_DOUBT * update_j) ** 2
         yield label, account, cost

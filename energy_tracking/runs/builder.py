@@ -13,7 +13,7 @@ import numpy as np
 
 from energy_tracking.analysis import quality
 from energy_tracking.analysis.costs import with_counts_of_all
-from energy_tracking.analysis.data import LABELS_PER_RUN, OUTERMOST, SPAN, STAMP, TELEMETRY, Rows, Window, between
+from energy_tracking.analysis.data import LABELS_PER_RUN, OUTERMOST, READING, SPAN, TELEMETRY, Rows, Window, between
 from energy_tracking.analysis.fitter import CONTEXT_S
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.idle import ReadingCost
@@ -68,22 +68,22 @@ class SegmentBuilder:
 
     def read(self, until_s: float) -> tuple[Rows, Rows]:
         """Take in the GPU's new readings, and return those to chart. The ones after `until_s` are other runs'."""
-        stamps, telemetry = self._feed.drain() if self._feed else (np.empty(0, STAMP), np.empty(0, TELEMETRY))
-        self._trace.add(stamps, np.empty(0, SPAN), telemetry)
-        if len(stamps) and stamps["time_s"][-1] > until_s + CONTEXT_S:
+        readings, telemetry = self._feed.drain() if self._feed else (np.empty(0, READING), np.empty(0, TELEMETRY))
+        self._trace.add(readings, np.empty(0, SPAN), telemetry)
+        if len(readings) and readings["time_s"][-1] > until_s + CONTEXT_S:
             self._feed = None
-        stamps, telemetry = between(stamps, -math.inf, until_s), between(telemetry, -math.inf, until_s)
+        readings, telemetry = between(readings, -math.inf, until_s), between(telemetry, -math.inf, until_s)
         if self.is_gpu:
             self.peaks = raised(self.peaks, between(telemetry, self._opened_s, until_s))
         telemetry = quality.once_a_second(telemetry, self._read_until_s, self._opened_s)
         self._read_until_s = float(telemetry["time_s"].max(initial=self._read_until_s))
         if self._source:
-            self._watch.add(stamps, telemetry)
+            self._watch.add(readings, telemetry)
             self._flags = self.recorder.faults | self._flags
-        counted = self._readout.mend(stamps if self._source else stamps[:0])
-        stamps, telemetry = between(counted, self._opened_s, until_s), between(telemetry, self._opened_s, until_s)
+        counted = self._readout.mend(readings if self._source else readings[:0])
+        readings, telemetry = between(counted, self._opened_s, until_s), between(telemetry, self._opened_s, until_s)
         self._means.add(telemetry)
-        return stamps, telemetry
+        return readings, telemetry
 
     def add(self, window: SettledWindow) -> None:
         sums = self.sums
@@ -93,7 +93,7 @@ class SegmentBuilder:
         spans["task"] -= sums.run * LABELS_PER_RUN
         spans["outer"] -= sums.run * LABELS_PER_RUN
         spans["outer"][(spans["outer"] < 0) | (spans["outer"] >= LABELS_PER_RUN)] = OUTERMOST
-        self._trace.add(np.empty(0, STAMP), np.sort(spans, order="end_s"), np.empty(0, TELEMETRY))
+        self._trace.add(np.empty(0, READING), np.sort(spans, order="end_s"), np.empty(0, TELEMETRY))
         self._is_replayable &= not (costs["waited_s"] > SHARED).any()
         if sums.start and (total := sums.total(with_running=True)):
             self._means.claim(sums.start.time_s, total.time_s)

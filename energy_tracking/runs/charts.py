@@ -13,7 +13,7 @@ from energy_tracking.analysis.series import Point, Series, Steps
 from energy_tracking.analysis.settling import SettledWindow
 from energy_tracking.analysis.sums import by_label
 from energy_tracking.devices.base import DeviceInfo
-from energy_tracking.record.chart_data import Reading, uuid_in_job
+from energy_tracking.record.chart_data import TelemetryPoint, uuid_in_job
 from energy_tracking.record.thinning import TraceFiles
 from energy_tracking.record.trace import TracePart
 from energy_tracking.runs.builder import SegmentBuilder
@@ -37,9 +37,11 @@ class Charts:
     def close_series(self) -> list[tuple[str, Point]]:
         return [(task, point) for task, series in self._series.items() for point in series.close()]
 
-    def add_readings(self, info: DeviceInfo, rank: int, stamps: Rows, telemetry: Rows, closing: bool) -> list[Reading]:
-        board = uuid_in_job(info, rank) if info.kind == "gpu" else info.kind
-        return self._telemetry.setdefault(board, TelemetryChart(board)).add(stamps, telemetry, closing)
+    def add_readings(
+        self, info: DeviceInfo, rank: int, readings: Rows, telemetry: Rows, closing: bool
+    ) -> list[TelemetryPoint]:
+        gpu = uuid_in_job(info, rank) if info.kind == "gpu" else info.kind
+        return self._telemetry.setdefault(gpu, TelemetryChart(gpu)).add(readings, telemetry, closing)
 
     def add_trace(self, part: TracePart, task_names: Sequence[str], ranks: int) -> dict[str, Callable[[], bytes]]:
         return dict([self._traces.add(part, task_names, ranks)])

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from energy_tracking.analysis.costs import as_totals, own_share, summed, with_counts_of_all
-from energy_tracking.analysis.data import Rows, Stamp
+from energy_tracking.analysis.data import CounterValue, Rows
 from energy_tracking.analysis.recent import RecentSums
 from energy_tracking.analysis.totals import Usage
 from energy_tracking.record.segment import Segment
@@ -36,7 +36,7 @@ def _by_task(sums: RecentSums) -> dict[str, Rows]:
 
 def _as_segment(latest: Segment, sums: RecentSums, by_gpu: Sequence[Mapping[str, Rows]]) -> Segment:
     whole, costs = as_totals(sums.whole, latest.reading_w), _by_task(sums)
-    start = Stamp(sums.end_s - whole.measured_s, 0.0)
+    start = CounterValue(sums.end_s - whole.measured_s, 0.0)
     usage = {task: Usage(own_share=own_share(cost)) for task, cost in costs.items()}
     for (task, parent), cost in sums.by_place.items():
         if parent and (energy_j := float(costs[task]["energy_j"][0])):

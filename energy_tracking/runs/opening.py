@@ -49,7 +49,7 @@ def open_gpus(
         quiet_from_s, waited = clock.now(), owed()
         waiting.for_idle(waited, plan, quiet_from_s, is_opening=True)
         for recorder in new:
-            if recorder.sensor:  # a span needs the ticks before it
+            if recorder.sensor:  # a span needs the updates before it
                 clock.sleep_until(recorder.sensor.started_s + EDGE_S + recorder.lag_s)
         for recorder in unused:
             if recorder.sensor:

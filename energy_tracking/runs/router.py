@@ -73,7 +73,7 @@ class Router:
 
     @property
     def stage(self) -> Run | None:
-        """The run of this thread's Trainer call or cell. A worker with no run of its own works for the main thread's."""
+        """The run of this thread's Trainer call or cell. A worker with no run of its own has the main thread's."""
         if own := self.stages.get(threading.current_thread()):
             return own
         return None if mlflow_runs.has_own_run() else self.stages.get(threading.main_thread())

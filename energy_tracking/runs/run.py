@@ -12,7 +12,7 @@ from energy_tracking.errors import RepeatError, no_figure, warn
 from energy_tracking.export.base import RUNNING, Batch, Metric
 from energy_tracking.export.destination import Destination
 from energy_tracking.export.keys import FOLDER, reading_key
-from energy_tracking.record.chart_data import ChartData, Reading
+from energy_tracking.record.chart_data import ChartData, TelemetryPoint
 from energy_tracking.record.folder import TRACE
 from energy_tracking.record.host import HOST_KINDS
 from energy_tracking.record.merge import Record, merge
@@ -22,7 +22,7 @@ from energy_tracking.record.segment import Attempt, Segment, latest, updated
 from energy_tracking.report import drawing
 from energy_tracking.runs.charts import Charts
 
-MAX_CHARTED_BOARDS = 16
+MAX_CHARTED_GPUS = 16
 
 
 class Run:
@@ -43,7 +43,7 @@ class Run:
         self._by_ledger: dict[int, list[Segment]] = {}  # the unfinished ones
         self._unsent_charts = ChartData()  # for as long as it is provisional
         self._warned: set[str] = set()
-        self._gpus: dict[str, int] = {}  # each board's number in the charts
+        self._gpus: dict[str, int] = {}  # each GPU's number in the charts
         self._names: set[str] = set()
         self._strict: set[str] = set()
 
@@ -189,9 +189,9 @@ class Run:
             if figures["state_unchanged"] is False:
                 raise RepeatError(f"The state changed during {name!r}, which must leave it as it is.", record)
 
-    def _reading(self, reading: Reading) -> Metric | None:
-        board, name, value, step, timestamp_ms = reading
-        if board in HOST_KINDS:
-            return Metric(f"system/energy_{board}/{name}", value, step, timestamp_ms)
-        gpu = self._gpus.setdefault(board, len(self._gpus))
-        return Metric(reading_key(gpu, name), value, step, timestamp_ms) if gpu < MAX_CHARTED_BOARDS else None
+    def _reading(self, reading: TelemetryPoint) -> Metric | None:
+        device, name, value, step, timestamp_ms = reading
+        if device in HOST_KINDS:
+            return Metric(f"system/energy_{device}/{name}", value, step, timestamp_ms)
+        gpu = self._gpus.setdefault(device, len(self._gpus))
+        return Metric(reading_key(gpu, name), value, step, timestamp_ms) if gpu < MAX_CHARTED_GPUS else None

@@ -22,7 +22,7 @@ from energy_tracking.record.segment import Segment
 from energy_tracking.recorder.calls import Call, CallFactory, forget_calls
 from energy_tracking.recorder.gpus import Gpus, check_sensors
 from energy_tracking.recorder.recorder import Recorder
-from energy_tracking.recorder.recorders import TICKS_S, Recorders
+from energy_tracking.recorder.recorders import UPDATES_S, Recorders
 from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs.accounts import Account, CallCost
 from energy_tracking.runs.closing import Closer
@@ -83,7 +83,7 @@ class Session:
         while wait and (factory := self.prepare(task, run)):
             calls.factories[key] = factory
             if call := factory.start():
-                # Marks are timed as later ones are made. A call around the whole job makes none, and would settle nothing.
+                # Marks are timed as later ones are made, and a call around the whole job makes no later one.
                 self.recorders.resolve_until(self.clock.now(), self.recorders.all, FIRST_MARK_S, gap_s=0)
                 return call
         return None
@@ -155,9 +155,8 @@ class Session:
             for recorder in self._unclaimed_waits.keys() & ledger.builders.keys():
                 ledger.builders[recorder].waits.append(self._unclaimed_waits.pop(recorder))
             self._use(ledger.run)
-            if (
-                new and not ledger.run.provisional
-            ):  # most calls are over, and have their run, before a journal is of use
+            # Most provisional calls are over, and have their run, before a journal is of use.
+            if new and not ledger.run.provisional:
                 self.ledgers.log_progress(ledger, force=True)
             name = shown_name(task.name, ledger.tasks.by_name)
             factory = CallFactory(self._calls, timelines, ledger.label(task), name, chosen, home)
@@ -178,7 +177,7 @@ class Session:
 
     @property
     def is_interrupted(self) -> bool:
-        """Whether a signal handler has stopped this thread in our code. Lightning saves from one when Slurm requeues."""
+        """Whether a signal handler has stopped this thread in our code, as when Lightning saves for a requeue."""
         return process.is_held(self._lock) or process.is_held(self._calls.lock)
 
     def snapshot(self, run: Run, label: str) -> None:
@@ -246,7 +245,7 @@ class Session:
         """Wait until the sensors have shown a call, and give its cost. One fit serves all that have ended by then."""
         while wait and not account.is_known and self.ledgers.all:
             ended_s = max(end.device_s or self.clock.now() for end in list(account.ends.values()))
-            self.clock.sleep_until(max(ended_s + TICKS_S, self._next_peek_s))
+            self.clock.sleep_until(max(ended_s + UPDATES_S, self._next_peek_s))
             spent_s = self.clock.cpu_s()
             if not account.is_known:
                 self._calls.resolve()

@@ -8,8 +8,8 @@ from collections import Counter
 import numpy as np
 
 from energy_tracking.analysis.data import TELEMETRY, Floats, Rows
-from energy_tracking.record import boards
-from energy_tracking.record.chart_data import CHARTED_READINGS, Reading
+from energy_tracking.record import gpus
+from energy_tracking.record.chart_data import CHARTED_READINGS, TelemetryPoint
 from energy_tracking.record.provenance.environment import clock_zero_unix_s
 
 AT_WORK = ("power_limit_w", "power_throttled")  # readings that mean nothing at rest
@@ -25,10 +25,10 @@ class _Odometer:
         self.energy_j = 0.0
         self._counter_mj: float | None = None
 
-    def add(self, stamps: Rows) -> Floats:
+    def add(self, readings: Rows) -> Floats:
         """The energy so far at each."""
-        counter_mj = stamps["energy_mj"]
-        if not len(stamps):
+        counter_mj = readings["energy_mj"]
+        if not len(readings):
             return counter_mj
         rise_mj = np.diff(counter_mj, prepend=counter_mj[0] if self._counter_mj is None else self._counter_mj)
         energy_j: Floats = self.energy_j + np.cumsum(rise_mj) / 1000
@@ -43,29 +43,29 @@ class _Odometer:
 class TelemetryChart:
     """One device's points. They hold the cumulative energy too, which stays true however they are thinned."""
 
-    def __init__(self, board: str) -> None:
-        self._board = board
+    def __init__(self, gpu: str) -> None:
+        self._gpu = gpu
         self._step = 0
         self._first_s, self._due_s = math.inf, -math.inf
         self._odometer = _Odometer()
 
-    def add(self, stamps: Rows, telemetry: Rows, closing: bool) -> list[Reading]:
-        energy_j, readings = self._odometer.add(stamps), []
+    def add(self, readings: Rows, telemetry: Rows, closing: bool) -> list[TelemetryPoint]:
+        energy_j, points = self._odometer.add(readings), []
         for index, time_s in enumerate(telemetry["time_s"].tolist()):
             if time_s < self._due_s and not (closing and index == len(telemetry) - 1):
                 continue
             self._first_s = min(self._first_s, time_s)
             self._due_s = time_s + TELEMETRY_GAP_SHARE * (time_s - self._first_s)
             values = {name: float(telemetry[name][index]) for name in CHARTED_READINGS}
-            if len(stamps):
-                values["energy_j"] = float(np.interp(time_s, stamps["time_s"], energy_j))
+            if len(readings):
+                values["energy_j"] = float(np.interp(time_s, readings["time_s"], energy_j))
             at_ms = round(1000 * (clock_zero_unix_s() + time_s))
             known = {name: value for name, value in values.items() if not math.isnan(value)}
-            readings += [Reading(self._board, name, value, self._step, at_ms) for name, value in known.items()]
+            points += [TelemetryPoint(self._gpu, name, value, self._step, at_ms) for name, value in known.items()]
             self._step += 1
         if closing:
             self._odometer.restart()
-        return readings
+        return points
 
 
 class TelemetryMeans:
@@ -101,5 +101,5 @@ class TelemetryMeans:
 
 def _columns(telemetry: Rows) -> dict[str, Floats]:
     working = telemetry[telemetry["utilization_pct"] != 0]
-    columns = {name: telemetry[name] for name in boards.READINGS} | {name: working[name] for name in AT_WORK}
+    columns = {name: telemetry[name] for name in gpus.READINGS} | {name: working[name] for name in AT_WORK}
     return {name: column[~np.isnan(column)] for name, column in columns.items()}

@@ -16,13 +16,13 @@ from energy_tracking.recorder.recorders import Recorders
 from energy_tracking.runtime.clock import Clock
 
 POLL_S = 0.15
-MIN_IDLE_S = 0.4  # a shorter window may not hold two whole ticks
-TICKS_LOST_S = 0.4  # by which an idle may fall short of its window, as it runs from one tick to another
+MIN_IDLE_S = 0.4  # a shorter window may not hold two whole updates
+UPDATES_LOST_S = 0.4  # by which an idle may fall short of its window, as it runs from one update to another
 SLOW_UPDATES_S = 0.7  # by which a window begins earlier if it holds too few updates, as some drivers give two a second
 OPENING_SETTLE_S, CLOSING_SETTLE_S = 0.5, 1.0  # the most that a GPU is given whose clocks are not raised
 SEARCHED_S = 15.0  # of the latest readings, for quiet that was already seen
 RECENT_S = 120.0  # for which an idle may open new work
-YOUNG_S = 6.0  # of stamps. Fewer can suit a wrong period so well that no error shows
+YOUNG_S = 6.0  # of readings. Fewer can suit a wrong period so well that no error shows
 FRESH_TELEMETRY_S = 0.3
 
 
@@ -52,7 +52,7 @@ class Waiting:
         return recorder in self._waits and self._waits[recorder].end_s > self._clock.now()
 
     def for_last_readings(self) -> None:
-        """Wait until the sensors have shown the ticks just after the last span."""
+        """Wait until the sensors have shown the updates just after the last span."""
         if lags_s := [each.lag_s for each in self._chosen if each.sensor]:
             self._clock.sleep_until(max(each.timeline.busy_until_s for each in self._chosen) + EDGE_S + max(lags_s))
 
@@ -77,22 +77,22 @@ class Waiting:
             owed = [each for each in owed if not self._is_done(each, plan, quiet_from_s, due_s[each], is_opening)]
         for each in waited:
             wait = self._waits[each]
-            stamps, _ = each.readings_since(wait.start_s)
-            if window := drawn(stamps, wait.start_s, min(wait.end_s, self._clock.now()), each.state.sensor.source):
+            readings, _ = each.readings_since(wait.start_s)
+            if window := drawn(readings, wait.start_s, min(wait.end_s, self._clock.now()), each.state.sensor.source):
                 self.drawn[each] = window
 
     def _is_done(self, recorder: Recorder, plan: IdlePlan, quiet_from_s: float, due_s: float, is_opening: bool) -> bool:
         if self._clock.now() < due_s:
             return plan.settle_s is None and self._finds_idle(recorder, plan, is_opening)
         start_s = due_s - _rule(recorder, plan).idle_s
-        stamps, telemetry = recorder.readings_since(start_s - SEARCHED_S)
+        readings, telemetry = recorder.readings_since(start_s - SEARCHED_S)
         source = recorder.state.sensor.source
         if plan.settle_s is not None:
-            idle = measure_idle(stamps, telemetry, start_s, due_s, plan.settle_s, source)
+            idle = measure_idle(readings, telemetry, start_s, due_s, plan.settle_s, source)
         else:
-            idle = measure_idle(stamps, telemetry, start_s, due_s, start_s - quiet_from_s, source)
+            idle = measure_idle(readings, telemetry, start_s, due_s, start_s - quiet_from_s, source)
             start_s = max(quiet_from_s, start_s - SLOW_UPDATES_S)
-            idle = idle or measure_idle(stamps, telemetry, start_s, due_s, start_s - quiet_from_s, source)
+            idle = idle or measure_idle(readings, telemetry, start_s, due_s, start_s - quiet_from_s, source)
         if idle:
             self._keep(recorder, idle)
         return True
@@ -106,8 +106,8 @@ class Waiting:
     def _finds_idle(self, recorder: Recorder, plan: IdlePlan, is_opening: bool) -> bool:
         now_s, rule = self._clock.now(), _rule(recorder, plan)
         start_s = max(recorder.timeline.busy_until_s, now_s - SEARCHED_S - rule.idle_s)
-        stamps, telemetry = recorder.readings_since(now_s - SEARCHED_S - rule.idle_s)
-        idles = find_idles(stamps, telemetry, recorder.state.sensor.source, rule, start_s, now_s)
+        readings, telemetry = recorder.readings_since(now_s - SEARCHED_S - rule.idle_s)
+        idles = find_idles(readings, telemetry, recorder.state.sensor.source, rule, start_s, now_s)
         if not (serving := [idle for idle in idles if self._serves(idle, recorder, plan, is_opening)]):
             return False
         self._keep(recorder, serving[-1] if is_opening else serving[0])
@@ -132,7 +132,7 @@ def suits(idle: Idle, plan: IdlePlan) -> bool:
     """Say whether an idle was measured as the plan asks."""
     if plan.by_protocol and idle.settle_s != plan.settle_s:
         return False
-    return idle.settle_s >= (plan.settle_s or 0) and idle.window.duration_s >= (plan.idle_s or 0) / 2 - TICKS_LOST_S
+    return idle.settle_s >= (plan.settle_s or 0) and idle.window.duration_s >= (plan.idle_s or 0) / 2 - UPDATES_LOST_S
 
 
 def needs_opening_wait(recorder: Recorder, plan: IdlePlan) -> bool:
@@ -150,15 +150,15 @@ def has_recent_idle(recorder: Recorder, plan: IdlePlan, now_s: float) -> bool:
 
 
 def sharpen_first_idle(recorders: Recorders, recorder: Recorder, now_s: float) -> None:
-    """Measure a GPU's first idle again, now that later stamps have shown the period of its ticks."""
+    """Measure a GPU's first idle again, now that later readings have shown the period of its updates."""
     if not (recorder.sensor and recorder.idles):
         return
     idle = recorder.idles[0]
     start_s, end_s = idle.window.start.time_s, idle.window.end.time_s
     if now_s - YOUNG_S < end_s < recorder.sensor.started_s + YOUNG_S:
-        stamps, telemetry = recorder.readings_since(start_s - YOUNG_S)
-        slack_s = (recorder.state.sensor.period_s or 0.1) / 10  # its ends are ticks, which a new fit moves a little
-        if again := measure_idle(stamps, telemetry, start_s - slack_s, end_s + slack_s, idle.settle_s, idle.source):
+        readings, telemetry = recorder.readings_since(start_s - YOUNG_S)
+        slack_s = (recorder.state.sensor.period_s or 0.1) / 10  # its ends are updates, which a new fit moves a little
+        if again := measure_idle(readings, telemetry, start_s - slack_s, end_s + slack_s, idle.settle_s, idle.source):
             with recorders.lock:
                 recorder.add_idles([again], replacing=True)
 

@@ -8,6 +8,8 @@ from collections.abc import Callable
 
 
 class Clock:
+    """The package's time, sleep and periodic threads. Tests and benchmarks put a virtual one in its place."""
+
     now: Callable[[], float] = staticmethod(time.perf_counter)
     cpu_s: Callable[[], float] = staticmethod(time.thread_time)  # of the calling thread
 

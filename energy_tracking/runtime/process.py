@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 def around_fork(**hooks: Callable[[], object]) -> None:
-    """Register hooks as `os.register_at_fork` does. A child has none of its parent's threads, and may hold their locks."""
+    """Register hooks as `os.register_at_fork` does. A child lacks its parent's threads, and may hold their locks."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(**hooks)
 

@@ -42,5 +42,5 @@ def test_packed_calls_that_the_host_holds_up_keep_their_energy():
             started_s = trace.now_s
             trace.run(None, 250, 1e-4).pause(wait_s).rows.append(span(0, started_s, trace.now_s))
             trace.pause(3e-5)
-    sums = settled(trace.stamps(), packed(trace.spans()), trace.opened_s, trace.closed_s, idle_w=trace.idle_w)
+    sums = settled(trace.readings(), packed(trace.spans()), trace.opened_s, trace.closed_s, idle_w=trace.idle_w)
     assert sums.tasks[0].energy_j == approx(trace.true_task_j()[0], rel=0.03)

@@ -11,7 +11,7 @@ from energy_tracking.analysis.quality import Watch, idle_faults
 from support import ROOT
 from traces import NO_TELEMETRY, Trace
 
-STAMPS = Trace().stamps()
+READINGS = Trace().readings()
 
 
 def telemetry(seconds=range(12), **columns):
@@ -21,14 +21,14 @@ def telemetry(seconds=range(12), **columns):
     return rows
 
 
-def watched(stamps=STAMPS, readings=NO_TELEMETRY):
+def watched(readings=READINGS, rows=NO_TELEMETRY):
     watch = Watch(3, "counter")
-    watch.add(stamps, readings)
+    watch.add(readings, rows)
     return list(watch.flags)
 
 
 def idle(readings=NO_TELEMETRY, start_s=3, trace=None, **board):
-    return measure_idle((trace or Trace(**board)).stamps(), readings, start_s, start_s + 3, settle_s=3)
+    return measure_idle((trace or Trace(**board)).readings(), readings, start_s, start_s + 3, settle_s=3)
 
 
 def test_the_manual_has_every_flag_and_says_which_spoil():
@@ -55,14 +55,14 @@ def test_a_higher_closing_idle_is_warmth_unless_the_clock_is_still_up(clock_mhz,
     ("loaded_w", "flags"), [([41.4] * 6, ["sensor_unresponsive"]), ([57] * 6, []), ([40.3] * 5 + [50], [])]
 )
 def test_a_sensor_must_rise_under_load(loaded_w, flags):
-    assert watched(readings=telemetry(power_w=[40.3] * 6 + loaded_w, utilization_pct=[0] * 6 + [98] * 6)) == flags
+    assert watched(rows=telemetry(power_w=[40.3] * 6 + loaded_w, utilization_pct=[0] * 6 + [98] * 6)) == flags
 
 
 @pytest.mark.parametrize(("readings", "flags"), [(1, []), (20, ["thermal_throttling"])])
 def test_a_touch_of_the_limit_of_heat_is_not_throttling(readings, flags):
     throttled = np.arange(40) < readings
     assert (
-        watched(readings=telemetry(range(4, 44), thermal_throttled=throttled, power_throttled=1, utilization_pct=99))
+        watched(rows=telemetry(range(4, 44), thermal_throttled=throttled, power_throttled=1, utilization_pct=99))
         == flags
     )
 
@@ -72,10 +72,10 @@ def test_a_touch_of_the_limit_of_heat_is_not_throttling(readings, flags):
     [(["energy_mj"], 0.2, []), (["energy_mj"], 1, ["counter_failing"]), (["energy_mj", "power_w"], 1, ["device_lost"])],
 )
 def test_reads_that_fail_for_long_are_flagged(columns, seconds, flags):
-    stamps = STAMPS.copy()
+    readings = READINGS.copy()
     for column in columns:
-        stamps[column][(stamps["time_s"] > 5) & (stamps["time_s"] < 5 + seconds)] = math.nan
-    assert watched(stamps) == flags
+        readings[column][(readings["time_s"] > 5) & (readings["time_s"] < 5 + seconds)] = math.nan
+    assert watched(readings) == flags
 
 
 @pytest.mark.parametrize(
@@ -84,4 +84,4 @@ def test_reads_that_fail_for_long_are_flagged(columns, seconds, flags):
 )
 def test_a_board_is_shared_if_others_work_on_it(others_working, contexts, flags):
     readings = telemetry(range(4, 12), others_working=others_working, contexts=contexts, utilization_pct=99)
-    assert watched(readings=readings) == flags
+    assert watched(rows=readings) == flags

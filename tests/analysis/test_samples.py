@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from energy_tracking.analysis.data import SPAN, STAMP
+from energy_tracking.analysis.data import READING, SPAN
 from support import recording
 from traces import Trace, settled, span
 
 
 def integrated(time_s, power_w, *spans):
     """Each span's joules, from readings alone."""
-    stamps = np.array([(at_s, 1e-5, math.nan, watts) for at_s, watts in zip(time_s, power_w, strict=True)], STAMP)
+    readings = np.array([(at_s, 1e-5, math.nan, watts) for at_s, watts in zip(time_s, power_w, strict=True)], READING)
     rows = np.array([span(task, *edges_s) for task, edges_s in enumerate(spans)], SPAN)
-    sums = settled(stamps, rows, time_s[0], time_s[-1], "power_samples")
+    sums = settled(readings, rows, time_s[0], time_s[-1], "power_samples")
     return [sums.tasks[task] for task in range(len(spans))]
 
 

@@ -8,14 +8,14 @@ from energy_tracking.analysis.series import Point, Series, Steps
 from traces import span
 
 
-def charges(count, energy_j=2.0, ticks=0.25, steps=None, epoch=math.nan, task=0):
+def charges(count, energy_j=2.0, updates=0.25, steps=None, epoch=math.nan, task=0):
     spans = np.array(
         [span(task, 0, 1, step=steps[at] if steps else math.nan, epoch=epoch) for at in range(count)], SPAN
     )
-    return Steps(spans, np.full(count, energy_j), np.full(count, ticks))
+    return Steps(spans, np.full(count, energy_j), np.full(count, updates))
 
 
-def test_a_point_pools_ten_ticks_across_blocks():
+def test_a_point_pools_ten_updates_across_blocks():
     series = Series()
     points = series.add(charges(70)) + series.add(charges(70, energy_j=4.0))
     assert [(step, value) for _, step, value in points] == [(39, 2000), (79, 2500), (119, 4000)]
@@ -46,7 +46,7 @@ def test_an_epoch_has_one_point_with_its_mean():
 
 def test_a_long_run_has_few_points_and_they_still_cover_every_step():
     series = Series()
-    points = [point for epoch in range(5000) for point in series.add(charges(10, ticks=10, epoch=epoch))]
+    points = [point for epoch in range(5000) for point in series.add(charges(10, updates=10, epoch=epoch))]
     by_step, by_epoch = ([each.step for each in points if each.series.endswith(axis)] for axis in ("step", "epoch"))
     assert (by_step[:500], by_epoch[:500]) == (list(range(500)), list(range(500)))
     assert (len(by_step), len(by_epoch)) == (approx(500 + 2 * 1150, rel=0.1), approx(500 + 1150, rel=0.15))

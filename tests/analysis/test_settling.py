@@ -25,14 +25,14 @@ def margin_j(totals):
 
 @pytest.mark.parametrize("delay_s", [0, 0.01, 0.02])
 @pytest.mark.parametrize("period_s", [0.02, 0.1005])
-def test_tasks_shorter_than_a_tick_are_told_apart(period_s, delay_s):
+def test_tasks_shorter_than_a_update_are_told_apart(period_s, delay_s):
     trace = Trace(period_s=period_s, jitter_s=period_s / 200, delay_s=delay_s).cycle(TWO_TASKS, 15)
     sums = trace.settled()
     assert {task: totals.energy_j for task, totals in sums.tasks.items()} == approx(trace.true_task_j(), rel=0.02)
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_one_call_shorter_than_a_tick_is_not_charged_for_its_tail(seed):
+def test_one_call_shorter_than_a_update_is_not_charged_for_its_tail(seed):
     trace = Trace(seed).run(0, 140, 0.074)
     assert trace.settled().tasks[0].energy_j == approx(0.074 * (140 + 17 + 67), rel=0.03)
 
@@ -120,14 +120,14 @@ def test_overlapping_invocations_of_one_task_are_charged_once():
 
 def test_a_task_of_many_minutes_is_charged_while_it_runs():
     trace = Trace().run(0, 200, 600)
-    stamps, state, sums = trace.stamps(), FitState(), RunSums(0)
+    readings, state, sums = trace.readings(), FitState(), RunSums(0)
     for start_s in range(5, 595, 10):
         running = np.array([span(0, 6, math.inf, invocations=0)], SPAN)
-        window, state = settle(RawWindow(start_s, start_s + 10, stamps, running), state, IdleRule())
+        window, state = settle(RawWindow(start_s, start_s + 10, readings, running), state, IdleRule())
         sums.add(window)
     so_far = sums.totals(with_running=True)[0]
     assert (sums.totals(), so_far.invocations, so_far.running_j) == ({}, 0, approx(589 * 284, rel=0.001))
-    sums.add(settle(RawWindow(595, trace.closed_s, stamps, trace.spans()), state, IdleRule())[0])
+    sums.add(settle(RawWindow(595, trace.closed_s, readings, trace.spans()), state, IdleRule())[0])
     assert (sums.totals()[0].invocations, sums.totals()[0].energy_j) == (1, approx(600 * 284, rel=0.0002))
 
 
@@ -152,7 +152,7 @@ def light_task_in_lockstep(seed):
     return trace.settled().tasks[1], trace.true_task_j()[1]
 
 
-def test_tasks_in_lockstep_with_the_tick_get_a_wide_margin():
+def test_tasks_in_lockstep_with_the_update_get_a_wide_margin():
     found = map(light_task_in_lockstep, range(20))
     held = [margin_j(light) > max(abs(light.energy_j - true_j), 0.25 * true_j) for light, true_j in found]
     assert np.mean(held) >= 0.9
@@ -177,9 +177,9 @@ def test_margins_hold_the_truth_and_are_not_far_wider():
 @pytest.mark.parametrize("seed", range(4))
 def test_a_reset_is_bridged(seed):
     trace = Trace(seed).cycle([(0, 200, 0.02)], 20)
-    stamps = trace.stamps()
-    stamps["energy_mj"][stamps["time_s"] > 14 + seed] -= 7e10
-    sums = trace.settled(stamps)
+    readings = trace.readings()
+    readings["energy_mj"][readings["time_s"] > 14 + seed] -= 7e10
+    sums = trace.settled(readings)
     totals = sums.tasks[0]
     assert (list(sums.flags), totals.measured_s) == (["counter_reset"], approx(totals.busy_s))
     assert abs(totals.energy_j - trace.true_task_j()[0]) < margin_j(totals) < 0.01 * totals.energy_j
@@ -188,10 +188,10 @@ def test_a_reset_is_bridged(seed):
 @pytest.mark.parametrize("frozen_s", [0.6, 5, 100])
 def test_the_time_for_which_a_counter_stood_still_is_left_out(frozen_s):
     trace = Trace().cycle([(0, 200, 0.02)], 45)
-    stamps = trace.stamps()
-    rise_mj = np.diff(stamps["energy_mj"], prepend=0)
-    stamps["energy_mj"] = np.cumsum(rise_mj * ((stamps["time_s"] < 30) | (stamps["time_s"] > 30 + frozen_s)))
-    sums = trace.settled(stamps)
+    readings = trace.readings()
+    rise_mj = np.diff(readings["energy_mj"], prepend=0)
+    readings["energy_mj"] = np.cumsum(rise_mj * ((readings["time_s"] < 30) | (readings["time_s"] > 30 + frozen_s)))
+    sums = trace.settled(readings)
     totals = sums.tasks[0]
     assert (list(sums.flags), totals.invocations) == (["counter_frozen"], len(trace.rows))
     assert 23 < totals.measured_s < totals.busy_s - min(frozen_s, 20)
@@ -200,36 +200,36 @@ def test_the_time_for_which_a_counter_stood_still_is_left_out(frozen_s):
 
 def test_a_counter_that_pauses_and_catches_up_loses_nothing():
     trace = Trace().cycle([(0, 200, 0.02)], 10)
-    stamps = trace.stamps()
-    paused = (stamps["time_s"] > 10) & (stamps["time_s"] < 10.8)
-    stamps["energy_mj"][paused] = stamps["energy_mj"][paused][0]
-    sums = trace.settled(stamps)
+    readings = trace.readings()
+    paused = (readings["time_s"] > 10) & (readings["time_s"] < 10.8)
+    readings["energy_mj"][paused] = readings["energy_mj"][paused][0]
+    sums = trace.settled(readings)
     assert (sums.flags, sums.tasks[0].energy_j) == ({}, approx(trace.true_task_j()[0], rel=0.005))
 
 
-def test_with_no_stamps_there_are_counts_and_no_energy():
+def test_with_no_readings_there_are_counts_and_no_energy():
     trace = Trace().run(0, 200, 0.5).run(0, 200, 0.25)
-    totals = trace.settled(trace.stamps()[:0]).tasks[0]
+    totals = trace.settled(trace.readings()[:0]).tasks[0]
     assert (totals.invocations, totals.wall_s, totals.measured_s) == (2, 0.75, 0)
 
 
 @given(seeds, loads, st.floats(0.5, 25))
 def test_energy_is_conserved(seed, loads, seconds):
-    """Tasks that tile the time from one tick of a noisy counter to another add up to what the counter gained."""
+    """Tasks that tile the time from one update of a noisy counter to another add up to what the counter gained."""
     trace = Trace(seed, noise=0.02).cycle(loads, seconds)
     busy_until_s = trace.now_s
     trace.rows += [span(4, 1, 6), span(5, busy_until_s, busy_until_s + 5)]
     trace.opened_s = 0.999
     sums = trace.settled()
     assert sum(totals.energy_j for totals in sums.tasks.values()) == approx(sums.total_j, rel=1e-9)
-    tick_s, counter_mj = trace.ticks()
-    gained_j = np.ptp(np.interp([1, busy_until_s + 5], tick_s - trace.delay_s, counter_mj)) / 1000
+    update_s, counter_mj = trace.updates()
+    gained_j = np.ptp(np.interp([1, busy_until_s + 5], update_s - trace.delay_s, counter_mj)) / 1000
     assert sums.total_j == approx(gained_j, abs=3)  # 30 ms of offset at either end, at idle power
 
 
 def test_settling_changes_nothing_that_it_is_given():
     trace = Trace().cycle(TWO_TASKS, 15)
-    window, state = RawWindow(5, 15, trace.stamps(), trace.spans()), FitState()
+    window, state = RawWindow(5, 15, trace.readings(), trace.spans()), FitState()
     first, second = (settle(window, state, IdleRule())[0] for _ in range(2))
     assert (first.finished.costs == second.finished.costs).all()
     assert (window.spans["task"] == trace.spans()["task"]).all()
@@ -260,12 +260,12 @@ def test_the_length_of_a_window_moves_a_figure_by_less_than_its_margin(seed, win
 class Polled(Trace):
     """A GPU that a program polls at nearly its own rate, and so now and then repeats or skips a reading."""
 
-    def stamps(self):
-        chance, often = np.random.default_rng(self.seed), super().stamps()
+    def readings(self):
+        chance, often = np.random.default_rng(self.seed), super().readings()
         asked_s = np.cumsum(0.1 + chance.exponential(0.004, 200))
-        stamps = often[np.searchsorted(often["time_s"], asked_s[asked_s < often["time_s"][-1]])]
-        stamps["time_s"] = asked_s[: len(stamps)]
-        return stamps
+        readings = often[np.searchsorted(often["time_s"], asked_s[asked_s < often["time_s"][-1]])]
+        readings["time_s"] = asked_s[: len(readings)]
+        return readings
 
 
 def test_a_short_jobs_margin_allows_for_a_program_that_skips_readings():

@@ -54,7 +54,7 @@ def test_a_recorded_sysfs_tree_reads_as_it_shows(machine, card, bus, method, is_
 
 def test_the_recorded_counter_is_in_units_of_15_microjoules(machine):
     mount(machine, "rx6900xt")
-    assert sysfs.open_boards()[0].energy_mj() == approx(17691682 * 15.259e-3, rel=1e-4)
+    assert sysfs.open_gpus()[0].energy_mj() == approx(17691682 * 15.259e-3, rel=1e-4)
 
 
 def test_an_intel_card_is_not_taken_for_amds(machine):
@@ -105,13 +105,13 @@ def test_a_table_that_is_cut_off_gives_nothing_and_junk_no_crash(revision, lengt
 @pytest.mark.parametrize("version", [(1, 0), (1, 9), (4, 1)])
 def test_a_table_of_an_unknown_version_leaves_it_to_hwmon(machine, version):
     machine.card(0, 3, watts=42.5, gpu_metrics=gpu_metrics(version, 310, 99))
-    (board,) = sysfs.open_boards()
+    (board,) = sysfs.open_gpus()
     assert (board.power_w(), board.info.source) == (42.5, "power_samples")
 
 
 def test_a_counter_of_32_bits_goes_on_through_its_wrap(machine):
     device = machine.card(0, 3, gpu_metrics=gpu_metrics((1, 3), 200, 2**32 - 2**16))
-    (board,) = sysfs.open_boards()
+    (board,) = sysfs.open_gpus()
     before_mj = board.energy_mj()
     machine.write(device, gpu_metrics=gpu_metrics((1, 3), 200, 2 * 2**16))
     assert board.energy_mj() - before_mj == 3000
@@ -127,7 +127,7 @@ def test_processes_come_from_the_kernel(machine):
     machine.card(0, 3, watts=20), machine.card(1, 4, watts=20)
     add_node(machine, 0, 0, 0), add_node(machine, 1, 3, 111), add_node(machine, 2, 4, 222)
     machine.write("class/kfd/kfd/proc/4000", vram_111=0, vram_222=4096)
-    assert [board.processes() for board in sysfs.open_boards()] == [[], [Process(4000, memory_bytes=4096)]]
+    assert [board.processes() for board in sysfs.open_gpus()] == [[], [Process(4000, memory_bytes=4096)]]
 
 
 def buses(devices=None):
@@ -273,7 +273,7 @@ def test_the_library_is_preferred_and_read_in_each_releases_keys_and_units(machi
     keys = ("backend", "method", "uuid", "pcie_generation", "memory_controller_pct", "fan_pct")
     assert [gpu[key] for key in keys] == ["amdsmi", "counter", "GPU-00000000000000ab", 5, None, None]
     assert [(each["pid"], each["name"], each["memory_bytes"]) for each in gpu["processes"]] == [(77, "python", 4096)]
-    assert library.open_boards()[0].energy_mj() == approx(15.3e6)
+    assert library.open_gpus()[0].energy_mj() == approx(15.3e6)
 
 
 def test_the_other_ranks_of_a_job_are_not_on_our_board_and_we_are(machine, monkeypatch):
@@ -281,9 +281,9 @@ def test_the_other_ranks_of_a_job_are_not_on_our_board_and_we_are(machine, monke
     install_amdsmi(monkeypatch, gpu_device_bdf="0000:03:00.0", gpu_process_list=ranks)
     add_node(machine, 1, 3, 111)
     machine.write(f"class/kfd/kfd/proc/{os.getpid()}", vram_111=4096)
-    assert library.open_boards()[0].telemetry() == {"own_memory_bytes": 4096, "contexts": 1, "others_working": 0}
+    assert library.open_gpus()[0].telemetry() == {"own_memory_bytes": 4096, "contexts": 1, "others_working": 0}
     ranks[0]["memory_usage"]["vram_mem"] = MIB
-    assert library.open_boards()[0].telemetry() == {"own_memory_bytes": 4096, "contexts": 2}
+    assert library.open_gpus()[0].telemetry() == {"own_memory_bytes": 4096, "contexts": 2}
 
 
 @pytest.mark.parametrize("error", ["KeyError('libamd_smi.so')", "OSError('glibc')", "AttributeError('symbol')"])

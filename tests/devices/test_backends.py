@@ -49,13 +49,13 @@ def test_a_search_that_found_every_board_is_not_repeated(board):
 def test_a_driver_that_hangs_is_asked_again_by_a_few_threads_and_never_waited_for(board, monkeypatch, hanging):
     released, asked = threading.Event(), []
 
-    def open_boards():
+    def open_gpus():
         asked.append(True)
         if len(asked) <= hanging:
             released.wait()
-        return backends.nvml.open_boards()
+        return backends.nvml.open_gpus()
 
-    monkeypatch.setattr(backends, "_BACKENDS", {"NVIDIA": {"nvml": open_boards}})
+    monkeypatch.setattr(backends, "_BACKENDS", {"NVIDIA": {"nvml": open_gpus}})
     search = Search(0.01, rig.now)
     assert "did not answer" in search.found().causes
     for _ in range(10):

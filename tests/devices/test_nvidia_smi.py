@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from energy_tracking.devices import programs
 from energy_tracking.devices.base import DeviceError
-from energy_tracking.devices.nvidia_smi import boards, tables
+from energy_tracking.devices.nvidia_smi import gpus, tables
 from energy_tracking.devices.processes import Process
 from energy_tracking.runs import session
 from energy_tracking.tools.inventory import look
@@ -143,7 +143,7 @@ def test_recorded_pmon_with_the_older_columns_and_with_no_process():
 def test_recorded_processes_join_pmon_and_the_compute_list(machine, folder, count, some):
     names = {"query-gpu": "query-gpu-load.csv", "pmon": "pmon-load.txt", "compute-apps": "query-compute-apps-load.csv"}
     machine.replies("nvidia-smi", {word: recording(f"{folder}/{name}") for word, name in names.items()})
-    found = boards.open_boards()[0].processes()
+    found = gpus.open_gpus()[0].processes()
     assert len(found) == count
     assert [process for process in some if process not in found] == []
 
@@ -215,7 +215,7 @@ def test_fields_that_the_driver_does_not_know_are_dropped(machine):
         print({csv(CELLS)!r})
         """,
     )
-    (board,) = boards.open_boards()
+    (board,) = gpus.open_gpus()
     assert (board.status(), board.info.source, board.processes()) == (TRUE, "power_samples", None)
     assert {locale for _, locale, _ in machine.calls()} == {"C"}
 
@@ -245,7 +245,7 @@ def test_a_program_that_fails_gives_the_cause(machine, monkeypatch, source, caus
     monkeypatch.setattr(programs, "TIMEOUT_S", 2)
     machine.program("nvidia-smi", source)
     with pytest.raises(DeviceError, match=cause):
-        boards.open_boards()
+        gpus.open_gpus()
 
 
 def eventually(condition):
@@ -265,7 +265,7 @@ def fails(read):
 
 @pytest.mark.real_time
 def test_one_child_serves_all_boards_and_is_replaced_if_it_falls_silent(machine, monkeypatch):
-    monkeypatch.setattr(boards, "STALE_S", 0.5)
+    monkeypatch.setattr(gpus, "STALE_S", 0.5)
     header, *rows = csv(CELLS, CELLS | {"index": "1", "uuid": "GPU-5", "power.draw [W]": "30 W"}).splitlines()
     machine.program(
         "nvidia-smi",

@@ -15,14 +15,14 @@ from support import energy_warnings
 
 
 def test_a_board_describes_itself(board):
-    (device,) = nvml.open_boards()
+    (device,) = nvml.open_gpus()
     expected = ("NVIDIA A100-SXM4-80GB", "00000000:1A:00.0", "580.95.05", 400, 80 * 2**30)
     assert device.info == DeviceInfo(board.uuid, "counter", *expected)
 
 
 def test_readings_are_in_the_units_of_their_names(board):
     board.add_process(1, 2**30)
-    (device,) = nvml.open_boards()
+    (device,) = nvml.open_gpus()
     rig.sleep(0.15)
     assert device.energy_mj() == approx(7.3e10, abs=1e6)
     assert device.telemetry() == {
@@ -44,7 +44,7 @@ def test_readings_are_in_the_units_of_their_names(board):
 
 def test_an_unsupported_reading_is_absent_and_warns_once(board, recwarn):
     board.set(power_error=3)
-    (device,) = nvml.open_boards()
+    (device,) = nvml.open_gpus()
     device.telemetry()
     assert "power_w" not in (readings := device.telemetry())
     assert readings["temperature_c"] == 32
@@ -55,24 +55,24 @@ def test_an_unsupported_reading_is_absent_and_warns_once(board, recwarn):
 def test_a_missing_counter_is_an_error_and_never_zero():
     rig.add_board("p100")
     with pytest.raises(DeviceError, match=r"counter of Tesla P100.*Not Supported"):
-        nvml.open_boards()[0].energy_mj()
+        nvml.open_gpus()[0].energy_mj()
 
 
 def test_a_lost_board_hides_no_other():
     rig.add_board(device_error=15)
     working = rig.add_board()
-    lost, found = nvml.open_boards()
+    lost, found = nvml.open_gpus()
     assert (lost, found.info.uuid) == (None, working.uuid)
 
 
 def test_a_driver_that_does_not_start_gives_the_cause(board):
     board.set(init_error=9)
     with pytest.raises(DeviceError, match="Driver Not Loaded"):
-        nvml.open_boards()
+        nvml.open_gpus()
 
 
 def test_a_board_that_is_lost_later_gives_errors_and_no_readings(board):
-    (device,) = nvml.open_boards()
+    (device,) = nvml.open_gpus()
     rig.sleep(0.15)
     assert device.power_w() == approx(67.3, rel=0.01)
     board.set(device_error=15)
@@ -83,7 +83,7 @@ def test_a_board_that_is_lost_later_gives_errors_and_no_readings(board):
 
 
 def test_a_board_is_opened_again_after_another_library_has_shut_nvml_down(board):
-    (device,) = nvml.open_boards()
+    (device,) = nvml.open_gpus()
     with contextlib.suppress(pynvml.NVMLError_Uninitialized):
         while True:
             pynvml.nvmlShutdown()
@@ -100,13 +100,13 @@ def test_a_superchips_counter_is_held_against_its_modules_power():
     assert (record["source"], list(record["flags"]), record["spoiled"]) == ("counter", ["includes_module"], False)
     assert record["total_j"] == approx(board.joules(work[0][0], work[-1][1]).total, rel=0.02)
     rig.sleep(1)
-    assert nvml.open_boards()[0].power_w() == approx(118 + 110, rel=0.02)
+    assert nvml.open_gpus()[0].power_w() == approx(118 + 110, rel=0.02)
 
 
 @pytest.mark.parametrize(("model", "window_s"), [("a100", None), ("v100", None), ("h100", 1), ("rtx4090", 1)])
 def test_the_power_reading_is_a_mean_from_ampere_on_but_for_the_a100(model, window_s):
     rig.add_board(model)
-    assert nvml.open_boards()[0].info.power_window_s == window_s
+    assert nvml.open_gpus()[0].info.power_window_s == window_s
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_the_power_reading_is_a_mean_from_ampere_on_but_for_the_a100(model, wind
 def test_throttling_is_named(board, mask, reasons, power, thermal):
     board.set(throttle_reasons=mask)
     board.launch(100, 5)
-    (device,) = nvml.open_boards()
+    (device,) = nvml.open_gpus()
     assert device.status()["throttle_reasons"] == reasons
     assert (device.telemetry()["power_throttled"], device.telemetry()["thermal_throttled"]) == (power, thermal)
 
@@ -131,7 +131,7 @@ def test_compute_and_graphics_processes_are_listed_with_what_is_known_of_each(bo
     board.add_process(101, 2**30, graphics=True)
     board.add_process(102, None)
     board.add_process(103, 2**20, sm_percent=3, graphics=True)
-    (device,) = nvml.open_boards()
+    (device,) = nvml.open_gpus()
     assert device.processes() == [
         Process(101, None, "compute+graphics", 2**30, 60, 20),
         Process(102, None, "compute"),
@@ -142,7 +142,7 @@ def test_compute_and_graphics_processes_are_listed_with_what_is_known_of_each(bo
 
 def test_the_state_and_the_limit_follow_the_board():
     board = rig.add_board("rtx3070ti")
-    (device,) = nvml.open_boards()
+    (device,) = nvml.open_gpus()
     assert (device.telemetry()["pstate"], device.telemetry()["power_limit_w"]) == (8, 290)
     board.run(100, 0.1)
     board.set(chosen_limit_w=200)
@@ -174,11 +174,11 @@ def test_others_count_when_they_work_and_not_because_they_exist(board, listed, b
         board.add_process(pid, None, sm_percent)
     board.launch(100, 5 * busy)
     rig.sleep(0.3)
-    assert nvml.open_boards()[0].telemetry().get("others_working") == expected
+    assert nvml.open_gpus()[0].telemetry().get("others_working") == expected
 
 
 def own_use():
-    return {name: value for name, value in nvml.open_boards()[0].telemetry().items() if name.startswith("own_")}
+    return {name: value for name, value in nvml.open_gpus()[0].telemetry().items() if name.startswith("own_")}
 
 
 def test_our_own_use_is_that_of_this_process_and_its_descendants(board):
@@ -188,8 +188,8 @@ def test_our_own_use_is_that_of_this_process_and_its_descendants(board):
         board.add_process(os.getppid(), 4000, sm_percent=60)
         assert own_use() == {"own_memory_bytes": 120, "own_sm_pct": 36, "own_memory_controller_pct": 12}
         board.add_process(child.pid, 1)
-        assert nvml.open_boards()[0].telemetry()["contexts"] == 3  # the child and its own child are one program
-        assert nvml.open_boards()[0].telemetry()["others_working"] == 1
+        assert nvml.open_gpus()[0].telemetry()["contexts"] == 3  # the child and its own child are one program
+        assert nvml.open_gpus()[0].telemetry()["others_working"] == 1
 
 
 @pytest.mark.parametrize("pid", [1, 2**22 + 1, 2**32 - 1])

@@ -10,7 +10,7 @@ from energy_tracking.devices.selection import select
 def chosen(devices=None):
     """The NVML indices of the selected boards."""
     uuids = [board.uuid for board in rig.boards()]
-    return [uuids.index(target.device.info.uuid) for target in select(devices, nvml.open_boards())]
+    return [uuids.index(target.device.info.uuid) for target in select(devices, nvml.open_gpus())]
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 from energy_tracking.devices.simulated import SimulatedDevice
 
 
-def test_the_counter_shows_work_only_at_the_next_tick():
+def test_the_counter_shows_work_only_at_the_next_update():
     moments = iter([0.0, 0.02, 0.07, 0.09, 0.11, 0.19, 1.01])
     device = SimulatedDevice(clock=lambda: next(moments))
     device.load(+1)

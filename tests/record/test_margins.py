@@ -1,4 +1,4 @@
-"""The whole way from stamps to a figure and its margin. `benchmarks/margins.py` runs many more."""
+"""The whole way from readings to a figure and its margin. `benchmarks/margins.py` runs many more."""
 
 import numpy as np
 import pytest

@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
-from energy_tracking.analysis.data import Stamp, Window
+from energy_tracking.analysis.data import CounterValue, Window
 from energy_tracking.analysis.idle import Idle
 from energy_tracking.analysis.totals import Totals
 from energy_tracking.devices.base import DeviceInfo
@@ -19,7 +19,7 @@ STEPS = Totals(100, 3200.0, wall_s=9, device_s=10, busy_s=10, measured_s=10, ene
 
 
 def idle(watts):
-    return Idle(Window.starting(Stamp(0, 0), 3, 3 * watts), 3, error_w=0, swing_w=0, power_reading_w=None)
+    return Idle(Window.starting(CounterValue(0, 0), 3, 3 * watts), 3, error_w=0, swing_w=0, power_reading_w=None)
 
 
 def segment(tasks=None, uuid="GPU-a", **changes):

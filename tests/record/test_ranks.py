@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 from pytest import approx
 
-from energy_tracking.analysis.data import Stamp
+from energy_tracking.analysis.data import CounterValue
 from energy_tracking.analysis.totals import Totals
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.record.merge import merge
@@ -17,7 +17,9 @@ from support import ADJUSTED, UNADJUSTED
 def segment(rank=0, ranks=2, steps=100, watts=260, uuid=None, start_s=0, joint="job", **changes):
     """Steps of 32 samples and 0.1 s, on a board that idles at 60 W."""
     seconds = steps / 10
-    totals = Totals(steps, 32.0 * steps, seconds, seconds, seconds, seconds, watts * seconds, first=Stamp(start_s, 0))
+    totals = Totals(
+        steps, 32.0 * steps, seconds, seconds, seconds, seconds, watts * seconds, first=CounterValue(start_s, 0)
+    )
     usual = Segment(
         id=f"{joint}-{rank}", pair_id=f"{joint}-{rank}", device=DeviceInfo(uuid or f"GPU-{rank}", "counter"),
         clock="cuda", opened_s=start_s, closed_s=start_s + seconds + 6, idle_before=None, idle_after=None,
@@ -105,7 +107,7 @@ def test_only_the_attempts_that_led_to_the_last_count_in_a_step():
     assert train(crashed, another_fold, last)[1] == 200
 
 
-def test_sums_at_a_checkpoint_make_up_the_last_tick_but_not_a_lost_sensor():
+def test_sums_at_a_checkpoint_make_up_the_last_update_but_not_a_lost_sensor():
     def made_up_j(measured_s):
         short = replace((whole := segment()).tasks["train"], measured_s=measured_s, energy_j=260 * measured_s)
         return caught_up(replace(whole, tasks={"train": short}, total_j=short.energy_j)).total_j

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from pytest import approx
 
 from browser import check_on_a_phone, chromium, new_page
-from energy_tracking.analysis.data import SPAN, STAMP, TELEMETRY
+from energy_tracking.analysis.data import READING, SPAN, TELEMETRY
 from energy_tracking.analysis.flags import flag
 from energy_tracking.analysis.totals import Totals
 from energy_tracking.cli import main
@@ -30,12 +30,12 @@ HOSTILE = "</title></svg><script>document.title='run'</script> $\\nonsense$ 漢\
 WEEK_S = 7 * 86_400
 
 
-def store_segment(segment, stamps, spans, telemetry=NO_TELEMETRY):
+def store_segment(segment, readings, spans, telemetry=NO_TELEMETRY):
     for part in ("segments", "trace"):
         Path(part).mkdir(exist_ok=True)
     Path(f"segments/{segment.id}.json").write_text(json.dumps(segment.to_json()))
     np.savez(
-        archive := io.BytesIO(), format_version=1, stamps=stamps, spans=spans, telemetry=telemetry,
+        archive := io.BytesIO(), format_version=1, readings=readings, spans=spans, telemetry=telemetry,
         tasks=np.array(list(segment.tasks), str),
     )  # fmt: skip
     Path(f"trace/{segment.id}-0000.npz").write_bytes(archive.getvalue())
@@ -60,7 +60,7 @@ def history_here():
 @pytest.mark.parametrize("source", ["counter", "power_samples"])
 def test_the_history_holds_the_true_power_the_tasks_and_the_idles(source):
     trace = two_loads(source=source)
-    store_segment(trace.segment(), trace.stamps(), trace.spans())
+    store_segment(trace.segment(), trace.readings(), trace.spans())
     history = history_here()
     time_s, power_w = history.lines("power_w")["GPU-a"]
     for start_s, end_s, true_w in ((0.3, 2.5, 67), (3.5, 6.5, 267), (7.5, 10.5, 167), (11.5, 16.5, 67)):
@@ -72,9 +72,9 @@ def test_the_history_holds_the_true_power_the_tasks_and_the_idles(source):
 
 def test_a_counter_that_resets_draws_no_spike():
     trace = two_loads()
-    segment, stamps = trace.segment(), trace.stamps()
-    stamps["energy_mj"][stamps["time_s"] > 8] -= 7e10
-    store_segment(segment, stamps, trace.spans())
+    segment, readings = trace.segment(), trace.readings()
+    readings["energy_mj"][readings["time_s"] > 8] -= 7e10
+    store_segment(segment, readings, trace.spans())
     power_w = history_here().lines("power_w")["GPU-a"][1]
     assert 55 < np.nanmin(power_w) < np.nanmax(power_w) < 300
 
@@ -82,7 +82,7 @@ def test_a_counter_that_resets_draws_no_spike():
 def test_a_resume_a_day_later_follows_on_without_the_pause():
     trace = two_loads()
     for name, zero_s in (("first", 1e9), ("second", 1e9 + 86_400)):
-        store_segment(trace.segment(id=name, process=Process(zero_s)), trace.stamps(), trace.spans())
+        store_segment(trace.segment(id=name, process=Process(zero_s)), trace.readings(), trace.spans())
     history = history_here()
     assert history.edges_s[-1] == approx(34, abs=0.5)
     assert np.ravel(history.idles)[4:] == approx([17, 20, 31, 34], abs=0.5)
@@ -95,11 +95,11 @@ def test_a_week_on_many_boards_with_many_tasks_stays_under_2_mb():
     spans = rows(SPAN, task=chance.integers(0, 10, len(start_s)), start_s=start_s, end_s=start_s + 1)
     segments = []
     for board in range(10):
-        stamps = rows(STAMP, time_s=time_s, energy_mj=np.cumsum(chance.uniform(1e6, 4e6, len(time_s))))
+        readings = rows(READING, time_s=time_s, energy_mj=np.cumsum(chance.uniform(1e6, 4e6, len(time_s))))
         readings = {name: chance.uniform(40, 80, len(time_s) // 6) for name in TELEMETRY.names[1:]}
         segment = segment_of(id=f"s{board}", uuid=f"GPU-{board}", closed_s=WEEK_S, idle_after=idle(WEEK_S - 3))
         segment = replace(segment, tasks=tasks, checks=dict.fromkeys(tasks, Checks("a" * 64, "b" * 64)))
-        segments.append(store_segment(segment, stamps, spans, rows(TELEMETRY, time_s=time_s[::6], **readings)))
+        segments.append(store_segment(segment, readings, spans, rows(TELEMETRY, time_s=time_s[::6], **readings)))
     series = {task: list(enumerate(chance.uniform(1, 9, 100_000))) for task in "abcd"}
     page = run_report("week", merge(segments), Path(), series)
     print(f"{len(page.encode()):,} bytes")
@@ -114,7 +114,7 @@ def test_in_a_browser_names_stay_text_nothing_is_fetched_and_a_phone_suffices():
     segment = replace(segment, checks={HOSTILE: Checks("ab" * 32)}, device=replace(segment.device, name=HOSTILE))
     telemetry = rows(TELEMETRY, time_s=np.arange(20.0), temperature_c=50, graphics_clock_mhz=1400)
     Path("record.json").write_text(
-        json.dumps(merge([store_segment(segment, trace.stamps(), trace.spans(), telemetry)]))
+        json.dumps(merge([store_segment(segment, trace.readings(), trace.spans(), telemetry)]))
     )
     html = render_in_subprocess(HOSTILE, Path.cwd(), {HOSTILE: [(10, 5.0), (20, 6.0)]}).decode()
     assert not re.search(r"https?:|<script", html)

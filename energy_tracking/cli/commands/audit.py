@@ -23,5 +23,5 @@ def command(source: str, tracking_uri: str | None, as_json: bool) -> None:
     from energy_tracking.tools.audit import audit
 
     findings = audit(source, tracking_uri)
-    click.echo(json.dumps(findings.to_json(), indent=1, allow_nan=False) if as_json else findings.sheet().text())
+    click.echo(json.dumps(findings.to_json(), indent=1, allow_nan=False) if as_json else findings.table().text())
     raise SystemExit(not findings.passed)

@@ -19,6 +19,8 @@ STDOUT = "-"
 
 
 class _Command(click.Command):
+    """The `compare` command, which takes care that no run's file is mistaken for an output."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # In `--html a.json b.json`, a.json is a run, and must not be overwritten with the page.
         followed = zip(args, [*args[1:], ""], strict=False)
@@ -86,7 +88,7 @@ def command(
     if as_json:
         click.echo(json.dumps(comparison, indent=1, allow_nan=False))
     elif markdown:
-        _print("\n\n".join(sheet.markdown() for sheet in [text.verdict(comparison), *text.details(comparison)]))
+        _print("\n\n".join(table.markdown() for table in [text.verdict(comparison), *text.details(comparison)]))
     elif html != STDOUT:
         _print(str(comparison))
     if html:

@@ -37,5 +37,5 @@ def command(device: str | None, as_json: bool, restore: bool) -> None:
     if restore:
         return None if left else click.echo("No job has left a power limit changed.")
     diagnosis = examine(device)
-    click.echo(json.dumps(diagnosis.to_json(), indent=1, allow_nan=False) if as_json else diagnosis.sheet().text())
+    click.echo(json.dumps(diagnosis.to_json(), indent=1, allow_nan=False) if as_json else diagnosis.table().text())
     raise SystemExit(not diagnosis.usable)

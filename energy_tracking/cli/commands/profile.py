@@ -19,7 +19,7 @@ from energy_tracking.errors import InputError
 
 if TYPE_CHECKING:
     from energy_tracking.record.profile import Profile
-    from energy_tracking.tools.profiling.command import Outcome
+    from energy_tracking.tools.profiling.command import Capture
 
 DEFAULT_TASK = "train"
 
@@ -37,6 +37,8 @@ class _WithCommand(click.Command):
 
 @dataclass(frozen=True)
 class _Given:
+    """The options that `profile` was given."""
+
     tool: str | None
     tool_path: str | None
     task: str | None
@@ -118,7 +120,7 @@ def _launch(given: _Given) -> int:
 
 
 def _profile(given: _Given) -> int:
-    from energy_tracking.record.profile_sheets import profile_sheets
+    from energy_tracking.record.profile_tables import profile_tables
     from energy_tracking.tools.profiling import reports, storing
 
     # What can fail does so before the command has run.
@@ -130,13 +132,13 @@ def _profile(given: _Given) -> int:
     if given.as_json:
         click.echo(json.dumps(profile.to_json(), indent=1))
     else:
-        click.echo("\n\n".join(sheet.text() for sheet in profile_sheets(profile)))
+        click.echo("\n\n".join(table.text() for table in profile_tables(profile)))
     if outcome.report and not given.file:
         console.say(reports.how_to_open(profile.tool, outcome.report))
     return outcome.code if given.no_log or _log(profile, outcome, run, given) else outcome.code or 2
 
 
-def _log(profile: Profile, outcome: Outcome, run: tuple[str, str] | None, given: _Given) -> bool:
+def _log(profile: Profile, outcome: Capture, run: tuple[str, str] | None, given: _Given) -> bool:
     from energy_tracking.tools.profiling import storing
 
     raw_report = outcome.report if given.upload_report else None
@@ -151,8 +153,8 @@ def _log(profile: Profile, outcome: Outcome, run: tuple[str, str] | None, given:
     return True
 
 
-def _import(file: Path, given: _Given) -> Outcome:
-    from energy_tracking.tools.profiling.command import Outcome
+def _import(file: Path, given: _Given) -> Capture:
+    from energy_tracking.tools.profiling.command import Capture
     from energy_tracking.tools.profiling.importing import import_file
 
     task, steps = given.captured_task, given.steps or ":"
@@ -161,10 +163,10 @@ def _import(file: Path, given: _Given) -> Outcome:
         raise InputError(f"{file} does not say which step a kernel is of. Leave out --steps, or give nsys's report.")
     if profile.task and not profile.ranges:
         raise InputError(f"{file} has no range of {task!r} in steps {steps}. Check --task and --steps, or omit them.")
-    return Outcome(profile, file, None, 0)
+    return Capture(profile, file, None, 0)
 
 
-def _run(given: _Given) -> Outcome:
+def _run(given: _Given) -> Capture:
     from energy_tracking.tools.profiling.command import profile_command
     from energy_tracking.tools.profiling.reports import report_path
     from energy_tracking.tools.profiling.tools import find_tool

@@ -1,1 +1,1 @@
-"""AMD boards, through the amdsmi library, sysfs, amd-smi or rocm-smi."""
+"""AMD GPUs, through the amdsmi library, sysfs, amd-smi or rocm-smi."""

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from energy_tracking.devices.amd.board import Identity, pcie_generation
+from energy_tracking.devices.amd.gpu import Identity, pcie_generation
 from energy_tracking.devices.processes import Process
 from energy_tracking.devices.values import (
     BYTES,
@@ -94,7 +94,7 @@ def amd_smi_processes(gpu: Any) -> list[Process] | None:
         for info in (_at(each, "process_info") for each in listed)
         if (pid := whole(_at(info, "pid")))
     ]
-    return [process for process in found if process.memory_bytes != 0]  # each is listed on every board that it opened
+    return [process for process in found if process.memory_bytes != 0]  # each is listed on every GPU that it opened
 
 
 def rocm_smi_cards(parsed: Any) -> dict[int, dict[str, Any]]:
@@ -146,10 +146,10 @@ def rocm_smi_readings(card: Mapping[str, Any]) -> Readings:
 
 
 def rocm_smi_processes(card: Mapping[str, Any]) -> list[Process]:
-    """The whole machine's: it says how many boards a process uses, and not which."""
+    """The whole machine's: it says how many GPUs a process uses, and not which."""
     found = []
     for key, value in card.items():
-        # The name, which may hold commas; the number of boards; VRAM; SDMA use; compute units.
+        # The name, which may hold commas; the number of GPUs; VRAM; SDMA use; compute units.
         if (
             re.fullmatch(r"pid[0-9]{1,10}", key)
             and len(parts := str(value).rsplit(",", 4)) == 5

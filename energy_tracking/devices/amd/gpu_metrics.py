@@ -49,7 +49,7 @@ def parse(table: bytes) -> Readings:
         temperature_c=field(at(4), CELSIUS),
         utilization_pct=field(at(layout.utilization), PERCENT),
         memory_controller_pct=field(at(layout.utilization + 2), PERCENT),
-        accumulator=count if 0 < count < 2**64 - 1 else None,  # boards that have no counter leave it at 0
+        accumulator=count if 0 < count < 2**64 - 1 else None,  # GPUs that have no counter leave it at 0
     )
 
 

@@ -1,4 +1,4 @@
-"""What ROCm's kernel driver shows in sysfs: the order in which HIP lists the boards, and the processes on each."""
+"""What ROCm's kernel driver shows in sysfs: the order in which HIP lists the GPUs, and the processes on each."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from energy_tracking.devices.values import whole
 
 
 class Node(NamedTuple):
+    """A GPU as AMD's compute driver lists it."""
+
     order: int
     gpu_id: int
     root: Path
 
 
 def node(pci_address: str | None) -> Node | None:
-    """None too for a board that this container may not use."""
+    """None too for a GPU that this container may not use."""
     root = files.sysfs() / "class" / "kfd" / "kfd"
     for folder in root.glob("topology/nodes/*"):
         properties = files.pairs(folder / "properties", " ")
@@ -30,9 +32,9 @@ def node(pci_address: str | None) -> Node | None:
     return None
 
 
-def processes(board: Node) -> list[Process] | None:
-    if not (folder := board.root / "proc").is_dir():
+def processes(gpu: Node) -> list[Process] | None:
+    if not (folder := gpu.root / "proc").is_dir():
         return None
-    used = ((whole(each.name), whole(files.read(each / f"vram_{board.gpu_id}"))) for each in sorted(folder.glob("*")))
-    # Every ROCm process has such a file for every board, and holds memory only on those that it uses.
+    used = ((whole(each.name), whole(files.read(each / f"vram_{gpu.gpu_id}"))) for each in sorted(folder.glob("*")))
+    # Every ROCm process has such a file for every GPU, and holds memory only on those that it uses.
     return [Process(pid, memory_bytes=memory_bytes) for pid, memory_bytes in used if pid and memory_bytes]

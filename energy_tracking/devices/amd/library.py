@@ -1,4 +1,4 @@
-"""AMD boards through the amdsmi library, which comes with ROCm. Its keys and units have changed with its releases."""
+"""AMD GPUs through the amdsmi library, which comes with ROCm. Its keys and units have changed with its releases."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import io
 from collections.abc import Mapping
 from typing import Any
 
-from energy_tracking.devices.amd.board import AmdGpu, Identity, arranged, fan_pct, pcie_generation
+from energy_tracking.devices.amd.gpu import AmdGpu, Identity, arranged, fan_pct, pcie_generation
 from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.counter import WrappingCounter
 from energy_tracking.devices.processes import Process
@@ -31,6 +31,8 @@ MAX_LIMIT_W = 10_000  # a larger one is in microwatts
 
 
 class LibraryDevice(AmdGpu):
+    """An AMD GPU that is read through the amdsmi library."""
+
     backend = "amdsmi"
 
     def __init__(self, amdsmi: Any, handle: Any) -> None:
@@ -55,7 +57,7 @@ class LibraryDevice(AmdGpu):
         if not isinstance(listed := self._get("gpu_process_list"), list):
             return from_kernel
         described = [each if isinstance(each, Mapping) else self._fields("gpu_process_info", each) for each in listed]
-        # The library lists a process on every board that it has opened, which is all of them, and omits its caller.
+        # The library lists a process on every GPU that it has opened, which is all of them, and omits its caller.
         users = [
             Process(pid, text(each.get("name")), memory_bytes=memory_bytes)
             for each in described
@@ -69,7 +71,7 @@ class LibraryDevice(AmdGpu):
     def _power_w(self) -> float | None:
         power = self._fields("power_info")
         found = [field(power.get(key)) for key in ("current_socket_power", "average_socket_power", "socket_power")]
-        return next(filter(None, found), first(*found))  # the one that a board lacks may read 0
+        return next(filter(None, found), first(*found))  # the one that a GPU lacks may read 0
 
     def _readings(self) -> Readings:
         activity = self._fields("gpu_activity")
@@ -127,14 +129,14 @@ class LibraryDevice(AmdGpu):
         return _mapping(self._get(name, *arguments))
 
     def _get(self, name: str, *arguments: Any) -> Any:
-        """None where the board, or this release of the library, lacks it."""
+        """None where the GPU, or this release of the library, lacks it."""
         try:
             return getattr(self._amdsmi, f"amdsmi_get_{name}")(self._handle, *arguments)
         except Exception:  # bindings that do not match the library raise all sorts
             return None
 
 
-def open_boards() -> list[AmdGpu]:
+def open_gpus() -> list[AmdGpu]:
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # without ROCm it prints, and then raises KeyError
             amdsmi = importlib.import_module("amdsmi")

@@ -1,4 +1,4 @@
-"""AMD boards from the kernel's own files, which need nothing installed."""
+"""AMD GPUs from the kernel's own files, which need nothing installed."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from pathlib import Path
 
 from energy_tracking.devices import files
 from energy_tracking.devices.amd import gpu_metrics
-from energy_tracking.devices.amd.board import AmdGpu, Identity, arranged, fan_pct, pcie_generation
+from energy_tracking.devices.amd.gpu import AmdGpu, Identity, arranged, fan_pct, pcie_generation
 from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.counter import WrappingCounter
 from energy_tracking.devices.values import BYTES, COUNT, PERCENT, Readings, Units, divided, first, number, present
@@ -16,6 +16,8 @@ AMD = "0x1002"
 
 
 class SysfsDevice(AmdGpu):
+    """An AMD GPU that is read through the kernel's files."""
+
     backend = "sysfs"
 
     def __init__(self, device: Path) -> None:
@@ -37,7 +39,7 @@ class SysfsDevice(AmdGpu):
         return self._counter.energy_mj(count) if (count := self._metrics().get("accumulator")) else None
 
     def _power_w(self) -> float | None:
-        # One at a time, as each read is a round trip to the board's firmware.
+        # One at a time, as each read is a round trip to the GPU's firmware.
         if (power_w := self._metrics().get("power_w")) is not None:
             return float(power_w)
         average_w = self._sensor("power1_average", 1e6)
@@ -85,9 +87,9 @@ class SysfsDevice(AmdGpu):
         return number(match[1]) if match else None
 
 
-def open_boards() -> list[AmdGpu]:
+def open_gpus() -> list[AmdGpu]:
     drm = files.sysfs() / "class" / "drm"
     cards = [card / "device" for card in drm.glob("card*") if re.fullmatch(r"card[0-9]+", card.name)]  # no connectors
-    if not (boards := [SysfsDevice(card) for card in sorted(cards) if files.read(card / "vendor") == AMD]):
+    if not (gpus := [SysfsDevice(card) for card in sorted(cards) if files.read(card / "vendor") == AMD]):
         raise DeviceError(f"{drm} has no AMD card")
-    return arranged(boards)
+    return arranged(gpus)

@@ -1,4 +1,4 @@
-"""AMD boards through amd-smi or rocm-smi, the last resort. Neither can be followed as JSON, so they are run anew.
+"""AMD GPUs through amd-smi or rocm-smi, the last resort. Neither can be followed as JSON, so they are run anew.
 
 Their energy counters are not used: read so seldom, they could not be checked against power, and many are wrong.
 """
@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from energy_tracking.devices import programs
 from energy_tracking.devices.amd import documents
-from energy_tracking.devices.amd.board import AmdGpu, Identity, arranged
+from energy_tracking.devices.amd.gpu import AmdGpu, Identity, arranged
 from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.gpu import Taken
 from energy_tracking.devices.processes import Process
@@ -33,7 +33,7 @@ _T = TypeVar("_T")
 
 
 class _Polled(Generic[_T]):
-    """Something for each board. It is read when asked for until `start`, and from then on in the background."""
+    """Something for each GPU. It is read when asked for until `start`, and from then on in the background."""
 
     def __init__(self, tool: str, read: Callable[[], Mapping[int, _T]], pause_s: float) -> None:
         self.latest = programs.Latest[Mapping[int, _T]](tool, STALE_S + pause_s)
@@ -49,6 +49,8 @@ class _Polled(Generic[_T]):
 
 
 class ToolDevice(AmdGpu):
+    """An AMD GPU that is read through one of AMD's programs."""
+
     def __init__(
         self,
         tool: str,
@@ -102,28 +104,28 @@ def open_amd_smi() -> list[AmdGpu]:
     processes = _Polled(
         "amd-smi", lambda: each(documents.amd_smi_processes, "amd-smi", "process", "--json"), PROCESSES_PAUSE_S
     )
-    boards = []
+    gpus = []
     for index, metric in metrics.items():
         who, limits = documents.amd_smi_identity(statics.get(index)), documents.amd_smi_limits(statics.get(index))
-        boards.append(ToolDevice("amd-smi", index, who, limits | metric, readings, processes))
-    return arranged(boards)
+        gpus.append(ToolDevice("amd-smi", index, who, limits | metric, readings, processes))
+    return arranged(gpus)
 
 
 def open_rocm_smi() -> list[AmdGpu]:
     def each(parse: Callable[[Any], _T], *command: str) -> dict[int, _T]:
         return {index: parse(card) for index, card in documents.rocm_smi_cards(_run([*command, "--json"])).items()}
 
-    def on_the_only_board() -> Mapping[int, list[Process] | None]:
+    def on_the_only_gpu() -> Mapping[int, list[Process] | None]:
         return each(documents.rocm_smi_processes, "rocm-smi", "--showuse", "--showpids") if len(cards) == 1 else {}
 
     cards = each(lambda card: card, *ROCM_SMI_STATUS)
     readings = _Polled("rocm-smi", lambda: each(documents.rocm_smi_readings, *ROCM_SMI_READINGS), READINGS_PAUSE_S)
-    processes = _Polled("rocm-smi", on_the_only_board, PROCESSES_PAUSE_S)
-    boards = []
+    processes = _Polled("rocm-smi", on_the_only_gpu, PROCESSES_PAUSE_S)
+    gpus = []
     for index, card in cards.items():
         who, status = documents.rocm_smi_identity(card), documents.rocm_smi_readings(card)
-        boards.append(ToolDevice("rocm-smi", index, who, status, readings, processes))
-    return arranged(boards)
+        gpus.append(ToolDevice("rocm-smi", index, who, status, readings, processes))
+    return arranged(gpus)
 
 
 def _run(command: Sequence[str]) -> Any:

@@ -1,1 +1,1 @@
-"""NVIDIA boards through nvidia-smi, for where NVML cannot be loaded."""
+"""NVIDIA GPUs through nvidia-smi, for where NVML cannot be loaded."""

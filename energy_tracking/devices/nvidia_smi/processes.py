@@ -1,4 +1,4 @@
-"""The processes on every board, from nvidia-smi."""
+"""The processes on every GPU, from nvidia-smi."""
 
 from __future__ import annotations
 
@@ -24,21 +24,21 @@ STALE_S = 4.0
 
 
 class Listing:
-    """One look, which all the boards share, as it takes a second."""
+    """One look, which all the GPUs share, as it takes a second."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._outputs: tuple[str, str] | None = None
 
-    def on(self, index: int, board: DeviceInfo) -> list[Process] | None:
+    def on(self, index: int, gpu: DeviceInfo) -> list[Process] | None:
         with self._lock:
             pmon, apps = self._outputs = self._outputs or (_output(*PMON, "-c", "1"), _output(*COMPUTE_APPS))
         if "pid" not in pmon + apps:  # neither gave a header
             return None
         found = _monitored(tables.Pmon().rows(pmon), index)
-        # pmon cuts names short, and some boards do not support it.
+        # pmon cuts names short, and some GPUs do not support it.
         for row in tables.Table().rows(apps):
-            if _is_on(row, board) and (app := tables.compute_process(row)):
+            if _is_on(row, gpu) and (app := tables.compute_process(row)):
                 known = found.get(app.pid, app)
                 memory_bytes = first(app.memory_bytes, known.memory_bytes)
                 found[app.pid] = replace(known, name=app.name or known.name, memory_bytes=memory_bytes)
@@ -49,7 +49,7 @@ class Monitor:
     """A long-lived pmon."""
 
     def __init__(self) -> None:
-        self.follower = programs.Follower(PMON, self._take, retries=0)  # some boards do not support it
+        self.follower = programs.Follower(PMON, self._take, retries=0)  # some GPUs do not support it
         self._table = tables.Pmon()
         self._cycle: dict[tuple[str | None, ...], tables.Row] = {}
         self._heard_s = -STALE_S
@@ -71,11 +71,11 @@ def _monitored(rows: list[tables.Row], index: int) -> dict[int, Process]:
     return {process.pid: process for process in found if process}
 
 
-def _is_on(row: tables.Row, board: DeviceInfo) -> bool:
+def _is_on(row: tables.Row, gpu: DeviceInfo) -> bool:
     # By address where there is one, since a process in a MIG slice may be listed under the slice's UUID.
-    if "gpu_bus_id" in row and board.pci_address:
-        return same_pci_address(row["gpu_bus_id"], board.pci_address)
-    return row.get("gpu_uuid") == board.uuid
+    if "gpu_bus_id" in row and gpu.pci_address:
+        return same_pci_address(row["gpu_bus_id"], gpu.pci_address)
+    return row.get("gpu_uuid") == gpu.uuid
 
 
 def _output(*command: str) -> str:

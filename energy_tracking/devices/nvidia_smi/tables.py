@@ -27,7 +27,7 @@ from energy_tracking.devices.values import (
 
 Row: TypeAlias = dict[str, str]
 
-LOST = "Unable to determine the device handle"  # begins the line that stands for a lost board
+LOST = "Unable to determine the device handle"  # begins the line that stands for a lost GPU
 
 
 def _throttles(cell: str) -> list[str] | None:
@@ -140,7 +140,7 @@ def gpu(row: Row) -> Readings:
 
 
 def monitored_process(row: Row) -> Process | None:
-    """From pmon, which gives an idle board a row with no process."""
+    """From pmon, which gives an idle GPU a row with no process."""
     if (pid := whole(row.get("pid"))) is None:
         return None
     letters = row.get("type", "").split("+")

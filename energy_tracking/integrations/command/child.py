@@ -24,12 +24,16 @@ _FROM_THE_KEYBOARD = _signals("SIGINT", "SIGQUIT")
 
 
 class CannotStart(Exception):
+    """The command cannot be run. It carries the exit code that a shell would give."""
+
     def __init__(self, message: str, exit_code: int) -> None:
         super().__init__(message)
         self.exit_code = exit_code
 
 
 class Child:
+    """The user's command, which is run with this process's streams and is passed its signals."""
+
     def __init__(self, command: Sequence[str]) -> None:
         """Refuses a command that cannot start, before anyone has waited for an idle."""
         program = command[0]

@@ -71,6 +71,8 @@ def measure_command(
 
 
 class _Executions:
+    """Runs a command as tracked calls, and keeps each one's exit code and energy."""
+
     def __init__(self, current: session.Session, child: Child, task: Task, run: Run) -> None:
         self._session, self._child, self._task, self._run = current, child, task, run
         self.codes: list[int] = []

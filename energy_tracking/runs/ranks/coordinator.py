@@ -28,7 +28,7 @@ class Coordinator:
         """So that all idle together."""
 
     def wait_to_work(self, idle_s: float) -> None:
-        """A rank that went ahead would spin on its GPU in its first collective, or spoil a shared board's idle."""
+        """A rank that went ahead would spin on its GPU in its first collective, or spoil a shared GPU's idle."""
 
     def resume_work(self) -> None:
         """In a pair that is open already."""

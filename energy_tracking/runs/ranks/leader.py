@@ -19,17 +19,21 @@ from energy_tracking.runs.ranks.report import Report
 
 @dataclass
 class _Peer:
+    """What rank 0 knows of another rank."""
+
     link: Link
     phase: str = CLOSED
     label: str | None = None
     settled: bool = True  # all its segments are finished
     segments: dict[str, Segment] = field(default_factory=dict)  # that have come since rank 0 last closed a pair
     charts: ChartData = field(default_factory=ChartData)
-    boards: set[str] = field(default_factory=set)
+    gpus: set[str] = field(default_factory=set)
     tasks: set[str] = field(default_factory=set)
 
 
 class Leader(Rank):
+    """Rank 0, which gathers the other ranks' sums and tells them when to go on."""
+
     def __init__(self, size: int, nodes: int | None) -> None:
         super().__init__(0, size, nodes)
         self._peers: dict[int, _Peer] = {}  # the living
@@ -38,7 +42,7 @@ class Leader(Rank):
         self._announced: set[str] = set()
         self._joint_id: str | None = None  # which all the ranks' segments of one pair share
         self._joints: dict[str, str | None] = {}  # of each segment; None for one that began in an earlier run
-        self._boards: set[str] = set()
+        self._gpus: set[str] = set()
         self._points = PointSums()
         self._start_thread(self._accept)
 
@@ -53,19 +57,17 @@ class Leader(Rank):
                 self._joint_id = uuid.uuid4().hex
 
     def reduce_charts(self, data: ChartData, closing: bool) -> ChartData:
-        reduced, charted, adding = replace(data, points=[]), set(self._boards), {}
+        reduced, charted, adding = replace(data, points=[]), set(self._gpus), {}
         with self._changed:
             self._points.add(0, data.points)
             for rank, peer in self._everyone():
                 theirs, peer.charts = peer.charts, ChartData()
                 reduced.extend(
-                    ChartData(
-                        [], [each for each in theirs.readings if each.board in peer.boards - charted], theirs.traces
-                    )
+                    ChartData([], [each for each in theirs.readings if each.gpu in peer.gpus - charted], theirs.traces)
                 )
-                if peer.boards - charted:  # the lowest rank on a board speaks for it
+                if peer.gpus - charted:  # the lowest rank on a GPU speaks for it
                     adding[rank] = peer.tasks
-                charted |= peer.boards
+                charted |= peer.gpus
             reduced.points = self._points.take(adding, closing)
         return reduced
 
@@ -73,7 +75,7 @@ class Leader(Rank):
         if label:
             self._barrier("save a checkpoint", lambda: self._have_answered(label), REPLY_S)
         with self._changed:
-            self._boards = _gpus(segments) or self._boards
+            self._gpus = _gpus(segments) or self._gpus
             theirs = [
                 segment.cut_off() if rank in self._dead else segment
                 for rank, peer in self._everyone()
@@ -153,7 +155,7 @@ class Leader(Rank):
         self._points.add(rank, report.charts.points)
         peer.charts.extend(replace(report.charts, points=[]))
         if report.segments:
-            peer.settled, peer.boards = all(each.finished for each in report.segments), _gpus(report.segments)
+            peer.settled, peer.gpus = all(each.finished for each in report.segments), _gpus(report.segments)
             peer.tasks.update(*(segment.tasks for segment in report.segments))
             ours = [
                 replace(segment, joint_id=joint_id)

@@ -13,6 +13,8 @@ MAX_POINTS = 1000  # of one rank's series, that rank 0 has not caught up with
 
 
 class PointSums:
+    """Holds rank 0's chart points until the other ranks' can be added to them."""
+
     def __init__(self) -> None:
         self._own: list[tuple[float, str, Point]] = []
         self._theirs: defaultdict[tuple[int, str, str], deque[Point]] = defaultdict(lambda: deque(maxlen=MAX_POINTS))

@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 
 
 class Rank(Coordinator, ABC):
+    """What rank 0 and the others have in common: their phase, and the way in which they meet."""
+
     def __init__(self, rank: int, size: int, nodes: int | None) -> None:
         self.rank, self.size = rank, size
         self._phase = CLOSED

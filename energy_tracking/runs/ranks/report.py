@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from energy_tracking.analysis.series import Point
-from energy_tracking.record.chart_data import ChartData, Reading
+from energy_tracking.record.chart_data import ChartData, TelemetryPoint
 from energy_tracking.record.segment import Segment, segments_from_json, segments_to_json
 
 
 @dataclass
 class Report:
+    """One message from a rank to rank 0."""
+
     phase: str
     segments: list[Segment] = field(default_factory=list)
     charts: ChartData = field(default_factory=ChartData)
@@ -23,7 +25,7 @@ class Report:
     def from_json(cls, document: dict[str, Any]) -> Report:
         charts = ChartData(
             [(task, Point(*point)) for task, point in document["points"]],
-            [Reading(*reading) for reading in document["readings"]],
+            [TelemetryPoint(*reading) for reading in document["readings"]],
             {name: functools.partial(base64.b64decode, text) for name, text in document["traces"].items()},
             document["worked"],
         )

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from energy_tracking.analysis.flags import Flags, spoiling
-from energy_tracking.record.sheet import Table
+from energy_tracking.record.table import Table
 from energy_tracking.record.text import digits, number
 
-ROUNDING = 1e-7  # of a figure: what the arithmetic on stored stamps can lose
+ROUNDING = 1e-7  # of a figure: what the arithmetic on stored readings can lose
 MAX_SHOWN = 10
 
 
@@ -27,6 +27,8 @@ class Row(NamedTuple):
 
 
 class Difference(NamedTuple):
+    """A figure as it was stated, beside what recomputing it gave."""
+
     place: str
     stated: float | None
     recomputed: float | None
@@ -34,6 +36,8 @@ class Difference(NamedTuple):
 
 @dataclass
 class Findings:
+    """What an audit of one result found."""
+
     name: str
     recomputed_from: str
     simulated: bool = False
@@ -63,7 +67,7 @@ class Findings:
             "passed": self.passed,
         }
 
-    def sheet(self) -> Table:
+    def table(self) -> Table:
         rows = [
             (
                 " ".join(str(part) for part in (row.task, row.trial) if part is not None),

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
-from energy_tracking.analysis.data import Stamp, Window
+from energy_tracking.analysis.data import CounterValue, Window
 from energy_tracking.record.layout import Figure
 
 # Each key under which a layout states a figure: our name for that figure, and the key's unit in ours.
@@ -33,6 +33,8 @@ WINDOW_KEYS = {
 
 
 class _Open(BaseModel):
+    """A part of a published result whose further keys are kept, as they hold the stated figures."""
+
     model_config = ConfigDict(extra="allow")
 
     @property
@@ -40,15 +42,19 @@ class _Open(BaseModel):
         return self.model_extra or {}
 
 
-class StoredStamp(BaseModel):
+class StoredCounterValue(BaseModel):
+    """The counter at one end of a published window."""
+
     energy_mj: Figure
     time_s: Figure
     inferred: bool = False
 
 
 class StoredWindow(_Open):
-    start: StoredStamp
-    end: StoredStamp
+    """An idle, or the work, in a published trial."""
+
+    start: StoredCounterValue
+    end: StoredCounterValue
 
     @model_validator(mode="after")
     def _runs_forward(self) -> StoredWindow:
@@ -58,15 +64,19 @@ class StoredWindow(_Open):
 
     @property
     def window(self) -> Window:
-        return Window(*(Stamp(stamp.time_s, stamp.energy_mj) for stamp in (self.start, self.end)))
+        return Window(*(CounterValue(reading.time_s, reading.energy_mj) for reading in (self.start, self.end)))
 
 
 class Telemetry(BaseModel):
+    """What a published trial says of the GPU's state."""
+
     power_w: Figure | None = None
     throttle_reasons_mask: Annotated[int, Field(ge=0, lt=2**64)] | None = None
 
 
 class StoredTrial(_Open):
+    """One trial of a published result."""
+
     invocations: Annotated[int, Field(gt=0, lt=2**63, validation_alias=AliasChoices("invocations", "repeats"))]
     idle_before: StoredWindow | None
     active: StoredWindow | None
@@ -83,15 +93,21 @@ class StoredTrial(_Open):
 
 
 class Hardware(BaseModel):
+    """What a published result says of the GPU and its other users."""
+
     compute_processes: list[Any] | None = None
     mig_mode: list[int] | None = None
 
 
 class Monitor(BaseModel):
+    """The interference that a published result's own monitor saw."""
+
     interference_observations: list[Any] = []
 
 
 class StoredResult(BaseModel):
+    """A result of the paired-idle protocol, as `measure` or others have stored it."""
+
     trials: Annotated[list[StoredTrial], Field(min_length=1, validation_alias=AliasChoices("trials", "rounds"))]
     summary: dict[str, Any] | None = None
     hardware: Hardware | None = None

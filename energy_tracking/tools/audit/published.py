@@ -1,4 +1,4 @@
-"""Audits a result of the paired-idle protocol, from the stamps at the ends of its windows."""
+"""Audits a result of the paired-idle protocol, from the readings at the ends of its windows."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from energy_tracking.tools.audit.layouts import TRIAL_KEYS, WINDOW_KEYS, StoredR
 
 Figures: TypeAlias = dict[str, float | None]
 
-STALENESS_S = USUAL_PERIOD_S / math.sqrt(12)  # the standard deviation of a raw stamp's age
+STALENESS_S = USUAL_PERIOD_S / math.sqrt(12)  # the standard deviation of a raw reading's age
 GROSS = {"net_j": "gross_j", "adjusted_mj": "unadjusted_mj"}
 STATISTICS: dict[str, Callable[[Sequence[float]], float | None]] = {
     "mean": statistics.fmean,
@@ -73,8 +73,8 @@ def audit_published(document: dict[str, Any], name: str) -> Findings:
             check(f"summary's {statistic} of {key}", summary[f"{key}_{statistic}"], recomputed, within)
 
     if result.format_version is None:
-        findings.flags = _sensor_flags(result.trials) | _figure_flags(findings.trials) | _board_flags(result)
-    else:  # ours, whose flags came from every tick and not from the windows' ends alone
+        findings.flags = _sensor_flags(result.trials) | _figure_flags(findings.trials) | _gpu_flags(result)
+    else:  # ours, whose flags came from every update and not from the windows' ends alone
         check_version(result.format_version, name)
         findings.flags = parsed(dict[str, str], result.flags, f"{name}, at flags,")
     return findings
@@ -111,7 +111,7 @@ def _figures(trial: StoredTrial, result: StoredResult, origin: str) -> Figures:
 
 
 def _margin_j(active: Window, idles: Sequence[Window]) -> float:
-    """Each raw stamp is up to a tick stale. The work's last half tick is, on average, lost."""
+    """Each raw reading is up to an update stale. The work's last half update is, on average, lost."""
     idle_w = statistics.fmean(idle.average_power_w for idle in idles)
     idle_errors_w = [math.sqrt(2) * idle_w * STALENESS_S / idle.duration_s / len(idles) for idle in idles]
     error_j = math.hypot(
@@ -151,15 +151,15 @@ def _sensor_flags(trials: Sequence[StoredTrial]) -> Flags:
 
     lowest = min(idles, key=lambda idle: idle.average_power_w)
     low_w, high_w = lowest.average_power_w, max(idle.average_power_w for idle in idles)
-    one_tick_w = low_w * USUAL_PERIOD_S / lowest.duration_s  # by which two windows on a steady board can differ
-    if high_w > (1 + UNSETTLED) * low_w + one_tick_w:
+    one_update_w = low_w * USUAL_PERIOD_S / lowest.duration_s  # by which two windows on a steady GPU can differ
+    if high_w > (1 + UNSETTLED) * low_w + one_update_w:
         flags |= quality.unsettled(low_w, high_w)
     if loads_w := [active.average_power_w for trial in trials if (active := _counted(trial.active))]:
         flags |= quality.unresponsive(
             statistics.fmean(loads_w), statistics.median(each.average_power_w for each in idles)
         )
     if readings_w := [each.power_w for trial in trials if (each := trial.telemetry_before) and each.power_w]:
-        flags |= sensor.disagreement(sensor.Powers(low_w, min(readings_w), one_tick_w), sensor.KEPT)
+        flags |= sensor.disagreement(sensor.Powers(low_w, min(readings_w), one_update_w), sensor.KEPT)
     return flags
 
 
@@ -173,7 +173,7 @@ def _figure_flags(rows: Sequence[Row]) -> Flags:
     return flag("not_above_idle", task="task", energy_mj=energy_mj, margin_mj=margin_mj)
 
 
-def _board_flags(result: StoredResult) -> Flags:
+def _gpu_flags(result: StoredResult) -> Flags:
     hardware, monitor = result.hardware, result.concurrency_monitor
     flags: Flags = {}
     contexts = len(hardware.compute_processes or ()) if hardware else 0

@@ -25,7 +25,7 @@ ADJUSTED, UNADJUSTED, MARGIN = "idle_adjusted_mj_per_task", "unadjusted_mj_per_t
 SUMS = (ADJUSTED, UNADJUSTED, "idle_adjusted_mj_per_sample", "paired_idle_w", "energy_j")
 COUNTS = ("invocations", "samples", "cuda_ms_per_task", "wall_ms_per_task")
 REFIT = 0.005  # of a figure with no margin: how far another release's fit may move it
-TICK_SLACK_S = 0.005  # an idle's ends are ticks, which a new fit moves a little
+UPDATE_SLACK_S = 0.005  # an idle's ends are updates, which a new fit moves a little
 
 
 def audit_run(run: StoredRun) -> Findings:
@@ -62,10 +62,10 @@ def _replayed(segment: Segment, trace: Trace | None) -> Segment | None:
     sensor = SensorModel(source, segment.device.power_window_s, segment.opening_idle_w or math.inf)
     # A segment whose idles have no temperature was made without the conditions, and is audited likewise.
     telemetry = trace.telemetry if idle and idle.temperature_c is not None else trace.telemetry[:0]
-    sums = replay(trace.stamps, trace.spans, telemetry, segment.opened_s, segment.closed_s, sensor)
+    sums = replay(trace.readings, trace.spans, telemetry, segment.opened_s, segment.closed_s, sensor)
     watch, read = quality.Watch(segment.opened_s, source), between(trace.telemetry, -math.inf, segment.closed_s)
     watch.add(
-        between(trace.stamps, -math.inf, segment.closed_s), quality.once_a_second(read, -math.inf, segment.opened_s)
+        between(trace.readings, -math.inf, segment.closed_s), quality.once_a_second(read, -math.inf, segment.opened_s)
     )
     before, after = (_measured_again(idle, trace) for idle in (segment.idle_before, segment.idle_after))
     idle_flags = quality.idle_faults(before, after, segment.pauses) if before or after else {}
@@ -85,8 +85,8 @@ def _replayed(segment: Segment, trace: Trace | None) -> Segment | None:
 def _measured_again(idle: Idle | None, trace: Trace) -> Idle | None:
     if idle is None:
         return None
-    start_s, end_s = idle.window.start.time_s - TICK_SLACK_S, idle.window.end.time_s + TICK_SLACK_S
-    return measure_idle(trace.stamps, trace.telemetry, start_s, end_s, idle.settle_s, idle.source) or idle
+    start_s, end_s = idle.window.start.time_s - UPDATE_SLACK_S, idle.window.end.time_s + UPDATE_SLACK_S
+    return measure_idle(trace.readings, trace.telemetry, start_s, end_s, idle.settle_s, idle.source) or idle
 
 
 def _compare(

@@ -17,7 +17,7 @@ SINGLE_RUNS, ONE_SIDE_REPEATED, REPEATS = "single_runs", "repeats_of_one_side", 
 # A run's margin says how well that run was measured, and not how far the next one would differ. Repeats show that.
 # Without them this stands in for it.
 RUN_TO_RUN_PCT = 1.0
-LEAK_W_PER_C = 0.6  # what a board draws for each degree that it is warmer, on the leakiest one recorded
+LEAK_W_PER_C = 0.6  # what a GPU draws for each degree that it is warmer, on the leakiest one recorded
 MAX_WARMER_C = 50.0
 HEADROOM = 1.43  # a true difference of this many margins is found four times in five
 MAX_REPEATS = 100
@@ -25,23 +25,25 @@ MAX_REPEATS = 100
 
 @dataclass(frozen=True)
 class Difference:
+    """How one side differs from the baseline, and whether that is real."""
+
     verdict: str
     difference_pct: float | None = None  # this and the margin are shares of the baseline's figure
     margin_pct: float | None = None
     covers: str | None = None
     run_longer: float | None = None  # the factor that `reason` advises, where it advises one
     reason: str | None = None
-    warmth_pct: float | None = None  # the part of the margin that allows for one side's boards being warmer
+    warmth_pct: float | None = None  # the part of the margin that allows for one side's GPUs being warmer
 
 
 def warmth_w(baseline: Side, other: Side) -> float:
-    """How much more one side's boards may have drawn for being warmer. Between models, it is the models' own doing."""
+    """How much more one side's GPUs may have drawn for being warmer. Between models, it is the models' own doing."""
     if len(models := baseline.models | other.models) > 1:
         return 0.0
     w_per_c = LEAK_W_PER_C * len(models.pop())
     if baseline.idle_w is not None and other.idle_w is not None:
         return min(abs(other.idle_w - baseline.idle_w), w_per_c * MAX_WARMER_C)
-    ours_c, theirs_c = (side.board_mean("temperature_c") for side in (baseline, other))
+    ours_c, theirs_c = (side.gpu_mean("temperature_c") for side in (baseline, other))
     return 0.0 if ours_c is None or theirs_c is None else w_per_c * abs(theirs_c - ours_c)
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from energy_tracking.analysis.flags import spoiling
-from energy_tracking.record.sheet import plural
+from energy_tracking.record.table import plural
 from energy_tracking.tools.comparison import text
 from energy_tracking.tools.comparison.difference import NOT_COMPARABLE, Difference, difference, warmth_w
 from energy_tracking.tools.comparison.headline import Basis, Work, contributions
@@ -21,10 +21,10 @@ class Comparison(dict[str, Any]):
     """Differences, margins and verdicts. It prints as tables, and passes `json.dumps`."""
 
     def __repr__(self) -> str:
-        return "\n\n".join(sheet.text() for sheet in text.sheets(self))
+        return "\n\n".join(table.text() for table in text.tables(self))
 
     def _repr_html_(self) -> str:
-        return "".join(sheet.html() for sheet in text.sheets(self))
+        return "".join(table.html() for table in text.tables(self))
 
 
 def compared(

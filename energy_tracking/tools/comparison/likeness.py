@@ -65,7 +65,7 @@ class Likeness:
 
 def power_limits(baseline: Side, other: Side) -> list[str]:
     """A sentence, if their limits differ and held either of them back."""
-    sides = [(side.name, *map(side.board_mean, ("power_limit_w", "power_capped_pct"))) for side in (other, baseline)]
+    sides = [(side.name, *map(side.gpu_mean, ("power_limit_w", "power_capped_pct"))) for side in (other, baseline)]
     if len({limit_w for _, limit_w, _ in sides if limit_w}) < 2 or not any(capped for _, _, capped in sides):
         return []
     each = [
@@ -102,19 +102,19 @@ def _params(run: StoredRun) -> dict[str, object]:
 
 
 def _machine(run: StoredRun) -> dict[str, object]:
-    boards = run.record["hardware"]
-    each = functools.partial(_each, boards)
+    gpus = run.record["hardware"]
+    each = functools.partial(_each, gpus)
     return {
         "model": each("name"),
-        "number of boards": len(boards),
+        "number of boards": len(gpus),
         "boards": each("uuid"),
         "driver": each("driver"),
         "power limit in W": _each(run.record.get("boards", ()), "power_limit_w") or each("power_limit_w"),
     }
 
 
-def _each(boards: Iterable[Mapping[str, Any]], field: str) -> str | None:
-    return ", ".join(sorted({str(board[field]) for board in boards if board.get(field) is not None})) or None
+def _each(gpus: Iterable[Mapping[str, Any]], field: str) -> str | None:
+    return ", ".join(sorted({str(gpu[field]) for gpu in gpus if gpu.get(field) is not None})) or None
 
 
 def _software(run: StoredRun) -> dict[str, object]:

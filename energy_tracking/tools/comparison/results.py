@@ -21,25 +21,35 @@ _ABSENT = (
 
 
 class _Mean(TypedDict):
+    """One figure of a stored `measure` result, over its trials."""
+
     mean: Figure | None
 
 
 class _MeanWithMargin(_Mean):
+    """Such a figure with its margin."""
+
     margin: Figure | None
 
 
 class _Summary(TypedDict):
+    """The summary of a stored `measure` result."""
+
     idle_adjusted_mj_per_task: _MeanWithMargin
     unadjusted_mj_per_task: _Mean
     wall_ms_per_task: _Mean
 
 
 class _Trial(TypedDict):
+    """What a comparison needs of each trial."""
+
     invocations: int
     paired_idle_w: Figure | None
 
 
 class _Result(TypedDict):
+    """What a comparison needs of a stored `measure` result."""
+
     summary: _Summary
     trials: list[_Trial]
     hardware: dict[str, Any]
@@ -50,7 +60,7 @@ def as_record(document: Any, origin: object) -> Record:
     if not isinstance(document, dict) or "summary" not in document:
         return checked_record(document, origin)
     result = parsed(_Result, document, origin)
-    summary, board = result["summary"], result["hardware"]
+    summary, gpu = result["summary"], result["hardware"]
     figures = {
         **dict.fromkeys((*_ABSENT, "state_before", "state_after", "predictions")),
         "idle_adjusted_mj_per_task": summary["idle_adjusted_mj_per_task"]["mean"],
@@ -63,7 +73,7 @@ def as_record(document: Any, origin: object) -> Record:
     record = document | {
         "task": TASK,
         "tasks": {TASK: figures},
-        "hardware": [board | {"name": board.get("gpu")}] if board.get("uuid") else [],
+        "hardware": [gpu | {"name": gpu.get("gpu")}] if gpu.get("uuid") else [],
         "timed_repeats": True,
         "total_j": None,
         "sensor_gain_error_pct": None,

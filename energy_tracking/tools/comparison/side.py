@@ -17,6 +17,8 @@ RUN, SAMPLE, TASK = "run", "sample", "task"
 
 
 class Figure(NamedTuple):
+    """Which figure is compared: for what unit of work, and whether above idle."""
+
     per: str
     adjusted: bool
 
@@ -29,6 +31,8 @@ FIGURES = tuple(Figure(per, adjusted) for adjusted in (True, False) for per in (
 
 
 class Estimate(NamedTuple):
+    """One side's value of a figure, and how sure it is."""
+
     mean_mj: float
     margin_mj: float | None  # as one run shows it
     spread_mj: float | None  # the standard deviation between repeats
@@ -37,6 +41,8 @@ class Estimate(NamedTuple):
 
 
 class Side:
+    """One run, or a group of repeats, in a comparison."""
+
     def __init__(self, name: str, runs: Sequence[StoredRun]) -> None:
         """A spoiled repeat is left out, unless all are."""
         sound = [run for run in runs if not spoiling(run.record["flags"])]
@@ -66,9 +72,9 @@ class Side:
 
     @cached_property
     def sensors(self) -> dict[Hashable, float]:
-        """The share of its runs that each set of boards and way of reading them measured."""
+        """The share of its runs that each set of GPUs and way of reading them measured."""
         counts = Counter(
-            (frozenset(board["uuid"] for board in record["hardware"]), record["source"]) for record in self.records
+            (frozenset(gpu["uuid"] for gpu in record["hardware"]), record["source"]) for record in self.records
         )
         return {sensor: count / len(self.records) for sensor, count in counts.items()}
 
@@ -81,16 +87,16 @@ class Side:
 
     @cached_property
     def models(self) -> set[tuple[str, ...]]:
-        return {tuple(sorted(str(board["name"]) for board in record["hardware"])) for record in self.records}
+        return {tuple(sorted(str(gpu["name"]) for gpu in record["hardware"])) for record in self.records}
 
     @cached_property
     def idle_w(self) -> float | None:
-        """Of all its boards together, where it was measured."""
+        """Of all its GPUs together, where it was measured."""
         mains = [each["tasks"].get(each["task"], {}) for each in self.records if each["idle_source"] == "measured"]
         return mean(main.get("idle_w") or main.get("paired_idle_w") for main in mains)
 
-    def board_mean(self, reading: str) -> float | None:
-        return mean(board.get(reading) for record in self.records for board in record.get("boards", ()))
+    def gpu_mean(self, reading: str) -> float | None:
+        return mean(gpu.get(reading) for record in self.records for gpu in record.get("boards", ()))
 
     def parts_j(self, adjusted: bool) -> dict[str | None, float]:
         """What its total is made of, by task. None stands for what lies between the tasks."""

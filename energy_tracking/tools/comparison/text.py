@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from energy_tracking.record.merge import SENSOR_GAIN_ERROR_PCT
-from energy_tracking.record.sheet import Table, call, invocation, plural
+from energy_tracking.record.table import Table, call, invocation, plural
 from energy_tracking.record.text import MISSING, number
 from energy_tracking.record.totals import UNTRACKED
 from energy_tracking.tools.comparison.difference import (
@@ -35,7 +35,7 @@ COVERS = {
 }
 
 
-def sheets(comparison: Mapping[str, Any]) -> list[Table]:
+def tables(comparison: Mapping[str, Any]) -> list[Table]:
     return [*([Table(SIMULATED)] if comparison["simulated"] else []), verdict(comparison), *details(comparison)]
 
 

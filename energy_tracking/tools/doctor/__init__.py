@@ -1,4 +1,4 @@
-"""Examines one board's sensor: at rest, in an empty trial, and under a reference load."""
+"""Examines one GPU's sensor: at rest, in an empty trial, and under a reference load."""
 
 from __future__ import annotations
 
@@ -24,6 +24,8 @@ from energy_tracking.tools.doctor.rest import at_rest
 
 @dataclass(frozen=True)
 class Durations:
+    """How long each part of an examination lasts."""
+
     rest_s: float = 15.0
     trial_s: float = 4.0
     settle_s: float = PROTOCOL_S

@@ -10,13 +10,13 @@ from typing import Any
 from energy_tracking.analysis.flags import Flags, spoiling
 from energy_tracking.analysis.quiet import IdleRule
 from energy_tracking.devices.base import DeviceInfo
-from energy_tracking.record.sheet import Table
+from energy_tracking.record.table import Table
 from energy_tracking.record.text import digits, number
 from energy_tracking.tools.doctor.rest import REFERENCE_W, RESOLVED, Rest
 
 EMPTY_W = 1.0  # how far from zero an empty trial may read, beyond its margin
 LEAST_LOAD_W = 20.0
-REPEATABLE = 0.03  # how far two trials of the load may differ, beyond their margins, as the board warms
+REPEATABLE = 0.03  # how far two trials of the load may differ, beyond their margins, as the GPU warms
 VERDICTS = {
     "sound": "The sensor is sound.",
     "untested_under_load": "The sensor is sound at rest. torch has no GPU here, so it was not tried under load.",
@@ -38,6 +38,8 @@ class Reading:
 
 @dataclass
 class Diagnosis:
+    """What an examination found of one GPU's sensor."""
+
     device: DeviceInfo | None
     rest: Rest = field(default_factory=Rest)
     source: str = "none"
@@ -102,7 +104,7 @@ class Diagnosis:
             "faults": self.faults,
         }
 
-    def sheet(self) -> Table:
+    def table(self) -> Table:
         notes = [text for name, text in self.flags.items() if name not in spoiling(self.flags)]
         notes += [*self.faults, *self._advice(), f"Verdict: {VERDICTS[self.verdict]}"]
         if self.usable and (shortest_ms := self.rest.shortest_call_ms):

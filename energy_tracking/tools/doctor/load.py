@@ -13,12 +13,14 @@ SIZE = 4096
 
 
 class Load(NamedTuple):
+    """Work with which to examine a sensor."""
+
     run: Callable[[], object]  # queues one call
     wait: Callable[[], object]
 
 
 def reference_matmul(target: Target) -> Load | None:
-    """None where torch cannot use that board."""
+    """None where torch cannot use that GPU."""
     import torch
 
     if target.device is None or not torch.cuda.is_available():

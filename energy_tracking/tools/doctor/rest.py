@@ -1,4 +1,4 @@
-"""What some seconds of stamps from a resting board tell of its sensor."""
+"""What some seconds of readings from a resting GPU tell of its sensor."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ import numpy as np
 from energy_tracking.analysis import sensor
 from energy_tracking.analysis.data import Z_95, Rows, between
 from energy_tracking.analysis.readout import COUNTER, POWER_SAMPLES, USUAL_PERIOD_S, Readout
-from energy_tracking.analysis.samples import WINDOWS_S, ticks_of
-from energy_tracking.analysis.ticks import Ticks
+from energy_tracking.analysis.samples import WINDOWS_S, updates_of
+from energy_tracking.analysis.updates import SensorUpdates
 
 SETTLED = 0.03  # of idle power
 SETTLING_STEP_S = 0.5
@@ -39,10 +39,10 @@ def at_rest(raw: Rows, quiet_from_s: float, after_load: bool) -> Rest:
     settled_from_s = quiet_from_s + after_load * float(np.ptp(raw["time_s"])) / 2
     settled = between(raw, settled_from_s, math.inf)
     counted, sampled = (Readout(source).mend(settled) for source in (COUNTER, POWER_SAMPLES))
-    counter = ticks_of(counted, COUNTER)
+    counter = updates_of(counted, COUNTER)
     effect = sensor.reading_effect(counted, counter) if counter else None
     source = COUNTER if counter and not sensor.unfit_counter(settled) else POWER_SAMPLES
-    whole = ticks_of(Readout(source).mend(raw), source)
+    whole = updates_of(Readout(source).mend(raw), source)
     latency_ms = 1000 * raw["query_latency_s"]
     return Rest(
         tick_period_ms=1000 * whole.period_s if whole else None,
@@ -57,17 +57,17 @@ def at_rest(raw: Rows, quiet_from_s: float, after_load: bool) -> Rest:
     )
 
 
-def shortest_call_s(idle: Ticks) -> float:
-    """A lone call must stand out from the noise of its ticks, and hold enough of one to be told from its own tail."""
+def shortest_call_s(idle: SensorUpdates) -> float:
+    """A lone call must stand out from the noise of its updates, and hold enough of one to be told from its own tail."""
     if idle.window_s is not None or len(idle.time_s) < 3:  # at rest, a power reading does not show its window
         return max(5 * idle.period_s, WINDOWS_S[-1] / 4)
     noise_j = float(np.std((idle.power_w - idle.power_w.mean()) * np.diff(idle.time_s)))
     return max(idle.period_s, USUAL_PERIOD_S, 2 * Z_95 * math.sqrt(2) * noise_j / RESOLVED / REFERENCE_W)
 
 
-def _settle_s(ticks: Ticks, quiet_from_s: float, settled_from_s: float) -> float | None:
-    edges_s = np.arange(ticks.time_s[0], ticks.time_s[-1], SETTLING_STEP_S)
-    power_w = np.diff(np.interp(edges_s, ticks.time_s, ticks.energy_j)) / SETTLING_STEP_S
+def _settle_s(updates: SensorUpdates, quiet_from_s: float, settled_from_s: float) -> float | None:
+    edges_s = np.arange(updates.time_s[0], updates.time_s[-1], SETTLING_STEP_S)
+    power_w = np.diff(np.interp(edges_s, updates.time_s, updates.energy_j)) / SETTLING_STEP_S
     if not len(idle_w := power_w[edges_s[:-1] >= settled_from_s]):
         return None
     raised = power_w > (1 + SETTLED) * np.median(idle_w) + 3 * np.median(np.abs(np.diff(idle_w, prepend=idle_w[0])))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from energy_tracking.record.merge import SENSOR_GAIN_ERROR_PCT
-from energy_tracking.record.sheet import Table
+from energy_tracking.record.table import Table
 
 MAX_NAMED = 10
 LEFT_OUT = "Hosts, networks, storage and the time outside tracked work are left out."

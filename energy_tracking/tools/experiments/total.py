@@ -13,8 +13,8 @@ from energy_tracking.options import Tariff
 from energy_tracking.record.folder import SEGMENTS, UNFINISHED, read_segments
 from energy_tracking.record.footprint import footprint
 from energy_tracking.record.host import headline
-from energy_tracking.record.overlaps import board_total_j, estimated_overlaps
-from energy_tracking.record.ranks import board_of, grouped
+from energy_tracking.record.overlaps import estimated_overlaps, gpu_total_j
+from energy_tracking.record.ranks import gpu_of, grouped
 from energy_tracking.record.segment import Segment, latest
 from energy_tracking.record.totals import covered_s
 from energy_tracking.record.upgrade import current_flags
@@ -32,10 +32,10 @@ def total(store: Store, experiment: str, tariff: Tariff) -> dict[str, Any]:
     counted = [run for run in with_figures if not _is_simulated(run)] or with_figures
     segments = [_segments(store, run) for run in counted]
     unread = [run for run, its_own in zip(counted, segments, strict=True) if not its_own]
-    boards = grouped(latest(each for its_own in segments for each in its_own), board_of).values()
-    gpus = [(own[0].device.name, own) for own in boards if own[0].device and own[0].device.kind == "gpu"]
-    total_j = sum(map(board_total_j, boards)) + sum(run.data.metrics[TOTAL] for run in unread)
-    estimated = {segment_id for own in boards for segment_id in estimated_overlaps(own)}
+    by_device = grouped(latest(each for its_own in segments for each in its_own), gpu_of).values()
+    gpus = [(own[0].device.name, own) for own in by_device if own[0].device and own[0].device.kind == "gpu"]
+    total_j = sum(map(gpu_total_j, by_device)) + sum(run.data.metrics[TOTAL] for run in unread)
+    estimated = {segment_id for own in by_device for segment_id in estimated_overlaps(own)}
     simulated = _is_simulated(counted[0])
     return {
         "experiment": experiment,

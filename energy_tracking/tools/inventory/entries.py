@@ -12,7 +12,7 @@ from energy_tracking.devices import files, selection
 from energy_tracking.devices.backends import in_background
 from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.gpu import Gpu
-from energy_tracking.devices.masks import Boards
+from energy_tracking.devices.masks import Gpus
 from energy_tracking.devices.processes import Process, name_of
 
 TIMEOUT_S = 12.0  # a little longer than a program is given
@@ -35,16 +35,16 @@ _NOTES = {
 _LOST = "It does not answer, and may have fallen off the bus."
 
 
-def describe(boards: Boards) -> list[dict[str, Any]]:
-    """The boards are read side by side, as some readings take a while and any may hang."""
-    read = {board: in_background(_readings, board) for board in boards if board}
+def describe(gpus: Gpus) -> list[dict[str, Any]]:
+    """The GPUs are read side by side, as some readings take a while and any may hang."""
+    read = {gpu: in_background(_readings, gpu) for gpu in gpus if gpu}
     futures.wait(read.values(), TIMEOUT_S)
-    ordinals, listed = selection.ordinals(boards), []
-    for index, board in enumerate(boards):
+    ordinals, listed = selection.ordinals(gpus), []
+    for index, gpu in enumerate(gpus):
         known: dict[str, Any] = {"index": index, "vendor": "NVIDIA", "method": "none", "note": _LOST}
-        if board:
-            known |= _identity(board) | {"cuda_ordinal": ordinals.get(board)}
-            known |= _outcome(read[board])
+        if gpu:
+            known |= _identity(gpu) | {"cuda_ordinal": ordinals.get(gpu)}
+            known |= _outcome(read[gpu])
         listed.append({key: known.get(key) for key in (*IDENTITY, *READINGS, "processes")})
     return listed
 
@@ -55,33 +55,33 @@ def _outcome(read: futures.Future[dict[str, Any]]) -> dict[str, Any]:
     return {"note": f"It could not be read ({error!r})."} if (error := read.exception()) else read.result()
 
 
-def _identity(board: Gpu) -> dict[str, Any]:
-    info = board.info
+def _identity(gpu: Gpu) -> dict[str, Any]:
+    info = gpu.info
     return {
-        "vendor": board.vendor,
+        "vendor": gpu.vendor,
         "name": info.name,
         "uuid": None if info.uuid.startswith(files.STAND_IN) else info.uuid,
         "pci_address": info.pci_address,
         "driver": info.driver,
-        "backend": board.backend,
+        "backend": gpu.backend,
         "power_limit_w": info.power_limit_w,
         "memory_total_bytes": info.memory_bytes,
     }
 
 
-def _readings(board: Gpu) -> dict[str, Any]:
-    status, processes = board.status(), board.processes()
+def _readings(gpu: Gpu) -> dict[str, Any]:
+    status, processes = gpu.status(), gpu.processes()
     return {
         **{name: status[name] for name in READINGS if name in status},
-        "method": _method(board.stand_in or board),
-        "note": _NOTES.get(board.info.caveat or ""),
+        "method": _method(gpu.stand_in or gpu),
+        "note": _NOTES.get(gpu.info.caveat or ""),
         "processes": None if processes is None else _described(processes, status.get("power_w")),
     }
 
 
-def _method(board: Gpu) -> str:
+def _method(gpu: Gpu) -> str:
     """Where its energy would come from. Only trying tells."""
-    for method, read in (("counter", board.energy_mj), ("power_samples", board.power_w)):
+    for method, read in (("counter", gpu.energy_mj), ("power_samples", gpu.power_w)):
         with contextlib.suppress(DeviceError):
             read()
             return method
@@ -89,7 +89,7 @@ def _method(board: Gpu) -> str:
 
 
 def _described(processes: Sequence[Process], power_w: float | None) -> list[dict[str, Any]]:
-    # No sensor sees a process. This shares the board's power, idle and all, by use of the cores.
+    # No sensor sees a process. This shares the GPU's power, idle and all, by use of the cores.
     busy_pct = sum(process.sm_pct or 0 for process in processes)
     return [
         asdict(process)

@@ -10,7 +10,7 @@ from pathlib import Path
 from energy_tracking import console
 from energy_tracking.errors import InputError, warn_once
 from energy_tracking.options import check_text
-from energy_tracking.record.profile_sheets import profile_sheets
+from energy_tracking.record.profile_tables import profile_tables
 from energy_tracking.recorder import ranges
 from energy_tracking.tools.profiling import reports
 from energy_tracking.tools.profiling.arguments import check_for_cell
@@ -61,6 +61,6 @@ def _finish(recorder: Recorder, capture: Capture) -> None:
         warn_once(str(error))
         return
     capture.tables = found.to_json()
-    for sheet in profile_sheets(found):
-        console.say(sheet.text())
+    for table in profile_tables(found):
+        console.say(table.text())
     console.say(reports.how_to_open(found.tool, capture.report))

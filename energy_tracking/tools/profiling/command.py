@@ -19,13 +19,17 @@ from energy_tracking.tools.profiling.tools import Tool
 
 
 class NothingCaptured(InputError):
+    """The command ended and left the profiler with no report."""
+
     def __init__(self, message: str, code: int) -> None:
         super().__init__(message)
         self.code = code  # the command's
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Capture:
+    """What profiling a command gave, and how the command ended."""
+
     profile: Profile
     report: Path | None
     run: tuple[str, str] | None  # the tracking URI and id of the run that the command logged to
@@ -34,7 +38,7 @@ class Outcome:
 
 def profile_command(
     tool: Tool, options: Sequence[str], command: Sequence[str], task: str | None, steps: str, report: Path
-) -> Outcome:
+) -> Capture:
     if not tool.writes_reports:
         console.say(f"energy-tracking: {reports.console_only(tool)}")
     if tool.name == "ncu" and not task:
@@ -50,7 +54,7 @@ def profile_command(
     chosen, ran = parse_steps(steps), notes.counts.get(task or "", 0)
     if chosen.stop != NO_END and 0 < ran <= chosen[-1]:
         console.say(f"energy-tracking: {task!r} ran only {ran:,} times, so --steps {steps} is cut short.")
-    return Outcome(profile, report if has_report else None, notes.run, code)
+    return Capture(profile, report if has_report else None, notes.run, code)
 
 
 def launch_on_demand(tool: Tool, options: Sequence[str], command: Sequence[str]) -> int:

@@ -22,6 +22,8 @@ THREAD_BITS = 24  # below a process's, in a global id
 
 
 class Event(NamedTuple):
+    """A kernel, copy or range in an nsys database."""
+
     process: int
     name: str
     start_ns: int
@@ -83,6 +85,8 @@ class _Windows:
 
 
 class _Database:
+    """Reads the SQLite export of an nsys report."""
+
     def __init__(self, connection: sqlite3.Connection, origin: object) -> None:
         self._connection = connection
         self._tables = {name for (name,) in connection.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}

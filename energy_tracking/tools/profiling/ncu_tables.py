@@ -31,6 +31,8 @@ _LAUNCH_KEY = ("id", "process id", "kernel name", "block size", "grid size", "de
 
 @dataclass
 class Launch:
+    """One kernel launch in ncu's output, or a summary of several."""
+
     name: str
     count: int = 1  # more in the table of --print-summary
     ns: int | None = None

@@ -50,6 +50,8 @@ class Recorder:
 
 
 class _NsysSession:
+    """The nsys session that this process runs under, whose captures it starts and stops."""
+
     def __init__(self, tool: Tool) -> None:
         self.tool, self._id = tool, os.environ["NSYS_PROFILING_SESSION_ID"]
 

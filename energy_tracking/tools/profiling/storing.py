@@ -18,7 +18,7 @@ from energy_tracking.export.stored import Store, open_run
 from energy_tracking.export.uris import without_secrets
 from energy_tracking.record import profile as layout
 from energy_tracking.record.profile import Baseline, Kernel, Profile, Range, Row
-from energy_tracking.record.profile_sheets import TOP, profile_sheets
+from energy_tracking.record.profile_tables import TOP, profile_tables
 
 
 def fetch_baseline(source: str, task: str | None, tracking_uri: str | None) -> Baseline:
@@ -86,7 +86,7 @@ def _new_run(mlflow: Any, tool: str) -> str:
 def _page(profile: Profile) -> str:
     from energy_tracking.report.page import fill  # which brings Matplotlib
 
-    return fill("profile.html", tool=profile.tool, sections=profile_sheets(profile, 2 * TOP))
+    return fill("profile.html", tool=profile.tool, sections=profile_tables(profile, 2 * TOP))
 
 
 def _csv(kind: type[Row], rows: Sequence[Row]) -> str:

@@ -35,6 +35,8 @@ _AGAIN = "Export the table again with the profiler."
 
 @dataclass(frozen=True)
 class Line:
+    """One line of a profiler's table."""
+
     number: int
     cells: dict[str, str]  # by heading, in lower case and without its unit
 
@@ -44,6 +46,8 @@ class Line:
 
 @dataclass
 class Table:
+    """A table that a profiler printed or saved, with the unit of each column."""
+
     origin: str
     units: dict[str, str]  # by heading
     lines: list[Line]

@@ -30,6 +30,8 @@ _INNER_FOLDERS = ("", "bin/", "target-*/", "host/target-*/")
 
 @dataclass(frozen=True)
 class Tool:
+    """An installed nsys or ncu."""
+
     name: str
     path: str
     version: tuple[int, ...]

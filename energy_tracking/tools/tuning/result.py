@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from energy_tracking.analysis.search import verdict_text
 from energy_tracking.export.keys import FOLDER, tuning_metrics
 from energy_tracking.export.stored import Store
-from energy_tracking.record.sheet import Table
+from energy_tracking.record.table import Table
 from energy_tracking.record.text import number
 from energy_tracking.report.page import BLUE, GREEN, GREY, chart, fill, label, new_figure
 from energy_tracking.runs.run import Run
@@ -25,12 +25,12 @@ class Tuning(dict[str, Any]):
     """`best`, `saving_pct`, `margin_pct`, `slowdown_pct`, `verdict` and `candidates`. It prints as a table."""
 
     def __repr__(self) -> str:
-        return self.sheet().text()
+        return self.table().text()
 
     def _repr_html_(self) -> str:
-        return self.sheet().html()
+        return self.table().html()
 
-    def sheet(self) -> Table:
+    def table(self) -> Table:
         figures = ("power_limit_w", "mj_per_sample", "ms_per_sample")
         return Table(
             f"{'Simulated energy' if self['source'] == 'simulated' else 'Energy'} by candidate, idle included",
@@ -48,7 +48,7 @@ def log_tuning(result: Tuning, run: Run) -> None:
     if not run.destination.exporters:
         return
     tried = [row for row in result["candidates"] if row["status"] != "failed"]
-    page = fill("tuning.html", sheet=result.sheet(), chart=chart(_energy_against_time, tried, result["unit"]))
+    page = fill("tuning.html", table=result.table(), chart=chart(_energy_against_time, tried, result["unit"]))
     run.log_files({f"{FOLDER}/tuning.html": page.encode}, tuning_metrics(result))
     if (found := run.destination.mlflow_run(TRACKER_START_S)) is None:
         return

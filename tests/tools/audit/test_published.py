@@ -62,7 +62,7 @@ def test_a_result_under_a_key_is_found():
     ("layout", "key"),
     [("A", ADJUSTED), ("A", "paired_idle_w"), ("B", "unadjusted_j_per_invocation"), ("C", "gross_mj")],
 )
-def test_a_figure_that_does_not_follow_from_the_stamps_fails(layout, key):
+def test_a_figure_that_does_not_follow_from_the_readings_fails(layout, key):
     code, findings = found(result(layout, **{key: 6950.1}))
     assert (code, [each["place"].rpartition(".")[2] for each in findings["differences"]]) == (1, [key])
     assert "FAILED" in audit("result.json").stdout

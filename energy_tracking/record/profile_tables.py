@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from energy_tracking.record.profile import Baseline, Profile, Range, Row, read_profiles
-from energy_tracking.record.sheet import Table, invocation
+from energy_tracking.record.table import Table, invocation
 from energy_tracking.record.text import MISSING, number
 
 TOP = 10
@@ -14,41 +14,41 @@ MAX_NAME = 150
 NCU_COLUMNS = {"compute_pct": "compute, %", "memory_pct": "memory, %", "occupancy_pct": "occupancy, %"}
 
 
-def profile_sheets(profile: Profile, top: int = TOP) -> list[Table]:
-    sheets = [_kernel_sheet(profile, top)]
+def profile_tables(profile: Profile, top: int = TOP) -> list[Table]:
+    tables = [_kernel_table(profile, top)]
     if profile.cuda_api:
-        sheets.append(_sheet("CUDA calls by host time", "call", profile.cuda_api, top))
+        tables.append(_table("CUDA calls by host time", "call", profile.cuda_api, top))
     if profile.ranges:
-        sheet = _sheet("NVTX ranges by host time", "range", profile.ranges, top)
+        table = _table("NVTX ranges by host time", "range", profile.ranges, top)
         steps = [_steps(row) for row in profile.ranges]
-        sheets.append(_widened(sheet, "steps", steps) if set(steps) != {MISSING} else sheet)
-    return sheets
+        tables.append(_widened(table, "steps", steps) if set(steps) != {MISSING} else table)
+    return tables
 
 
-def stored_sheets(folder: Path | None) -> list[Table]:
+def stored_tables(folder: Path | None) -> list[Table]:
     """Of every profile in a run's energy/ folder."""
     return [
-        sheet for profile in (read_profiles(folder) if folder else ()) for sheet in profile_sheets(profile, 2 * TOP)
+        table for profile in (read_profiles(folder) if folder else ()) for table in profile_tables(profile, 2 * TOP)
     ]
 
 
-def _kernel_sheet(profile: Profile, top: int) -> Table:
+def _kernel_table(profile: Profile, top: int) -> Table:
     kernels = profile.kernels
     steps = "" if profile.steps in (None, ":") else f" {profile.steps}"
     scope = f" in {profile.task}{steps}" if profile.task else ""
-    sheet = _sheet(f"Kernels by GPU time{scope}, from {profile.tool}", "kernel", kernels, top)
+    table = _table(f"Kernels by GPU time{scope}, from {profile.tool}", "kernel", kernels, top)
     total_ns = sum(kernel.total_ns for kernel in kernels)
     shares_pct = [100 * kernel.total_ns / total_ns if total_ns else None for kernel in kernels]
-    sheet = _widened(sheet, "share, %", list(map(_percent, shares_pct)))
+    table = _widened(table, "share, %", list(map(_percent, shares_pct)))
     for key, heading in NCU_COLUMNS.items() if profile.tool == "ncu" else ():
-        sheet = _widened(sheet, heading, [_percent(getattr(kernel, key)) for kernel in kernels])
+        table = _widened(table, heading, [_percent(getattr(kernel, key)) for kernel in kernels])
     if profile.baseline:
-        sheet = _widened(sheet, "estimated mJ", [number(kernel.estimated_mj_per_task) for kernel in kernels])
+        table = _widened(table, "estimated mJ", [number(kernel.estimated_mj_per_task) for kernel in kernels])
     notes = [
-        sheet.note if kernels else "No CUDA kernel was recorded.",
+        table.note if kernels else "No CUDA kernel was recorded.",
         _baseline_note(profile.baseline, bool(kernels)) if profile.baseline else "",
     ]
-    return sheet._replace(note=" ".join(filter(None, notes)))
+    return table._replace(note=" ".join(filter(None, notes)))
 
 
 def _baseline_note(baseline: Baseline, has_kernels: bool) -> str:
@@ -62,7 +62,7 @@ def _baseline_note(baseline: Baseline, has_kernels: bool) -> str:
     return fact + caveat if has_kernels else fact
 
 
-def _sheet(title: str, noun: str, rows: Sequence[Row], top: int) -> Table:
+def _table(title: str, noun: str, rows: Sequence[Row], top: int) -> Table:
     cells = [
         (
             _short(row.name),
@@ -76,9 +76,9 @@ def _sheet(title: str, noun: str, rows: Sequence[Row], top: int) -> Table:
     return Table(title, (noun, "count", "total ms", "mean us"), cells, note)
 
 
-def _widened(sheet: Table, heading: str, cells: Sequence[str]) -> Table:
-    rows = [(*row, cell) for row, cell in zip(sheet.rows, cells, strict=False)]
-    return sheet._replace(headings=(*sheet.headings, heading), rows=rows)
+def _widened(table: Table, heading: str, cells: Sequence[str]) -> Table:
+    rows = [(*row, cell) for row, cell in zip(table.rows, cells, strict=False)]
+    return table._replace(headings=(*table.headings, heading), rows=rows)
 
 
 def _short(name: str) -> str:

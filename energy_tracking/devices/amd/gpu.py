@@ -1,4 +1,4 @@
-"""What an AMD board is, whichever back end reads it."""
+"""What an AMD GPU is, whichever back end reads it."""
 
 from __future__ import annotations
 
@@ -36,10 +36,12 @@ class Identity:
 
 
 class AmdGpu(Gpu):
+    """What AMD's GPUs have in common, whichever back end reads them."""
+
     vendor = "AMD"
 
     def __init__(self, who: Identity, status: Readings, has_counter: bool, place: int = 0) -> None:
-        """`place` in a tool's list tells boards apart where nothing else does."""
+        """`place` in a tool's list tells GPUs apart where nothing else does."""
         address, model = text(who.pci_address), hexadecimal(who.device_id)
         name = text(who.name)
         if name is None or hexadecimal(name) is not None:  # with no list of names, the tools give an id
@@ -74,7 +76,7 @@ class AmdGpu(Gpu):
         return energy_mj
 
     def power_w(self) -> float:
-        # A board that answers draws something, so 0 is no reading.
+        # A GPU that answers draws something, so 0 is no reading.
         return self._known(None if self.lacks_sensor else self._power_w() or None)
 
     def readings(self) -> Readings:
@@ -134,9 +136,9 @@ class SecondDie(Gpu):
         return self._partner.relayed_power()
 
 
-def arranged(boards: Sequence[AmdGpu]) -> list[AmdGpu]:
+def arranged(gpus: Sequence[AmdGpu]) -> list[AmdGpu]:
     """By PCI address, in which order an MI250's second die follows its first."""
-    ordered = sorted(boards, key=lambda board: pci_numbers(board.info.pci_address) or ())
+    ordered = sorted(gpus, key=lambda gpu: pci_numbers(gpu.info.pci_address) or ())
     for one, other in itertools.pairwise(ordered):
         if one.is_mi250 and other.is_mi250 and not one.lacks_sensor and other.lacks_sensor:
             other.stand_in = SecondDie(other, one)

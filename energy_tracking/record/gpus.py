@@ -1,4 +1,4 @@
-"""Each board's own figures, and whether it stands out from the job's others."""
+"""Each GPU's own figures, and whether it stands out from the job's others."""
 
 from __future__ import annotations
 
@@ -7,30 +7,30 @@ from collections.abc import Sequence
 from typing import Any
 
 from energy_tracking.record.figures import task_figures
-from energy_tracking.record.overlaps import board_total_j
-from energy_tracking.record.ranks import as_one_job, board_of, grouped
+from energy_tracking.record.overlaps import gpu_total_j
+from energy_tracking.record.ranks import as_one_job, gpu_of, grouped
 from energy_tracking.record.segment import Segment
 
 READINGS = ("temperature_c", "graphics_clock_mhz", "utilization_pct")
-ODD_SHARE = 0.1  # beyond the typical board's time, clock or energy
-HOT_C = 8.0  # above the typical board
+ODD_SHARE = 0.1  # beyond the typical GPU's time, clock or energy
+HOT_C = 8.0  # above the typical GPU
 
 
-def board_figures(segments: Sequence[Segment], task: str | None) -> list[dict[str, Any]]:
+def gpu_figures(segments: Sequence[Segment], task: str | None) -> list[dict[str, Any]]:
     """`task` is the run's main one, by its stored name."""
-    boards = [_board(own, task) for own in grouped((each for each in segments if each.device), board_of).values()]
+    gpus = [_gpu(own, task) for own in grouped((each for each in segments if each.device), gpu_of).values()]
     # Ranks in lockstep take equally long, and only its clock gives the slow one away. But one that waits slows too.
-    waiting = _above(boards, "utilization_pct", ODD_SHARE, sign=-1)
-    throttled = _above(boards, "graphics_clock_mhz", ODD_SHARE, sign=-1) - waiting
+    waiting = _above(gpus, "utilization_pct", ODD_SHARE, sign=-1)
+    throttled = _above(gpus, "graphics_clock_mhz", ODD_SHARE, sign=-1) - waiting
     odd = {
-        "straggler": _above(boards, "ms_per_task", ODD_SHARE) | throttled,
-        "hot": _above(boards, "temperature_c", by=HOT_C),
-        "hungry": _above(boards, "unadjusted_mj_per_task", ODD_SHARE),
+        "straggler": _above(gpus, "ms_per_task", ODD_SHARE) | throttled,
+        "hot": _above(gpus, "temperature_c", by=HOT_C),
+        "hungry": _above(gpus, "unadjusted_mj_per_task", ODD_SHARE),
     }
-    return [board | {"stands_out": [why for why in odd if board["uuid"] in odd[why]]} for board in boards]
+    return [gpu | {"stands_out": [why for why in odd if gpu["uuid"] in odd[why]]} for gpu in gpus]
 
 
-def _board(own: Sequence[Segment], task: str | None) -> dict[str, Any]:
+def _gpu(own: Sequence[Segment], task: str | None) -> dict[str, Any]:
     device = own[-1].device
     assert device is not None
     held = as_one_job(own, task) if task else []
@@ -39,7 +39,7 @@ def _board(own: Sequence[Segment], task: str | None) -> dict[str, Any]:
         "uuid": device.uuid,
         "name": device.name,
         "ranks": sorted({each.rank for each in own}),
-        "total_j": board_total_j(own) or None,
+        "total_j": gpu_total_j(own) or None,
         **{name: figures.get(name) for name in ("idle_adjusted_mj_per_task", "unadjusted_mj_per_task", "invocations")},
         "ms_per_task": figures.get("cuda_ms_per_task") or figures.get("wall_ms_per_task"),
         **{name: _mean(own, name) for name in READINGS},
@@ -54,8 +54,8 @@ def _mean(own: Sequence[Segment], reading: str) -> float | None:
     return round(sum(value * seconds for value, seconds in read) / duration_s, 6) if duration_s > 0 else None
 
 
-def _above(boards: Sequence[dict[str, Any]], figure: str, share: float = 0, by: float = 0, sign: int = 1) -> set[str]:
-    values = {board["uuid"]: sign * board[figure] for board in boards if board[figure] is not None}
+def _above(gpus: Sequence[dict[str, Any]], figure: str, share: float = 0, by: float = 0, sign: int = 1) -> set[str]:
+    values = {gpu["uuid"]: sign * gpu[figure] for gpu in gpus if gpu[figure] is not None}
     if not values:
         return set()
     typical = statistics.median_low(values.values())  # so that one of two can stand out

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from energy_tracking.record.host import HOST_KINDS
-from energy_tracking.record.sheet import Table, invocation
-from energy_tracking.record.text import MAX_NAME, number, task_sheet
+from energy_tracking.record.table import Table, invocation
+from energy_tracking.record.text import MAX_NAME, number, task_table
 
 MAX_TASKS = 50
-MAX_BOARDS = 16
-BOARD_FIGURES = {
+MAX_GPUS = 16
+GPU_FIGURES = {
     "total_j": "J in all",
     "idle_adjusted_mj_per_task": "mJ above idle",
     "ms_per_task": "ms",
@@ -42,63 +42,59 @@ def largest_tasks(record: Mapping[str, Any]) -> dict[str, Mapping[str, Any]]:
     return {name: tasks[name] for name in names[:MAX_TASKS]}
 
 
-def further_sheets(record: Mapping[str, Any]) -> list[Table]:
+def further_tables(record: Mapping[str, Any]) -> list[Table]:
     """What only some runs have. Each becomes a section under its title."""
-    boards = [_board_sheet(record)] if len(record.get("boards", ())) > 1 else []
-    return boards + [_host_sheet(kind, record[kind]) for kind in HOST_KINDS if record.get(kind)]
+    gpus = [_gpu_table(record)] if len(record.get("boards", ())) > 1 else []
+    return gpus + [_host_table(kind, record[kind]) for kind in HOST_KINDS if record.get(kind)]
 
 
-def board_labels(record: Mapping[str, Any]) -> dict[str, str]:
+def gpu_labels(record: Mapping[str, Any]) -> dict[str, str]:
     """By UUID."""
-    return {
-        board["uuid"]: f"{board.get('kind', 'gpu').upper()} {place}" for place, board in enumerate(record["hardware"])
-    }
+    return {gpu["uuid"]: f"{gpu.get('kind', 'gpu').upper()} {place}" for place, gpu in enumerate(record["hardware"])}
 
 
-def notable_boards(record: Mapping[str, Any]) -> list[str]:
-    """All the UUIDs, first those of the boards that stand out from the others."""
-    standing_out = {board["uuid"] for board in record.get("boards", ()) if board["stands_out"]}
-    return sorted(board_labels(record), key=lambda uuid: uuid not in standing_out)
+def notable_gpus(record: Mapping[str, Any]) -> list[str]:
+    """All the UUIDs, first those of the GPUs that stand out from the others."""
+    standing_out = {gpu["uuid"] for gpu in record.get("boards", ()) if gpu["stands_out"]}
+    return sorted(gpu_labels(record), key=lambda uuid: uuid not in standing_out)
 
 
-def _board_sheet(record: Mapping[str, Any]) -> Table:
-    labels, boards = board_labels(record), sorted(record["boards"], key=lambda board: not board["stands_out"])
+def _gpu_table(record: Mapping[str, Any]) -> Table:
+    labels, gpus = gpu_labels(record), sorted(record["boards"], key=lambda gpu: not gpu["stands_out"])
     rows = [
         (
-            labels.get(board["uuid"], board["uuid"]),
-            ", ".join(map(str, board["ranks"])),
-            *(number(board[figure]) for figure in BOARD_FIGURES),
-            ", ".join(board["stands_out"]),
+            labels.get(gpu["uuid"], gpu["uuid"]),
+            ", ".join(map(str, gpu["ranks"])),
+            *(number(gpu[figure]) for figure in GPU_FIGURES),
+            ", ".join(gpu["stands_out"]),
         )
-        for board in boards[:MAX_BOARDS]
+        for gpu in gpus[:MAX_GPUS]
     ]
     notes = [
         f"Energy and time are for each {invocation(record['task'])}, and the readings are means.",
         "A straggler is slower than the others or has a lower clock, and a hungry board uses more energy."
-        if boards[0]["stands_out"]
+        if gpus[0]["stands_out"]
         else "No board stands out.",
-        f"{len(boards) - len(rows):,} more are in record.json." if len(boards) > len(rows) else "",
+        f"{len(gpus) - len(rows):,} more are in record.json." if len(gpus) > len(rows) else "",
     ]
-    return Table(
-        "Boards", ("Board", "Ranks", *BOARD_FIGURES.values(), "Stands out"), rows, " ".join(filter(None, notes))
-    )
+    return Table("Boards", ("Board", "Ranks", *GPU_FIGURES.values(), "Stands out"), rows, " ".join(filter(None, notes)))
 
 
-def _host_sheet(kind: str, section: Mapping[str, Any]) -> Table:
+def _host_table(kind: str, section: Mapping[str, Any]) -> Table:
     note = f"In all {number(section['total_j'])} J, idle included. Quality: {section['quality']}."
-    return task_sheet(section, MAX_TASKS)._replace(title=f"{kind.upper()} energy by task", note=note)
+    return task_table(section, MAX_TASKS)._replace(title=f"{kind.upper()} energy by task", note=note)
 
 
 def hardware(record: Mapping[str, Any]) -> list[tuple[str, str]]:
-    boards, main = record["hardware"], record["tasks"].get(record["task"], {})
+    gpus, main = record["hardware"], record["tasks"].get(record["task"], {})
     idle_w = main.get("idle_w") or main.get("paired_idle_w")
-    models = Counter(board["name"] or "unnamed" for board in boards)
+    models = Counter(gpu["name"] or "unnamed" for gpu in gpus)
     facts = {
         "Devices": ", ".join(name if count == 1 else f"{count} x {name}" for name, count in models.items()),
-        "UUID": boards[0]["uuid"] if len(boards) == 1 else None,
-        "Driver": ", ".join(dict.fromkeys(str(board["driver"]) for board in boards if board.get("driver"))),
+        "UUID": gpus[0]["uuid"] if len(gpus) == 1 else None,
+        "Driver": ", ".join(dict.fromkeys(str(gpu["driver"]) for gpu in gpus if gpu.get("driver"))),
         "Power limit": ", ".join(
-            dict.fromkeys(f"{board['power_limit_w']:g} W" for board in boards if board.get("power_limit_w"))
+            dict.fromkeys(f"{gpu['power_limit_w']:g} W" for gpu in gpus if gpu.get("power_limit_w"))
         ),
         "Source of energy": SOURCES[record["source"]],
         "Idle power": idle_w and f"{idle_w:.1f} W, {record['idle_source']}",

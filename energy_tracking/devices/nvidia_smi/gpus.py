@@ -1,4 +1,4 @@
-"""The boards that nvidia-smi lists. It has no energy field, so their energy comes from power samples."""
+"""The GPUs that nvidia-smi lists. It has no energy field, so their energy comes from power samples."""
 
 from __future__ import annotations
 
@@ -13,15 +13,15 @@ from energy_tracking.devices.nvidia_smi.processes import Listing, Monitor
 from energy_tracking.devices.processes import Process
 from energy_tracking.devices.values import Readings
 
-LOOP_S = 0.1  # as often as most boards' power reading moves
-ROW_S = 0.025  # to read one board, by the timestamps of eight H100s
+LOOP_S = 0.1  # as often as most GPUs' power reading moves
+ROW_S = 0.025  # to read one GPU, by the timestamps of eight H100s
 STALE_S = 2.0
-MAX_BOARDS = 256
+MAX_GPUS = 256
 _FOLLOWED = ("index", *CHARTED, *STATE, "throttle_reasons")
 
 
 class _Tool:
-    """What the boards share. However many they are, one child reads them all, and one more their processes."""
+    """What the GPUs share. However many they are, one child reads them all, and one more their processes."""
 
     def __init__(self, fields: Sequence[str], indices: Iterable[int]) -> None:
         followed = [field for field in _fields(_FOLLOWED) if field in fields]
@@ -38,6 +38,8 @@ class _Tool:
 
 
 class SmiDevice(Gpu):
+    """An NVIDIA GPU that is read through nvidia-smi."""
+
     vendor, backend = "NVIDIA", "nvidia-smi"
 
     def __init__(self, tool: _Tool, index: int, status: Readings) -> None:
@@ -83,8 +85,8 @@ class SmiDevice(Gpu):
         return self._tool.latest[self._index].get()
 
 
-def open_boards() -> list[SmiDevice | None]:
-    """In nvidia-smi's order. None stands for a lost board."""
+def open_gpus() -> list[SmiDevice | None]:
+    """In nvidia-smi's order. None stands for a lost GPU."""
     fields = _fields(tables.FIELDS)
     while True:  # one field that this driver does not know fails the whole query
         output = programs.run(_query(fields))
@@ -93,7 +95,7 @@ def open_boards() -> list[SmiDevice | None]:
             break
         fields.remove(refused[1])
     listed = list(filter(None, map(tables.gpu, tables.Table().rows(output.text))))
-    by_index = {index: each for at, each in enumerate(listed) if (index := each.get("index", at)) < MAX_BOARDS}
+    by_index = {index: each for at, each in enumerate(listed) if (index := each.get("index", at)) < MAX_GPUS}
     if not by_index:
         raise DeviceError(output.complaint)
     tool, count = _Tool(fields, by_index), max(max(by_index) + 1, len(by_index) + output.text.count(tables.LOST))
