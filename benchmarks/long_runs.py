@@ -1,4 +1,4 @@
-"""What a long or wide run costs: `python benchmarks/long_runs.py [memory|storage|merge]...`
+"""What a long or wide run costs: `python benchmarks/long_runs.py [memory|week|runs|storage|merge]...`
 
 All of it is simulated, and on a virtual clock. It exits with 1 if a limit is passed.
 """
@@ -8,6 +8,8 @@ import os
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "ENERGY_TRACKING_REPORT": "0"}
 
 import contextlib
+import functools
+import gc
 import io
 import multiprocessing
 import resource
@@ -70,6 +72,62 @@ def memory():
     return grown[1] < 1.2 * grown[0] and grown[1] < 50 * MB
 
 
+def memory_over_time(job, folder):
+    """Run a job that yields at each tenth of its way, and give the process's memory each time."""
+    warnings.simplefilter("ignore")
+    os.chdir(folder)
+    os.environ |= {"XDG_STATE_HOME": folder, "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/mlflow.db"}
+    from energy_tracking.runs import session
+    from energy_tracking.runtime.virtual_clock import VirtualClock
+
+    session.clock, sizes_mb = VirtualClock(), []
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stderr(nowhere):
+        for _ in job(session.clock):
+            gc.collect()
+            sizes_mb.append(psutil.Process().memory_info().rss / MB)
+    return sizes_mb
+
+
+def a_week(clock):
+    """One run, with steps of 30 s. The sensor is read, and its windows are settled, all the while."""
+    from energy_tracking import flush, track_energy
+
+    step = track_energy(name="step", devices="simulated")(clock.sleep)
+    for _ in range(10):
+        for _ in range(WEEK_S // 10 // 30):
+            step(30)
+        yield
+    assert flush()["tasks"]["step"]["invocations"] == WEEK_S // 30
+
+
+def many_runs(clock):
+    """A sweep of 10,000 MLflow runs, of one short call each."""
+    import mlflow
+
+    from energy_tracking import flush, track_energy
+
+    step = track_energy(name="step", devices="simulated")(clock.sleep)
+    for _ in range(10):
+        for _ in range(1000):
+            with mlflow.start_run():
+                step(0.5)
+        flush()
+        yield
+    assert len(mlflow.search_runs(filter_string="metrics.`energy/total_j` > 0", output_format="list")) == 10_000
+
+
+def stays_flat(job):
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        sizes_mb = pool.submit(memory_over_time, job, folder).result()
+    grown_mb = sizes_mb[-1] - sizes_mb[1]
+    print(f"{job.__name__}: {', '.join(f'{each:.0f}' for each in sizes_mb)} MB at each tenth of the way.")
+    print(f"    After the first fifth it grew by {grown_mb:.1f} MB (limit: 20).")
+    return grown_mb < 20
+
+
 def a_segment(rank, ranks):
     from energy_tracking.analysis.data import CounterValue, Window
     from energy_tracking.analysis.idle import Idle
@@ -92,12 +150,10 @@ def a_segment(rank, ranks):
     )  # fmt: skip
 
 
-def harvests(chance, rank):
-    """A board's week, in the parts that a meter would hand over. The fit is left out, as it stores nothing."""
-    from energy_tracking.analysis.ledger import Charges
-    from energy_tracking.engine.meter import Harvest
-
+def week_in_parts(chance, rank):
+    """One GPU's week, in the parts that its recorder would hand over. The fit is left out, as it stores nothing."""
     from energy_tracking.analysis.data import READING, SPAN, TELEMETRY
+    from energy_tracking.analysis.series import Steps
     from energy_tracking.record.trace import TracePart
 
     def rows(columns, count, start_s):
@@ -112,13 +168,12 @@ def harvests(chance, rank):
         spans["task"], spans["invocations"], spans["start_s"] = 0, 1, spans["end_s"] - WEEK_STEP_S
         spans["step"], spans["epoch"] = number * count + np.arange(1, count + 1), number
         (part := TracePart(f"{rank:032x}", number)).add(readings, spans, telemetry)
-        charges = Charges(0, spans, np.ones(count), chance.normal(27, 1, count), np.ones(count))
-        yield Harvest([charges], readings, telemetry, part)
+        yield Steps(spans, chance.normal(27, 1, count), np.ones(count)), readings, telemetry, part
 
 
 def refreshes(chance):
     """The whole-run figures, every 15 s and then every 30, as each board's sums grow."""
-    from energy_tracking.processing.pipeline import MAX_REFRESH_S, REFRESH_S, REFRESH_SHARE
+    from energy_tracking.runs.ledger import MAX_REFRESH_S, REFRESH_S, REFRESH_SHARE
 
     segments, age_s, energy_j = [a_segment(rank, BOARDS) for rank in range(BOARDS)], 0.0, np.zeros(BOARDS)
     totals = segments[0].tasks["train"]
@@ -138,17 +193,19 @@ def storage():
     from energy_tracking.export.figures import Figures, record_file, segment_files
     from energy_tracking.export.keys import Keys
     from energy_tracking.export.mlflow import MlflowExporter
+    from energy_tracking.record.chart_data import ChartData
     from energy_tracking.record.merge import merge
-    from energy_tracking.runs.charts import Charts, Collected, Lane
+    from energy_tracking.runs.charts import Charts
     from energy_tracking.runs.run import Run
 
     chance, sent = np.random.default_rng(0), Batch()
     run = Run(SimpleNamespace(submit=sent.absorb, keys=Keys()))
     for rank in range(BOARDS):
-        charts, device = Charts(), type("Board", (), {"info": a_segment(rank, BOARDS).device})
-        for harvest in harvests(chance, rank):
-            data = charts.add(Collected({device: harvest}, [Lane("train", "train", 50)], True), {}, rank, BOARDS, False)
-            run.log_charts(replace(data, points=[]) if rank else data)  # the ranks' points are added up
+        charts, device, task = Charts(), a_segment(rank, BOARDS).device, SimpleNamespace(name="train", every_n_steps=50)
+        for steps, readings, telemetry, part in week_in_parts(chance, rank):
+            points = [] if rank else charts.add_steps(task, steps, {})  # the ranks' points are added up
+            telemetry_points = charts.add_readings(device, rank, readings, telemetry, closing=False)
+            run.log_charts(ChartData(points, telemetry_points, charts.add_trace(part, ["train"], BOARDS)), ["train"])
     figures = Figures(Keys())
     for segments in refreshes(chance):
         sent.absorb(figures.changes(merge(segments), final=False))
@@ -186,7 +243,13 @@ def size_bytes(folder):
 
 
 if __name__ == "__main__":
-    parts = {"memory": memory, "storage": storage, "merge": merge}
+    parts = {
+        "memory": memory,
+        "week": functools.partial(stays_flat, a_week),
+        "runs": functools.partial(stays_flat, many_runs),
+        "storage": storage,
+        "merge": merge,
+    }
     if unknown := set(sys.argv[1:]) - set(parts):
         sys.exit(f"{', '.join(unknown)} is not one of {', '.join(parts)}.")
     sys.exit(not all([parts[name]() for name in sys.argv[1:] or parts]))  # noqa: C419 (every one must run)

@@ -86,7 +86,7 @@ class _Windowed(Untracked):
         return Joules(self._total_j)
 
 
-class PlainStamps(_Windowed):
+class PlainReads(_Windowed):
     """Synchronise, read the counter at both ends, and subtract paired idle."""
 
     def __init__(self) -> None:
@@ -158,5 +158,5 @@ METERS: dict[str, type[Untracked]] = {
     "energy-tracking": Ours,
     "Zeus": Zeus,
     "CodeCarbon": CodeCarbon,
-    "plain stamps": PlainStamps,
+    "plain reads": PlainReads,
 }

@@ -27,7 +27,7 @@ from meters import METERS, Joules, Ours, Untracked, apart
 EPOCH_STEPS = 250
 WINDOWS = {"a step": 1, "an epoch": EPOCH_STEPS}
 PACKAGES = {"Zeus": "zeus", "CodeCarbon": "codecarbon"}
-LEFT_OUT = {("plain stamps", "a step"), ("energy-tracking", "an epoch")}  # of the realistic boards' table
+LEFT_OUT = {("plain reads", "a step"), ("energy-tracking", "an epoch")}  # of the realistic boards' table
 BRIEF_S, LONG_S = 6, 60  # of empty calls. Only the long run reaches the fits, which come every 10 s
 AT_ONCE = 8  # cases in that table, which has no times
 
@@ -95,7 +95,7 @@ def compare(seconds: float, seeds: int, real: bool) -> str:
         # One at a time, and several: a shared machine's speed can change by a third between the two halves of one.
         *brief, long = (pool.apply(call_cost, (real, each_s)) for each_s in [BRIEF_S] * 3 * seeds + [LONG_S])
     found = {kind: outcomes[at * seeds : (at + 1) * seeds] for at, kind in enumerate(kinds)}
-    untracked, reference = found.pop(kinds[0]), found["plain stamps", "an epoch"]
+    untracked, reference = found.pop(kinds[0]), found["plain reads", "an epoch"]
     rows = [(f"{meter}, {window}", *_cells(each, untracked, reference)) for (meter, window), each in found.items()]
     errors = ("error with idle", "above idle", "on steps alone")
     table = console.table(("meter, window", *errors, "slowdown", "CPU us a step"), rows)
@@ -164,7 +164,7 @@ def main() -> None:
     print(f"Simulated A100, steps of {1000 * STEP_S:g} ms at {STEP_W} W above idle. Errors are against the truth.")
     print(compare(options.seconds, options.seeds, real=False), flush=True)
     if torch.cuda.is_available():
-        print(f"\n{torch.cuda.get_device_name(0)}, a transformer. Errors are against plain stamps around an epoch.")
+        print(f"\n{torch.cuda.get_device_name(0)}, a transformer. Errors are against plain reads around an epoch.")
         print(compare(options.seconds, options.seeds, real=True))
 
 

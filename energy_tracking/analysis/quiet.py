@@ -42,7 +42,7 @@ class IdleRule:
 
     def having_seen(self, idle: Idle) -> IdleRule:
         """Learn from an idle at which clock the GPU rests when it is awake."""
-        if self.resting_mhz == math.inf or idle.asleep or not idle.is_quiet or not idle.graphics_clock_mhz:
+        if idle.asleep or not idle.is_quiet or not idle.graphics_clock_mhz:
             return self
         return replace(self, resting_mhz=(1 + UNSETTLED) * idle.graphics_clock_mhz)
 

@@ -42,7 +42,7 @@ class SimulatedDevice:
         return {
             "power_w": self.power_w(),
             "temperature_c": 35,  # its idle power does not follow any warming
-            "graphics_clock_mhz": 1400 if busy else 1100,
+            "graphics_clock_mhz": 1400,  # like an H100's, it stays the same at rest
             "memory_clock_mhz": 1200,
             "utilization_pct": 100 if busy else 0,
             "memory_used_bytes": 2**30,

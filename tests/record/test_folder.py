@@ -64,7 +64,7 @@ def test_a_finished_segment_replaces_its_earlier_versions():
 
 
 def test_a_column_that_a_trace_lacks_is_nan(monkeypatch):
-    monkeypatch.setattr(folder, "STAMP", np.dtype([*READING.descr, ("later", float)]))
+    monkeypatch.setattr(folder, "READING", np.dtype([*READING.descr, ("later", float)]))
     readings = read_trace_part(next(SAMPLES.glob("format-1/trace/*"))).readings
     assert np.isnan(readings["later"]).all()
     assert (readings["energy_mj"] > 7e10).all()
@@ -84,7 +84,7 @@ def test_a_newer_version_says_to_upgrade(copy):
     [
         lambda path: path.write_bytes(path.read_bytes()[:2000]),
         lambda path: path.write_bytes(b""),
-        lambda path: rewrite(path, readings=np.zeros(3)),
+        lambda path: rewrite(path, stamps=np.zeros(3)),
         lambda path: rewrite(path, tasks=np.array([], str)),
         lambda path: rewrite(path, tasks=np.array([{}])),
     ],

@@ -35,7 +35,7 @@ def store_segment(segment, readings, spans, telemetry=NO_TELEMETRY):
         Path(part).mkdir(exist_ok=True)
     Path(f"segments/{segment.id}.json").write_text(json.dumps(segment.to_json()))
     np.savez(
-        archive := io.BytesIO(), format_version=1, readings=readings, spans=spans, telemetry=telemetry,
+        archive := io.BytesIO(), format_version=1, stamps=readings, spans=spans, telemetry=telemetry,
         tasks=np.array(list(segment.tasks), str),
     )  # fmt: skip
     Path(f"trace/{segment.id}-0000.npz").write_bytes(archive.getvalue())
