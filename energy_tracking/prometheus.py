@@ -27,7 +27,7 @@ FAMILIES = {
     "energy_task_joules": ("Energy of the finished calls, idle included.", ["task", "parent", "source"]),
     "energy_task_calls": ("Finished calls.", ["task", "parent"]),
     "energy_task_samples": ("Samples or tokens of the finished calls.", ["task", "parent", "unit"]),
-    "energy_board_joules": ("All that the board drew while it was measured.", ["uuid", "name", "source"]),
+    "energy_board_joules": ("All that the GPU drew while it was measured.", ["uuid", "name", "source"]),
 }
 DOUBTS = "energy_flag"
 
@@ -68,7 +68,7 @@ def _counters() -> dict[str, CounterMetricFamily]:
 
 
 def _doubts(gpus: Sequence[LiveGpu]) -> Metric:
-    gauge = GaugeMetricFamily(DOUBTS, "1 for each doubt about a board's figures.", labels=["uuid", "flag", "spoils"])
+    gauge = GaugeMetricFamily(DOUBTS, "1 for each doubt about a GPU's figures.", labels=["uuid", "flag", "spoils"])
     for segment in (gpu.latest for gpu in gpus):
         if segment and segment.device:
             for name in segment.flags:

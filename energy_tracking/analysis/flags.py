@@ -10,9 +10,9 @@ Flags: TypeAlias = dict[str, str]  # a flag's name, and its message
 # With one of these, the truth may lie outside a figure's margin.
 SPOILING = {
     "sensor_unresponsive": "The GPU read {load_w:.1f} W under load and {idle_w:.1f} W idle, so its sensor looks "
-    "broken. Run `energy-tracking doctor`, or measure on another board.",
+    "broken. Run `energy-tracking doctor`, or measure on another GPU.",
     "counter_disagrees": "The energy counter rose at {counter_w:.0f} W while the power reading was {reading_w:.0f} W, "
-    "so one of them is wrong. {then} Run `energy-tracking doctor`, or measure on another board.",
+    "so one of them is wrong. {then} Run `energy-tracking doctor`, or measure on another GPU.",
     "partly_measured": "The sensor covered {share:.0%} of the time of {task!r}. Its figures are estimated from that "
     "part, and the total holds only that part. Check the GPU with nvidia-smi, and measure again.",
     "partial": "{missing} of the job's {ranks} ranks did not report to the end, so the figures lack some of their "
@@ -38,7 +38,7 @@ QUALIFYING = {
     "counter_reset": "The energy counter fell by {fall_j:,.0f} J, as it does when the driver reloads. {then} Check the "
     "system log if it recurs.",
     "counter_frozen": "The energy counter stood still for {still_s:.1f} s or more. {then} Run `energy-tracking "
-    "doctor`, or measure on another board.",
+    "doctor`, or measure on another GPU.",
     "counter_failing": "The energy counter could not be read for {silent_s:.1f} s or more. {then} Check the GPU with "
     "nvidia-smi.",
     "counter_drained": "Reading the energy counter drains it, by {lost:.0%}, as on GeForce under Windows and WSL2. "
@@ -52,8 +52,8 @@ QUALIFYING = {
     "maybe_shared": "{contexts} programs had the GPU open, and the driver does not say which were at work. If another "
     "was, the figures hold its energy too. Check with `energy-tracking gpus`.",
     "includes_context": "The program's CUDA context was never seen at rest, so the figures above idle include what it "
-    "drew: 7 to 67 W on the boards on record. Track the work from inside the program, or pass idle_w.",
-    "mig": "The GPU is split into MIG slices, and the figures are the whole board's. Leave the other slices idle.",
+    "drew: 7 to 67 W on the GPUs on record. Track the work from inside the program, or pass idle_w.",
+    "mig": "The GPU is split into MIG slices, and the figures are the whole GPU's. Leave the other slices idle.",
     "includes_cpu": "The GPU is part of an APU, whose sensor covers the CPU too. Compare it only with runs on the same "
     "machine, and do not add the CPU's energy to it.",
     "includes_module": "The GPU is part of a superchip, and the figures cover its whole module: the GPU, the CPU and "

@@ -72,9 +72,9 @@ def _gpu_table(record: Mapping[str, Any]) -> Table:
     ]
     notes = [
         f"Energy and time are for each {invocation(record['task'])}, and the readings are means.",
-        "A straggler is slower than the others or has a lower clock, and a hungry board uses more energy."
+        "A straggler is slower than the others or has a lower clock, and a hungry GPU uses more energy."
         if gpus[0]["stands_out"]
-        else "No board stands out.",
+        else "No GPU stands out.",
         f"{len(gpus) - len(rows):,} more are in record.json." if len(gpus) > len(rows) else "",
     ]
     return Table("Boards", ("Board", "Ranks", *GPU_FIGURES.values(), "Stands out"), rows, " ".join(filter(None, notes)))

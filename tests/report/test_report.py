@@ -96,10 +96,10 @@ def test_a_week_on_many_boards_with_many_tasks_stays_under_2_mb():
     segments = []
     for board in range(10):
         readings = rows(READING, time_s=time_s, energy_mj=np.cumsum(chance.uniform(1e6, 4e6, len(time_s))))
-        readings = {name: chance.uniform(40, 80, len(time_s) // 6) for name in TELEMETRY.names[1:]}
+        statuses = {name: chance.uniform(40, 80, len(time_s) // 6) for name in TELEMETRY.names[1:]}
         segment = segment_of(id=f"s{board}", uuid=f"GPU-{board}", closed_s=WEEK_S, idle_after=idle(WEEK_S - 3))
         segment = replace(segment, tasks=tasks, checks=dict.fromkeys(tasks, Checks("a" * 64, "b" * 64)))
-        segments.append(store_segment(segment, readings, spans, rows(TELEMETRY, time_s=time_s[::6], **readings)))
+        segments.append(store_segment(segment, readings, spans, rows(TELEMETRY, time_s=time_s[::6], **statuses)))
     series = {task: list(enumerate(chance.uniform(1, 9, 100_000))) for task in "abcd"}
     page = run_report("week", merge(segments), Path(), series)
     print(f"{len(page.encode()):,} bytes")

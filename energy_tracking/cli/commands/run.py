@@ -24,7 +24,7 @@ from energy_tracking.options import TRACKERS, Options, check_text
 )
 @click.option("--settle-s", type=float, help="Before each idle.  [default: until the GPU has settled]")
 @click.option("--idle-s", type=float, help="Of each idle. 0 skips it.  [default: 1]")
-@click.option("--idle-w", type=float, help="A known idle power for each board, in place of measuring one.")
+@click.option("--idle-w", type=float, help="A known idle power for each GPU, in place of measuring one.")
 @click.option("--samples", type=float, help="Samples or tokens in one execution.")
 @click.option("--unit", help='What those are, such as "token".')
 @click.option("--scope", help="Your sentence on what the figure includes and leaves out.")

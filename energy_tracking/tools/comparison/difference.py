@@ -67,7 +67,7 @@ def difference(baseline: Estimate, other: Estimate, unshared: float, warmer_w: f
         return replace(found(), verdict=HIGHER if difference_pct > 0 else LOWER)
     if warmth_pct > margin_pct / 2 or abs(difference_pct) > margin_pct - warmth_pct:
         return found(
-            reason="One ran on a warmer board, which draws more. Start both equally warm, or compare above idle."
+            reason="One ran on a warmer GPU, which draws more. Start both equally warm, or compare above idle."
         )
 
     # The margin to aim for would show this difference, unless the part that no length of run shrinks forbids it.
@@ -75,7 +75,7 @@ def difference(baseline: Estimate, other: Estimate, unshared: float, warmer_w: f
     shrink = math.sqrt(aim_pct**2 - fixed_pct**2) / own_pct if own_pct else 1
     run_longer = None
     if shrink >= 1:
-        remedy = "Measure both on one board." if gain_pct > RUN_TO_RUN_PCT else "Repeat each run, and pool the repeats."
+        remedy = "Measure both on one GPU." if gain_pct > RUN_TO_RUN_PCT else "Repeat each run, and pool the repeats."
         reason = f"Running longer would hardly narrow the margin. {remedy}"
     elif covers == SINGLE_RUNS:
         run_longer = _rounded_up(shrink**-2)  # at least, as the drift of idle power does not average out

@@ -106,7 +106,7 @@ def _machine(run: StoredRun) -> dict[str, object]:
     each = functools.partial(_each, gpus)
     return {
         "model": each("name"),
-        "number of boards": len(gpus),
+        "number of GPUs": len(gpus),
         "boards": each("uuid"),
         "driver": each("driver"),
         "power limit in W": _each(run.record.get("boards", ()), "power_limit_w") or each("power_limit_w"),

@@ -146,7 +146,7 @@ def _detail(baseline: Mapping[str, Any], run: Mapping[str, Any], rows: Sequence[
         rows[0]["reason"] if rows[0]["verdict"] == NOT_COMPARABLE and rows[0]["reason"] not in run["summary"] else "",
         run["winners"],
         *dict.fromkeys(COVERS[row["covers"]] for row in shown if row["margin_pct"] is not None),
-        f"One ran on a warmer board, for which the headline's margin holds {warmth_pct:.1f}%." * (warmth_pct >= 0.5),
+        f"One ran on a warmer GPU, for which the headline's margin holds {warmth_pct:.1f}%." * (warmth_pct >= 0.5),
         f"Different sensors measured them, so the margins hold each one's gain error of {SENSOR_GAIN_ERROR_PCT:g}%."
         if run["different_sensors"] and shown
         else "",

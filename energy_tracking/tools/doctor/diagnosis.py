@@ -20,7 +20,7 @@ REPEATABLE = 0.03  # how far two trials of the load may differ, beyond their mar
 VERDICTS = {
     "sound": "The sensor is sound.",
     "untested_under_load": "The sensor is sound at rest. torch has no GPU here, so it was not tried under load.",
-    "untrustworthy": "Do not trust this board's figures until the faults above are mended.",
+    "untrustworthy": "Do not trust this GPU's figures until the faults above are mended.",
     "no_sensor": "There is no sensor to examine.",
 }
 
@@ -69,7 +69,7 @@ class Diagnosis:
         if block and block.power_w < LEAST_LOAD_W:
             faults.append(
                 f"The matmul read only {block.power_w:.1f} W above idle, where {LEAST_LOAD_W:g} W is the least to "
-                "expect. Measure on another board."
+                "expect. Measure on another GPU."
             )
         elif singly and block:
             slack_mj = math.hypot(singly.margin_mj, block.margin_mj) + REPEATABLE * block.mj_per_call
@@ -120,7 +120,7 @@ class Diagnosis:
     def _advice(self) -> list[str]:
         if (settle_s := self.rest.settle_s) is None or settle_s <= IdleRule.plateau_s:
             return []
-        return [f"This board takes {settle_s:.1f} s to settle, so pass settle_s={math.ceil(settle_s + 0.5)}."]
+        return [f"This GPU takes {settle_s:.1f} s to settle, so pass settle_s={math.ceil(settle_s + 0.5)}."]
 
     def _rows(self) -> dict[str, str]:
         rest, empty, singly, block = self.rest, self.empty, self.singly, self.block
