@@ -38,7 +38,7 @@ from energy_tracking.runs.router import one_off
 from energy_tracking.runs.run import Run
 from energy_tracking.runs.task import Task
 
-DEFAULT_SCOPE = "The GPU GPU's energy during the task's repeats. Warm-up, calibration and the host are left out."
+DEFAULT_SCOPE = "The GPU's energy during the task's repeats. Warm-up, calibration and the host are left out."
 TELEMETRY_TIMEOUT_S = 0.5
 MAX_SECONDS = 300.0
 PROTOCOL_S = 3.0  # for which the published protocol lets a GPU settle, and then measures it

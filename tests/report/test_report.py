@@ -104,7 +104,7 @@ def test_a_week_on_many_boards_with_many_tasks_stays_under_2_mb():
     page = run_report("week", merge(segments), Path(), series)
     print(f"{len(page.encode()):,} bytes")
     assert len(page.encode()) < 2_000_000
-    assert all(words in page for words in ("Time, days", "2 more boards are not drawn", "950 more tasks"))
+    assert all(words in page for words in ("Time, days", "2 more GPUs are not drawn", "950 more tasks"))
 
 
 def test_in_a_browser_names_stay_text_nothing_is_fetched_and_a_phone_suffices():

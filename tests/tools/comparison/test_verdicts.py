@@ -43,7 +43,7 @@ def test_between_boards_the_gain_error_joins_the_margin():
         row = headline(record_of(1000), record_of(1030, **elsewhere))
         assert (row["verdict"], row["margin_pct"]) == ("cannot_tell", approx(7.25, abs=0.01))
         assert row["run_longer"] is None
-        assert "one board" in row["reason"]
+        assert "one GPU" in row["reason"]
 
 
 def test_the_gain_error_cancels_between_groups_that_used_the_same_boards():
