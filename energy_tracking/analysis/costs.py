@@ -31,6 +31,7 @@ COST = columns(
     "awake_s",  # at a known temperature
     "degree_s",  # that temperature, times those seconds
     "waited_s",  # by the call's own thread for idle power, which is in no other column
+    "beside_s",  # in which a call of another task ran beside it, and so took a share
     "gap_s",  # the short gap that followed it, if one did, and what the fit gave to that gap
     "gap_j",
     "with_gaps_j",  # all that the GPU drew since the edge of another span, up to this one's start and its end

@@ -102,6 +102,7 @@ def settle(window: RawWindow, state: FitState, rule: quiet.IdleRule) -> tuple[Se
     for name, shares in zip(integrals, sharing.by_span(np.array(list(integrals.values()))), strict=True):
         costs[name] = shares
     costs["own_j"] = sharing.own(integrals["energy_j"], run_of(labels[pieces.task]))
+    costs["beside_s"] = sharing.beside_s()
     costs["waited_s"] = sharing.whole(sharing.knot_s - integrals["busy_s"])
     costs["gap_s"] = sharing.in_next_gap(integrals["measured_s"], EDGE_S)
     costs["gap_j"] = sharing.in_next_gap(integrals["energy_j"], EDGE_S)

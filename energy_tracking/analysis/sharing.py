@@ -1,6 +1,8 @@
 """Divides each moment among the calls in flight.
 
-The innermost calls get equal parts, and a call that encloses some has theirs. So nesting divides nothing.
+The innermost calls get equal parts, and a call that encloses some has theirs. So nesting divides nothing. If
+`request` encloses two calls of `decode` while `save` runs beside it, there are three innermost calls: `save` and each
+`decode` get a third, and `request` gets two thirds, none of which is its own.
 """
 
 from __future__ import annotations
@@ -9,6 +11,8 @@ import numpy as np
 
 from energy_tracking.analysis.data import OUTERMOST, Floats, Indices, Mask
 from energy_tracking.analysis.states import Pieces, by_task
+
+ROUNDING = 1e-9
 
 
 class Sharing:
@@ -56,6 +60,14 @@ class Sharing:
             each = _accumulated(integrals, self._part(self._under(task)) / calls)
             shares[:, rows] = each[:, self._last[rows]] - each[:, self._first[rows]]
         return shares
+
+    def beside_s(self) -> Floats:
+        """Give each span the time in which its task had to share with another."""
+        seconds = np.zeros(len(self._task))
+        for task, rows in by_task(self._task).items() if self.is_concurrent else ():
+            is_shared = self._part(self._under(task)) < 1 - ROUNDING
+            seconds[rows] = self.whole(_accumulated(self.knot_s[None], is_shared.astype(float))[0])[rows]
+        return seconds
 
     def own(self, integral: Floats, run: Indices) -> Floats:
         """Give each span its share without that of the spans of its run inside it. `run` has each span's."""

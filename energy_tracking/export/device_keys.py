@@ -7,7 +7,6 @@ from typing import Any
 
 from energy_tracking.record.host import HOST_KINDS
 
-OWN_READINGS = ("own_memory_bytes", "own_sm_pct", "own_memory_controller_pct")
 HOST_FIGURES = ("idle_adjusted_mj_per_task", "margin_mj_per_task", "unadjusted_mj_per_task", "paired_idle_w")
 
 

@@ -221,6 +221,12 @@ def own_calls() -> set[Call]:
     return {call for call in enclosing_calls() if call.thread == threading.get_ident()}
 
 
+def latest_label() -> int | None:
+    """Give the label of the call that this thread began last."""
+    call = _latest.get()
+    return call.label if call and call.thread == threading.get_ident() else None
+
+
 def forget_calls() -> None:
     """Leave the calls of a session that has ended, or of a parent process. They enclose nothing."""
     _latest.set(None)

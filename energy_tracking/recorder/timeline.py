@@ -80,7 +80,6 @@ class Timeline:
         self.mark = self._mark_once_adopted  # the timer's own method takes its place, which saves a call
         self.has_marked = False
         self.open: dict[OpenSpan, None] = {}  # oldest first
-        self.overlaps: dict[int, int] = {}  # for a label, one that ran beside it with neither inside the other
         self.watchers: dict[SpanKey, weakref.ref[Watcher]] = {}  # of the spans that are not yet settled
         self.waits: list[Wait] = []  # likewise
         self.settled_s = now()
@@ -196,14 +195,12 @@ class Timeline:
             self.timer, self.mark, self._find_timer = timer, timer.mark, None
 
     def _part_from(self, span: OpenSpan) -> None:
-        """Note which calls ran beside one that ends. A call that outlives the one in which it began did so too."""
+        """Take the calls that outlive the one in which they began to have run beside it, and not inside it."""
         for other in self.open:
             if other.outer_call is span.call:
                 if other.start.host_s < self.settled_s:  # too late to undo: it has been charged as a part of that one
                     self.lap(other, NOTHING, self.mark())
                 other.outer, other.outer_call = OUTERMOST, None
-            if other.label != span.label and other.outer == span.outer:
-                self.overlaps[span.label], self.overlaps[other.label] = other.label, span.label
 
     def _mark_once_adopted(self) -> Mark:
         self.adopt_timer()

@@ -75,23 +75,23 @@ class Closer:
             ledger.left_s = self._clock.now()
 
     def close(
-        self, ledgers: list[Ledger], *, failed: bool, waits: bool, is_patient: bool = False, is_last: bool = False
+        self, ledgers: list[Ledger], *, failed: bool, wants_idle: bool, is_patient: bool = False, is_last: bool = False
     ) -> list[Segment]:
         """Close the ledgers, and return this rank's segments. Ctrl-C is raised again once they are logged.
 
-        With `waits`, it waits for the idle after their work and after that of any earlier run that lacks one.
+        With `wants_idle`, it waits for the idle after their work and after that of any earlier run that lacks one.
         `is_patient` waits for as long as the job's other ranks go on working.
         """
         log.debug("Closing %s", ", ".join(str(each.run) for each in ledgers))
         builders = [builder for ledger in ledgers for builder in list(ledger.builders.values())]
-        if waits := waits and not failed:
+        if wants_idle := wants_idle and not failed:
             builders = [each.builder for each in list(self._ledgers.unpaired)] + builders
         recorders = list(dict.fromkeys(builder.recorder for builder in builders))
         self._recorders.finish_work(recorders, failed)
         is_cut_short = True
         with Waiting(self._recorders, recorders, self._clock) as waiting:
             try:
-                self._wait(ledgers, builders if waits else [], waiting, failed, is_patient)
+                self._wait(ledgers, builders if wants_idle else [], waiting, failed, is_patient)
                 process.sigterm.wait_if_signalled()
                 is_cut_short = failed
             finally:

@@ -6,11 +6,11 @@ import functools
 import math
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from energy_tracking.analysis.data import LABELS_PER_RUN
+from energy_tracking.analysis.data import LABELS_PER_RUN, Rows
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.settling import SettledWindow
 from energy_tracking.analysis.sums import RunSums
@@ -28,6 +28,7 @@ from energy_tracking.runs.ranks.coordinator import Coordinator
 from energy_tracking.runs.run import Run
 from energy_tracking.runs.task import Task, Tasks
 
+LEAST_OVERLAP_S = 0.001  # less may only be the error with which two threads' marks are timed
 WORKED_WITHIN_S = 2.0  # for which a rank counts as still at work after a call
 REFRESH_S = 15.0  # between a tracker's whole-run figures, at first
 MAX_REFRESH_S = 30.0
@@ -45,6 +46,7 @@ class Ledger:
         self.number, self.run, self.plan, self._now = number, run, plan, now
         self.tasks = Tasks()
         self.builders: dict[Recorder, SegmentBuilder] = {}
+        self.homes: set[int | None] = set()  # the current devices of the threads that have worked in it
         self.coordinator = Coordinator()  # the job's, if this is the run that its ranks measure together
         self.flags: Flags = {}
         self.trial: int | None = None
@@ -52,7 +54,7 @@ class Ledger:
         self.opened_s = self._refreshed_s = self._progress_s = now()
         self._pair_id = uuid.uuid4().hex
         self._charts = ChartData()  # which the run has yet to get
-        self._shown_until_s = -math.inf  # by a snapshot, whose sums reach further than the settled ones
+        self._snapshot_until_s = -math.inf  # a snapshot's sums reach further than the settled ones
 
     @property
     def names(self) -> dict[int, str]:
@@ -125,7 +127,7 @@ class Ledger:
         is_refresh = now_s >= self._refreshed_s + refresh_s
         if not (force or is_refresh or now_s >= self._progress_s + self.coordinator.progress_every_s):
             return
-        if any(recorder.settled_s < self._shown_until_s for recorder in self.builders):
+        if any(recorder.settled_s < self._snapshot_until_s for recorder in self.builders):
             return
         self._progress_s, self._refreshed_s = now_s, now_s if is_refresh else self._refreshed_s
         segments = [replace(each, total_j=each.total_j + rough_j(builder)) for builder, each in self.so_far({}).items()]
@@ -137,7 +139,7 @@ class Ledger:
         return {builder: make() for builder, make in makers.items()}
 
     def snapshot(self, tails: Windows) -> list[Segment]:
-        self._shown_until_s = max((tail.end_s for tail in tails.values()), default=self._shown_until_s)
+        self._snapshot_until_s = max((tail.end_s for tail in tails.values()), default=self._snapshot_until_s)
         return list(self.so_far(tails).values())
 
     def close(self, goes_on: bool, with_running: bool) -> dict[SegmentBuilder, Callable[[], Segment]]:
@@ -161,8 +163,8 @@ class Ledger:
     def outline(self, builder: SegmentBuilder, tail: SettledWindow | None) -> Segment:
         """Give one GPU's segment without its tasks, for a call's own result."""
         self._read()
-        outline = builder.outline(builder.sums_with(tail), tail)
-        return replace(outline, flags=self._fields()["flags"] | outline.flags)
+        outline = builder.outline(sums := builder.sums_with(tail), tail)
+        return replace(outline, flags=self._fields([sums.finished])["flags"] | outline.flags)
 
     def _read(self, is_closing: bool = False) -> None:
         readings = {builder: builder.read(self.left_s) for builder in self.builders.values()}
@@ -176,7 +178,7 @@ class Ledger:
     ) -> dict[SegmentBuilder, Callable[[], Segment]]:
         sums = {builder: builder.sums_with(tails.get(recorder)) for recorder, builder in self.builders.items()}
         costs = [each.costs(with_running=False) for each in sums.values()]
-        fields = self.tasks.fields() | self._fields() | {"finished": is_finished}
+        fields = self.tasks.fields() | self._fields(costs) | {"finished": is_finished}
         return {
             each: functools.partial(
                 each.segment, sums[each], tails.get(each.recorder), self.names, costs, with_running, fields
@@ -184,9 +186,9 @@ class Ledger:
             for each in self.counted()
         }
 
-    def _fields(self) -> dict[str, Any]:
+    def _fields(self, costs: Sequence[Mapping[int, Rows]]) -> dict[str, Any]:
         ranks = max((task.ranks or environment.world_size() for task in self.tasks.by_name.values()), default=1)
-        flags = self.flags | self._overlap_flags()
+        flags = self.flags | self._overlap_flags(costs)
         if ranks > 1:  # until the others' segments join it
             flags |= flag("one_rank_only", ranks=ranks)
         if tool := ranges.attached():
@@ -200,11 +202,10 @@ class Ledger:
             "process": Process(environment.clock_zero_unix_s()),
         }
 
-    def _overlap_flags(self) -> Flags:
+    def _overlap_flags(self, costs: Sequence[Mapping[int, Rows]]) -> Flags:
         names = self.names
-        for recorder in self.builders:
-            overlaps = recorder.timeline.overlaps
-            if (label := next((each for each in names if each in overlaps), None)) is not None:
-                beside = repr(names[overlaps[label]]) if overlaps[label] in names else "a task of another run"
-                return flag("tasks_overlap", task=names[label], other=beside)
-        return {}
+        shared = [label for on_gpu in costs for label, cost in on_gpu.items() if cost["beside_s"][0] > LEAST_OVERLAP_S]
+        if not shared:
+            return {}
+        others = [repr(names[label]) for label in shared if label != shared[0]]
+        return flag("tasks_overlap", task=names[shared[0]], other=others[-1] if others else "a task of another run")

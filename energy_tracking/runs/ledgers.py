@@ -179,7 +179,7 @@ class Ledgers:
                 account.charge(builder, outlines[builder], cost, None if is_final else window.end_s)
 
     def _close(self, ledger: Ledger, goes_on: bool, is_cut_short: bool, is_last: bool) -> list[Segment]:
-        names, run, coordinator = ledger.names, ledger.run, ledger.coordinator
+        run, coordinator = ledger.run, ledger.coordinator
         makers, segments = ledger.close(goes_on, with_running=is_last), []
         for builder, make in makers.items():
             builder.closed = self._last_closed[builder.recorder] = make()
@@ -191,9 +191,6 @@ class Ledgers:
                 run.awaits_idle |= ledger.plan.waits
         if makers:
             run.log_segments(ledger.number, coordinator.gather(segments, closing=True), ledger.tasks.strict)
-            for timeline in (recorder.timeline for recorder in ledger.builders):
-                for label in names:
-                    timeline.overlaps.pop(label, None)
         if goes_on:
             coordinator.new_pair()
             self.log_progress(ledger, force=True)

@@ -48,12 +48,19 @@ class Placement:
         distinct = {each.device: each for each in candidates}.values()
         return [each for each in distinct if self._gpus.is_used_from(home, each)] + named
 
-    def timelines(self, targets: Sequence[Target], ledger: Ledger) -> list[Timeline]:
+    def timelines(self, targets: Sequence[Target], ledger: Ledger, home: int | None) -> list[Timeline]:
         """Have the ledger take those devices' windows, and give their timelines. The caller holds the lock."""
         held, recorders = {each.device for each in self._gpus.held}, [self._recorders.of(each) for each in targets]
         for recorder, target in zip(recorders, targets, strict=True):
             ledger.use(recorder, target, is_held=target.by_default and target.device in held)
+        ledger.homes.add(home)
+        self._leave_others_gpus(ledger)
         return [recorder.timeline for recorder in recorders]
+
+    def _leave_others_gpus(self, ledger: Ledger) -> None:
+        """Take out of a run's figures any GPU that has turned out to be another thread's."""
+        for builder in ledger.builders.values():
+            builder.is_held &= any(self._gpus.is_used_from(home, builder.target) for home in ledger.homes)
 
     def _follow(self, since_s: float) -> None:
         if not any(not each.no_sensor for each in self._gpus.held):
@@ -64,4 +71,6 @@ class Placement:
             for call in self._recorders.calls.in_flight():
                 if ledger := self._ledgers.of_label(call.label):
                     targets = self.targets(call.factory.chosen, ledger, call.home)
-                    call.move_to(self.timelines(targets, ledger), since_s)
+                    call.move_to(self.timelines(targets, ledger, call.home), since_s)
+            for ledger in self._ledgers.all:
+                self._leave_others_gpus(ledger)

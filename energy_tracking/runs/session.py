@@ -19,7 +19,7 @@ from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import shown_name
 from energy_tracking.record.provenance import environment
 from energy_tracking.record.segment import Segment
-from energy_tracking.recorder.calls import Call, CallFactory, forget_calls
+from energy_tracking.recorder.calls import Call, CallFactory, forget_calls, latest_label
 from energy_tracking.recorder.gpus import Gpus, check_sensors
 from energy_tracking.recorder.recorder import Recorder
 from energy_tracking.recorder.recorders import UPDATES_S, Recorders
@@ -60,7 +60,8 @@ class Session:
         self._job, self._names = Job(), TaskNames()
         self._runs: dict[Run, None] = {}  # that have been used, the latest last
         self._unclaimed_waits: dict[Recorder, Window] = {}  # opening waits, until a run on that GPU takes them
-        self._last_call_raised = False  # no exit hook sees a `sys.exit(1)`, but this is its usual cause
+        # The threads whose last call raised. No exit hook sees a `sys.exit(1)`, but this is its usual cause.
+        self._failing: set[threading.Thread] = set()
         self._is_exiting = self._is_terminated = False
         self._next_peek_s = 0.0
         self._is_peek_wanted = False
@@ -95,7 +96,10 @@ class Session:
             if len(self.gpus.held) > 1 and call.home != cuda.current_ordinal():
                 self._placement.note_home()
             call.end(counts)
-        self._last_call_raised = raised
+        if raised:
+            self._failing = {each for each in self._failing if each.is_alive()} | {threading.current_thread()}
+        elif self._failing:
+            self._failing = self._failing - {threading.current_thread()}
         if (provisional := self.router.provisional) and not self._has_calls(provisional.run):
             self._bind_provisional(force=True)  # no call is left that could open a run for it
 
@@ -151,7 +155,7 @@ class Session:
             ledger.coordinator, ledger.run.thread = coordinator, thread
             ledger.trial = ledger.trial if trial is None else trial
             ledger.tasks.add(task, state_before)
-            timelines = self._placement.timelines(self._placement_now(targets, chosen, ledger, home), ledger)
+            timelines = self._placement.timelines(self._placement_now(targets, chosen, ledger, home), ledger, home)
             for recorder in self._unclaimed_waits.keys() & ledger.builders.keys():
                 ledger.builders[recorder].waits.append(self._unclaimed_waits.pop(recorder))
             self._use(ledger.run)
@@ -193,8 +197,8 @@ class Session:
             return []
         self.gpus.look()
         is_stage = run is self.router.stage
-        waits = not (is_stage and self._closer.is_in_sweep(ledgers))
-        return self._closer.close(ledgers, failed=failed, waits=waits, is_patient=is_stage)
+        wants_idle = not (is_stage and self._closer.is_in_sweep(ledgers))
+        return self._closer.close(ledgers, failed=failed, wants_idle=wants_idle, is_patient=is_stage)
 
     def finish(self, run: Run, failed: bool = False, table: object = None) -> None:
         """Close the run, show its figures and wait for its trackers."""
@@ -215,9 +219,9 @@ class Session:
         process.sigterm.listen()
         self.gpus.look()
         self._bind_provisional(force=True)
-        thread = threading.current_thread()
-        own = [run for run in list(self._runs) if run.thread is thread]
-        runs = own if own and thread is not threading.main_thread() and not self._is_exiting else list(self._runs)
+        own = self._own_runs()
+        is_worker = threading.current_thread() is not threading.main_thread() and not self._is_exiting
+        runs = own if own and is_worker else list(self._runs)
         if not runs:
             return merge([])
         shown = next((run for run in reversed(own) if run.is_active), runs[-1])
@@ -227,8 +231,10 @@ class Session:
         with contextlib.suppress(KeyboardInterrupt):
             if not ledgers:
                 self._job.log_late_ranks(wait=self._is_exiting and not failed)
-            waits = not (reset and self._closer.is_in_sweep(ledgers))
-            self._closer.close(ledgers, failed=failed, waits=waits, is_patient=self._is_exiting, is_last=is_last)
+            wants_idle = not (reset and self._closer.is_in_sweep(ledgers))
+            self._closer.close(
+                ledgers, failed=failed, wants_idle=wants_idle, is_patient=self._is_exiting, is_last=is_last
+            )
         ended = self._end_runs(runs, failed)
         self._wait_for_trackers(runs)  # which also fetches what other processes have logged
         record = shown.record
@@ -292,6 +298,13 @@ class Session:
         is_held = any(not each.no_sensor for each in self.gpus.held)
         return self._placement.targets(chosen, ledger, home) if is_held else targets
 
+    def _own_runs(self) -> list[Run]:
+        """Give the runs that this thread has worked in, with that of its latest call last."""
+        ledger = None if (label := latest_label()) is None else self.ledgers.of_label(label)
+        runs = list(self._runs)
+        latest = [run for run in runs if ledger and run is ledger.run]
+        return [run for run in runs if run.thread is threading.current_thread() and run not in latest] + latest
+
     def _has_calls(self, run: Run) -> bool:
         ledger = self.ledgers.of_run(run)
         return ledger is None or any(self.ledgers.of_label(call.label) is ledger for call in self._calls.in_flight())
@@ -317,7 +330,7 @@ class Session:
             if self._closer.can_put_off_idle(ledger) or not plan.waits or self._closer.is_disturbed(ledger):
                 self._closer.leave(ledger)
             else:
-                self._closer.close([ledger], failed=False, waits=True)
+                self._closer.close([ledger], failed=False, wants_idle=True)
                 earlier.end(failed=False)
         run.thread = thread
         self._use(run)
@@ -341,7 +354,7 @@ class Session:
         if failed and not runs[-1].is_active and runs[-1] in self.router.function_runs.values():
             runs[-1].set_status(failed=True)  # it stands for the process, so a flush was not its end
         for run in ended:
-            run.end(failed or self._last_call_raised)
+            run.end(failed or not self._failing.isdisjoint([run.thread, threading.current_thread()]))
         return ended
 
     def _wait_for_trackers(self, runs: Sequence[Run]) -> None:

@@ -49,6 +49,7 @@ class Waiting:
                 recorder.timeline.end_wait(wait, self._own_calls)
 
     def is_undisturbed(self, recorder: Recorder) -> bool:
+        """Say whether no other call has been in flight on that GPU since the wait began."""
         return recorder in self._waits and self._waits[recorder].end_s > self._clock.now()
 
     def for_last_readings(self) -> None:

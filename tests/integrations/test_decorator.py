@@ -172,6 +172,7 @@ def test_no_call_is_lost_among_threads_and_flushes(board, cuda):
 def test_different_tasks_that_overlap_are_flagged():
     first, second = track(name="first"), track(name="second")
     first.__enter__(), second.__enter__()
+    rig.sleep(0.1)
     first.__exit__(None, None, None), second.__exit__(None, None, None)
     assert "tasks_overlap" in flush()["flags"]
 

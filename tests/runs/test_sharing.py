@@ -1,6 +1,7 @@
 """Runs, threads and processes that meet on a GPU are together charged once for it."""
 
 import json
+import math
 
 import mlflow
 import pytest
@@ -9,10 +10,14 @@ from pytest import approx
 
 import rig
 from energy_tracking import flush, track_energy
+from energy_tracking.analysis.data import CounterValue, Window
 from energy_tracking.cli import main
 from energy_tracking.prometheus import EnergyCollector
+from energy_tracking.record.merge import merge
+from energy_tracking.record.segment import Process
 from jobs import Job, note, notes, wait_until
 from programs import run_in_threads
+from records import segment_of
 from support import NO_WAIT, UNADJUSTED
 
 
@@ -38,15 +43,15 @@ def test_trials_at_once_on_one_gpu_share_it(board, store, clock):
         assert run.data.tags["energy.quality"] == "tasks_overlap"
 
 
-@pytest.mark.parametrize("flushes", [False, True])
-def test_trials_with_a_gpu_each_get_their_own(store, clock, monkeypatch, flushes):
+@pytest.mark.parametrize(("flushes", "later_s"), [(False, 0), (True, 0), (True, 3)])
+def test_trials_with_a_gpu_each_get_their_own(store, clock, monkeypatch, flushes, later_s):
     gpus, true_j = [rig.add_board("h100-real") for _ in range(2)], {}
     cuda = rig.stand_in_for_cuda(patch=monkeypatch.setattr)
 
     def trial(ordinal, watts, steps):
         cuda.set_device(ordinal)
         cuda.place_model(ordinal)
-        rig.sleep(0.1)
+        rig.sleep(0.1 + later_s * ordinal)
         with mlflow.start_run(run_name=str(ordinal)):
             step = track_energy(name="step")(gpus[ordinal].run)
             bursts = [step(watts, 0.05) for _ in range(steps)]
@@ -59,6 +64,7 @@ def test_trials_with_a_gpu_each_get_their_own(store, clock, monkeypatch, flushes
     runs = store.runs()
     assert {run.info.run_name: run.data.metrics["energy/total_j"] for run in runs} == approx(true_j, rel=0.015)
     assert [run.data.tags["energy.quality"] for run in runs] == ["ok", "ok"]
+    assert [run.data.tags["energy.gpu_uuid"] for run in runs] == [gpu.uuid for gpu in gpus]
 
 
 def test_a_thread_that_flushes_closes_its_own_run_and_leaves_the_other_going(board, store, clock):
@@ -82,6 +88,37 @@ def test_a_thread_that_flushes_closes_its_own_run_and_leaves_the_other_going(boa
     assert seen["waited_s"] < 1
     assert [each.metrics["energy/total_j"] for each in (first, second)] == approx([267.3, 7 * 267.3], rel=0.015)
     assert first.tags["energy.quality"] == "tasks_overlap"  # revised with the later idle
+
+
+def test_a_worker_flushes_its_run_alone_though_another_thread_began_that_run(board, store, clock):
+    shared_id, other_id = (store.client.create_run("0").info.run_id for _ in range(2))
+    step, records = track_energy(name="step", run_id=shared_id)(board.run), []
+    track_energy(name="other", run_id=other_id)(board.run)(200, 1)
+
+    def work():
+        step(200, 1)
+        records.append(flush())
+
+    def begin():
+        step(200, 1)
+        clock.repeat(lambda: work() or math.inf, "job")
+        while not records:
+            rig.sleep(0.1)
+
+    run_in_threads(clock, begin)
+    assert records[0]["tasks"]["step"]["invocations"] == 2
+    assert "energy/total_j" not in store.client.get_run(other_id).data.metrics
+
+
+def test_another_threads_error_does_not_fail_a_run(board, store, clock):
+    def fail():
+        with pytest.raises(ZeroDivisionError), track_energy(name="other", trackers=[]):
+            raise ZeroDivisionError
+
+    track_energy(name="step")(board.run)(200, 1)
+    run_in_threads(clock, fail)
+    flush()
+    assert store.only_run().info.status == "FINISHED"
 
 
 @pytest.mark.real_time
@@ -128,3 +165,14 @@ def test_prometheus_tells_a_part_from_the_routes_around_it():
     joules = [sample for sample in samples if sample.name == "energy_task_joules_total"]
     assert sum(each.value for each in joules if "parent" not in each.labels) == approx(3 * 210, rel=0.01)
     assert sorted(each.labels["parent"] for each in joules if each.labels["task"] == "decode") == ["/chat", "/summary"]
+
+
+def test_a_scripts_waits_are_in_its_commands_total_and_not_also_apart_from_it():
+    def waits(*starts_s):
+        return [Window.starting(CounterValue(start_s, 0), 1, 60) for start_s in starts_s]
+
+    command = segment_of(task="command", step_s=0.1, process=Process(1000.0), busy_until_s=13, waits=waits(1, 14))
+    script = segment_of(
+        id="t", pair_id="q", within="command", process=Process(1002.0), busy_until_s=4, waits=waits(2, 5)
+    )
+    assert merge([command, script])["waits_j"] == 120
