@@ -57,8 +57,7 @@ class Sharing:
         shares = self.whole(integrals)
         for task, rows in () if self._is_plain else by_task(self._task).items():
             calls = self._running(self._task == task).clip(1)
-            each = _accumulated(integrals, self._part(self._under(task)) / calls)
-            shares[:, rows] = each[:, self._last[rows]] - each[:, self._first[rows]]
+            shares[:, rows] = self._weighted(integrals, self._part(self._under(task)) / calls, rows)
         return shares
 
     def beside_s(self) -> Floats:
@@ -66,7 +65,7 @@ class Sharing:
         seconds = np.zeros(len(self._task))
         for task, rows in by_task(self._task).items() if self.is_concurrent else ():
             is_shared = self._part(self._under(task)) < 1 - ROUNDING
-            seconds[rows] = self.whole(_accumulated(self.knot_s[None], is_shared.astype(float))[0])[rows]
+            seconds[rows] = self._weighted(self.knot_s, is_shared.astype(float), rows)
         return seconds
 
     def own(self, integral: Floats, run: Indices) -> Floats:
@@ -77,8 +76,7 @@ class Sharing:
         for task, rows in by_task(self._task).items():
             same_run = tuple(np.unique(self._task[run == run[rows][0]]).tolist())
             weight = self._under(task, same_run) / self._innermost.clip(1) / self._running(self._task == task).clip(1)
-            each = _accumulated(integral[None], weight)[0]
-            shares[rows] = each[self._last[rows]] - each[self._first[rows]]
+            shares[rows] = self._weighted(integral, weight, rows)
         return shares
 
     def by_run(self, integrals: Floats, run: Indices, last_run: int | None) -> dict[int, Floats]:
@@ -86,18 +84,22 @@ class Sharing:
 
         A gap goes to the run whose call ended last, which was `last_run` before any of these spans.
         """
-        in_gap = self._in_gap
         in_order = np.argsort(self._end_s, kind="stable")
         ended = np.searchsorted(self._end_s[in_order], self.knot_s[:-1], side="right")
         gap_run = np.r_[-1 if last_run is None else last_run, run[in_order]][ended]
-        runs = {*run.tolist(), *gap_run[in_gap].tolist()} - {-1}
+        runs = {*run.tolist(), *gap_run[self._in_gap].tolist()} - {-1}
         shares = {}
         for each in runs:
             weight = (self._running(run == each) > 0).astype(float)
             if self.is_concurrent and len(runs) > 1:
                 weight *= self._part(self._under_run(run == each))
-            shares[each] = _accumulated(integrals, weight + (in_gap & (gap_run == each)))
+            shares[each] = _accumulated(integrals, weight + (self._in_gap & (gap_run == each)))
         return shares
+
+    def _weighted(self, integrals: Floats, weight: Floats, rows: slice) -> Floats:
+        """Give those spans what there was while they ran, with each moment counted by its weight."""
+        weighted = _accumulated(integrals, weight)
+        return weighted[..., self._last[rows]] - weighted[..., self._first[rows]]
 
     def _part(self, calls: Floats) -> Floats:
         """Return the part of each moment that falls to so many of the innermost calls."""
@@ -143,4 +145,4 @@ def _enclosing_tasks(pieces: Pieces) -> Floats:
 
 
 def _accumulated(integrals: Floats, weight: Floats) -> Floats:
-    return np.cumsum(np.diff(integrals, prepend=integrals[:, :1]) * np.r_[0, weight], axis=1)
+    return np.cumsum(np.diff(integrals, prepend=integrals[..., :1]) * np.r_[0, weight], axis=-1)

@@ -88,12 +88,11 @@ class Waiting:
         start_s = due_s - _rule(recorder, plan).idle_s
         readings, telemetry = recorder.readings_since(start_s - SEARCHED_S)
         source = recorder.state.sensor.source
-        if plan.settle_s is not None:
-            idle = measure_idle(readings, telemetry, start_s, due_s, plan.settle_s, source)
-        else:
-            idle = measure_idle(readings, telemetry, start_s, due_s, start_s - quiet_from_s, source)
+        settle_s = start_s - quiet_from_s if plan.settle_s is None else plan.settle_s
+        idle = measure_idle(readings, telemetry, start_s, due_s, settle_s, source)
+        if idle is None and plan.settle_s is None:
             start_s = max(quiet_from_s, start_s - SLOW_UPDATES_S)
-            idle = idle or measure_idle(readings, telemetry, start_s, due_s, start_s - quiet_from_s, source)
+            idle = measure_idle(readings, telemetry, start_s, due_s, start_s - quiet_from_s, source)
         if idle:
             self._keep(recorder, idle)
         return True
