@@ -1,7 +1,8 @@
 """The CPU time of a tracked call here and in another checkout: `python benchmarks/call_cost.py OTHER_CHECKOUT`
 
-Each runs in turn, in a process of its own, on a simulated A100 with CUDA's events. All threads count, over a time that
-is long enough to hold the fits. It exits with 1 if a call costs more here.
+Both run at once and on one core, as a shared machine's speed changes by a third from one minute to the next. All
+threads count, over a time that is long enough to hold the fits. The GPU is a simulated A100 with CUDA's events, unless
+torch has a real one. It exits with 1 if a call costs more here.
 """
 
 import os
@@ -10,17 +11,24 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import torch
 
 ROUNDS, SECONDS = 5, 30
 
 
 def measure():
-    import rig
     from energy_tracking import track_energy
 
-    rig.add_board()
-    rig.stand_in_for_cuda()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    else:
+        import rig
+
+        rig.add_board()
+        rig.stand_in_for_cuda()
     call = track_energy(name="call", trackers=[], idle_w=67)(lambda: None)
     call()
     calls, used_s, until_s = 0, time.process_time(), time.perf_counter() + SECONDS
@@ -41,15 +49,17 @@ def cost_us(checkout):
 
 
 def main(other):
-    checkouts = {"This checkout": Path(__file__).resolve().parents[1], "The other": Path(other).resolve()}
-    costs_us = {name: [] for name in checkouts}
-    for _ in range(ROUNDS):
-        for name, checkout in checkouts.items():
-            costs_us[name].append(cost_us(checkout))
-    for name, each in costs_us.items():
-        print(f"{name}: {statistics.median(each):.1f} us a call ({min(each):.1f} to {max(each):.1f}), simulated")
-    here, there = map(statistics.median, costs_us.values())
-    return here <= there
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    checkouts = [Path(__file__).resolve().parents[1], Path(other).resolve()]
+    print("On a real GPU." if torch.cuda.is_available() else "On a simulated GPU.")
+    ratios = []
+    with ThreadPoolExecutor() as pool:
+        for _ in range(ROUNDS):
+            here_us, there_us = pool.map(cost_us, checkouts)
+            ratios.append(here_us / there_us)
+            print(f"{here_us:.1f} us a call here, and {there_us:.1f} in the other checkout", flush=True)
+    print(f"The median ratio is {statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f}).")
+    return statistics.median(ratios) <= 1
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ class TrackedFunction:
     def end(self, handle: TrackedCall, result: object, is_last: bool = True) -> None:
         """A call is counted when its first stretch ends. Samples that are set later are added when its last does."""
         call, handle._call, handle._is_over = handle._call, None, is_last
-        if call is None or (current := handle._session) is None or current is not session.existing():  # as after a fork
+        if call is None or (current := handle._session) is None or current.is_over:
             return
         samples, counted, raised = handle._samples, handle._counted, result is RAISED
         if samples is None:  # a call that fails, or is yet to say, must not void the count of all the others

@@ -54,7 +54,7 @@ class TrackedCall:
         cost = CallCost()
         try:
             if self._account and self._session:
-                cost = self._session.cost(self._account, wait=self._session is session.existing())
+                cost = self._session.cost(self._account, wait=not self._session.is_over)
         except Exception as error:
             warn_and_continue(error, "working out a call's result")
         return {

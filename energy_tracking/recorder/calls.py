@@ -83,24 +83,26 @@ class CallFactory:
 
     def start(self) -> Call | None:
         """Start a call, unless this factory is out of date."""
-        calls, label, thread, outer = self.calls, self.label, threading.get_ident(), _latest.get()
+        calls, thread, outer = self.calls, threading.get_ident(), _latest.get()
         while outer and not outer.is_open:
             outer = outer.outer
         call = Call(self, outer, thread)
-        if outer is None and thread != calls.main_thread:
+        is_main = thread == calls.main_thread
+        if outer is None and not is_main:
             outer = self._worked_for(calls.on_main)
         with calls.lock:
             if calls.turn != self._turn:
                 return None
-            if thread == calls.main_thread and _running_loop() is None:
+            if is_main and _running_loop() is None:
                 calls.on_main = call
             spans = call.spans
             for timeline in self.timelines:
-                around = outer and outer.innermost_on(timeline)
-                span = OpenSpan(
-                    label, timeline.mark(), call, around.label if around else OUTERMOST, around, bool(spans)
-                )
-                spans.append((timeline, span))
+                span = OpenSpan(timeline, self.label, timeline.mark(), call)
+                if outer and (around := outer.innermost_on(timeline)):
+                    span.outer, span.outer_call = around.label, around
+                if spans:
+                    span.is_repeated = True
+                spans.append(span)
                 timeline.start(span)
         _latest.set(call)
         if self.ranges:  # outside the lock, as nsys takes seconds to start or end a capture
@@ -132,21 +134,21 @@ class Call:
     def __init__(self, factory: CallFactory, outer: Call | None, thread: int) -> None:
         self.factory, self.label, self.home = factory, factory.label, factory.home
         self.outer, self.thread = outer, thread
-        self.spans: list[tuple[Timeline, OpenSpan]] = []
+        self.spans: list[OpenSpan] = []
         self.is_open = True
         self.handle: Any = None  # the integration's
 
     def innermost_on(self, timeline: Timeline) -> Call | None:
         """Give this call if it is open on that device, or else the nearest one around it that is."""
-        for each, _ in self.spans:
-            if each is timeline and self.is_open:
+        for span in self.spans:
+            if span.timeline is timeline and self.is_open:
                 return self
         return self.outer and self.outer.innermost_on(timeline)
 
     def charge_to(self, watcher: Watcher | None) -> None:
         """Tell that watcher what the call costs, from its last lap on."""
         with self.factory.calls.lock:
-            for _, span in self.spans:
+            for span in self.spans:
                 span.watcher = weakref.ref(watcher) if watcher else None
 
     def end(self, counts: Counts) -> None:
@@ -154,8 +156,8 @@ class Call:
         calls = factory.calls
         with calls.lock:
             self.is_open, self.handle = False, None
-            for timeline, span in self.spans:
-                timeline.end(span, counts)
+            for span in self.spans:
+                span.timeline.end(span, counts)
         if factory.ranges:
             factory.ranges.end(self.range)
         if notify := factory.after_first_call:
@@ -172,8 +174,9 @@ class Call:
         is_capturing = calls.is_capturing()
         with calls.lock:
             self.label = factory.label
-            for timeline, span in self.spans:
-                timeline.lap(span, counts, Mark.at(calls.now()) if is_capturing else timeline.mark(), not is_capturing)
+            for span in self.spans:
+                end = Mark.at(calls.now()) if is_capturing else span.timeline.mark()
+                span.timeline.lap(span, counts, end, may_ask_cuda=not is_capturing)
                 span.label = factory.label
         if factory.ranges:
             factory.ranges.end(self.range)
@@ -184,8 +187,8 @@ class Call:
     def cancel(self) -> None:
         with self.factory.calls.lock:
             self.is_open, self.handle = False, None
-            for timeline, span in self.spans:
-                timeline.cancel(span)
+            for span in self.spans:
+                span.timeline.cancel(span)
         if self.factory.ranges:
             self.factory.ranges.cancel(self.range)
 
@@ -194,17 +197,18 @@ class Call:
         with self.factory.calls.lock:
             if not self.is_open:
                 return
-            spans, (_, first) = dict(self.spans), self.spans[0]
+            spans, first = {span.timeline: span for span in self.spans}, self.spans[0]
             for timeline in spans.keys() - set(timelines):
                 timeline.cancel(spans.pop(timeline))
             for timeline in timelines:
                 if timeline not in spans:
                     start = Mark(first.start.host_s, max(first.start.host_s, since_s, timeline.settled_s))
-                    span = spans[timeline] = OpenSpan(self.label, start, self, first.outer, first.outer_call, True)
-                    span.watcher = first.watcher
+                    span = spans[timeline] = OpenSpan(timeline, self.label, start, self)
+                    span.outer, span.outer_call, span.watcher = first.outer, first.outer_call, first.watcher
                     timeline.start(span)
-            self.spans = list(spans.items())
-            self.spans[0][1].is_repeated = False
+            self.spans = list(spans.values())
+            for span in self.spans:
+                span.is_repeated = span is not self.spans[0]
 
 
 def enclosing_calls() -> Iterator[Call]:

@@ -39,6 +39,7 @@ class Gpus:
         self._simulated = SimulatedDevice(clock.now)
         self._samplers: dict[Device, Sampler] = {}
         self._gpus: list[Gpu | None] = []
+        self.holds_several = False  # which every call asks
         self._held_ordinals: tuple[int, ...] = ()
         self._looked_s = clock.now()
         self._stop_looking: Callable[[], None] | None = None
@@ -104,6 +105,7 @@ class Gpus:
             if self._stop_looking and (ordinals := cuda.held_ordinals()) != self._held_ordinals:
                 self._gpus = self._gpus or self._search.found().gpus
                 self.held, self._held_ordinals = self._tried(selection.at(ordinals, self._gpus)), ordinals
+                self.holds_several = len(self.held) > 1
                 self._compare_homes()
                 self.on_change(since_s)
 

@@ -12,22 +12,24 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from energy_tracking.devices.cuda import is_rocm
 
 _RELAXED = 2
+_ModePointer = ctypes.c_int * 1
 
 
-@contextlib.contextmanager
-def sparing_captures() -> Iterator[None]:
-    exchange, mode = find_exchange(), ctypes.pointer(ctypes.c_int(_RELAXED))
-    exchange(mode)
-    try:
-        yield
-    finally:
-        exchange(mode)
+class SparingCaptures:
+    """A block in which this thread's queries leave other threads' captures unharmed."""
+
+    def __enter__(self) -> None:
+        self._mode = _ModePointer(_RELAXED)
+        find_exchange()(self._mode)
+
+    def __exit__(self, *_: object) -> None:
+        find_exchange()(self._mode)
 
 
 @functools.cache

@@ -26,7 +26,7 @@ _ROW = struct.Struct(f"{len(SPAN.names or ())}d").pack
 class Counts(NamedTuple):
     """What a span adds to its task, and where it falls in a training. NaN is what a row holds for "not known"."""
 
-    invocations: float = 1
+    invocations: float = 1.0
     samples: float = math.nan
     step: float = math.nan
     epoch: float = math.nan
@@ -48,12 +48,14 @@ _WatcherRef: TypeAlias = "weakref.ref[Watcher] | None"
 class OpenSpan:
     """One call's time on one device, which has not ended."""
 
-    __slots__ = ("call", "is_repeated", "label", "outer", "outer_call", "start", "watcher")
+    __slots__ = ("call", "is_repeated", "label", "outer", "outer_call", "start", "timeline", "watcher")
 
-    def __init__(self, label: int, start: Mark, call: object, outer: int, outer_call: object, repeated: bool) -> None:
-        self.label, self.start, self.call = label, start, call
-        self.outer, self.outer_call = outer, outer_call
-        self.is_repeated = repeated  # its call is counted on another device
+    def __init__(self, timeline: Timeline, label: int, start: Mark, call: object) -> None:
+        self.timeline, self.label, self.start = timeline, label, start
+        self.call = call
+        self.outer = OUTERMOST  # the label of the call around it on this device
+        self.outer_call: object = None
+        self.is_repeated = False  # its call is counted on another device
         self.watcher: _WatcherRef = None
 
 
@@ -114,7 +116,9 @@ class Timeline:
     def end(self, span: OpenSpan, counts: Counts) -> None:
         if len(self.open) > 1:
             self._part_from(span)
-        self.cancel(span)
+        del self.open[span], span.call  # as in `cancel`, which would be one more call on every call's path
+        if self._load:
+            self._load(-1)
         self.lap(span, counts, self.mark())
 
     def lap(self, span: OpenSpan, counts: Counts, end: Mark, may_ask_cuda: bool = True) -> None:
@@ -123,8 +127,11 @@ class Timeline:
         if span.watcher and (watcher := span.watcher()):
             watcher.ends[self] = end
         span.start = self._latest = end
-        if (end.host_s > self._resolve_due_s or not len(self._ended) % RESOLVE_EVERY_SPANS) and may_ask_cuda:
+        if end.host_s > self._resolve_due_s and may_ask_cuda:
             self.resolve()
+        elif not len(self._ended) % RESOLVE_EVERY_SPANS and may_ask_cuda:
+            self.timer.resolve_backlog()
+            self._flatten()
 
     def cancel(self, span: OpenSpan) -> None:
         """Forget a span. What it has used since its last lap belongs to no task."""
@@ -223,6 +230,18 @@ class Timeline:
             ended.popleft()
             # An end can precede its start if the job changed streams in between.
             end_s = end_s if end_s > start_s else start_s
-            rows += _ROW(label, start_s, end_s, start.host_s, end.host_s, *counts, outer, is_repeated)
+            rows += _ROW(
+                label,
+                start_s,
+                end_s,
+                start.host_s,
+                end.host_s,
+                counts.invocations,
+                counts.samples,
+                counts.step,
+                counts.epoch,
+                outer,
+                is_repeated,
+            )
             if watcher and watcher():
                 self._newly_watched.append(((label, start.host_s), watcher))

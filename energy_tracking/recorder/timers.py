@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from energy_tracking.recorder.graphs import sparing_captures
+from energy_tracking.recorder.graphs import SparingCaptures
 from energy_tracking.runtime import process
 
 ANCHOR_EVERY_S = 1.0
@@ -54,6 +54,9 @@ class HostTimer:
     def resolve(self) -> None:
         """Give a time to every mark that the device has reached."""
 
+    def resolve_backlog(self) -> None:
+        """Give a time to all but the latest marks, if one query shows that the device has reached them."""
+
     def synchronize(self) -> None:
         """Wait for the device to finish its queue."""
 
@@ -90,7 +93,7 @@ class CudaTimer(HostTimer):
         # An event on the work stream completes after the backlog. One on an empty stream completes at once.
         # torch hands out its streams in turn, from a pool for each priority, and jobs seldom use the high one.
         self._side_stream = cuda.Stream(ordinal, priority=-1)
-        with sparing_captures():
+        with SparingCaptures():
             self._bracket()[0].synchronize()  # pays for the context and the stream's first use
             event, before_s, after_s = min((self._bracket() for _ in range(5)), key=lambda tried: tried[2] - tried[1])
             event.synchronize()
@@ -110,17 +113,21 @@ class CudaTimer(HostTimer):
         pending = self._pending
         if pending and self._now() > self._anchor_due_s:
             self._renew_anchor()
-        with sparing_captures():
-            # A stream's events complete in order, so one query of a late one spares those of all before it.
-            if len(pending) > FRESH and pending[-FRESH].event.query():
-                with contextlib.suppress(RuntimeError):  # one is on another stream, which has not got there
-                    self._time_oldest(len(pending) - FRESH)
+        self.resolve_backlog()
+        with SparingCaptures():
             while pending and pending[0].event.query():
                 self._time_oldest(1)
 
+    def resolve_backlog(self) -> None:
+        # A stream's events complete in order, so one query of a late one spares those of all before it.
+        with SparingCaptures():
+            if len(self._pending) > FRESH and self._pending[-FRESH].event.query():
+                with contextlib.suppress(RuntimeError):  # one is on another stream, which has not got there
+                    self._time_oldest(len(self._pending) - FRESH)
+
     def synchronize(self) -> None:
         # Not the whole device, which no thread may wait for while any other captures a graph.
-        with sparing_captures():
+        with SparingCaptures():
             self._cuda.current_stream(self._ordinal).synchronize()
             for mark in list(self._pending):
                 mark.event.synchronize()
@@ -144,7 +151,8 @@ class CudaTimer(HostTimer):
     def _time_oldest(self, count: int) -> None:
         pending, pool = self._pending, self._pool
         for _ in range(count):
-            anchor, event = (mark := pending[0]).anchor, mark.event
+            mark = pending[0]
+            anchor, event = mark.anchor, mark.event
             device_s = anchor.host_s + anchor.event.elapsed_time(event) * anchor.s_per_ms
             mark.device_s = device_s if device_s > mark.host_s else mark.host_s  # never before it was recorded
             pool.append(event)
@@ -152,7 +160,7 @@ class CudaTimer(HostTimer):
 
     def _renew_anchor(self) -> None:
         """The two clocks drift apart, and `elapsed_time` is a float32, so no anchor serves for long."""
-        with sparing_captures():
+        with SparingCaptures():
             if not self._anchored() and self._now() > self._wait_due_s:
                 # Under CUDA_DEVICE_MAX_CONNECTIONS=1 the side stream queues behind the work, and a job that runs ahead
                 # never leaves it empty. Letting the GPU catch up costs it only the gap until the next launch.

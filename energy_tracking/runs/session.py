@@ -62,6 +62,7 @@ class Session:
         self._unclaimed_waits: dict[Recorder, Window] = {}  # opening waits, until a run on that GPU takes them
         # The threads whose last call raised. No exit hook sees a `sys.exit(1)`, but this is its usual cause.
         self._failing: set[threading.Thread] = set()
+        self.is_over = False  # once it is shut down, and in a forked child
         self._is_exiting = self._is_terminated = False
         self._next_peek_s = 0.0
         self._is_peek_wanted = False
@@ -93,7 +94,7 @@ class Session:
         if self._calls.is_capturing():
             call.cancel()
         else:
-            if len(self.gpus.held) > 1 and call.home != cuda.current_ordinal():
+            if self.gpus.holds_several and call.home != cuda.current_ordinal():
                 self._placement.note_home()
             call.end(counts)
         if raised:
@@ -289,7 +290,7 @@ class Session:
     def _key(self, task: Task, run: Run | None) -> Hashable:
         """Give all that decides a call's run and its GPUs, so that calls with one key can share a factory."""
         where = run or (task.logs and (open_runs(), self.router.stage if self.router.stages else None))
-        return task.key, where, len(self.gpus.held) > 1 and (cuda.current_ordinal(),)
+        return task.key, where, self.gpus.holds_several and (cuda.current_ordinal(),)
 
     def _placement_now(
         self, targets: list[Target], chosen: Sequence[Target], ledger: Ledger, home: int | None
@@ -445,6 +446,8 @@ def _stop() -> None:
 
 def _forget() -> None:
     global _current, _creating
+    if _current is not None:
+        _current.is_over = True
     _current, _creating = None, threading.Lock()
     forget_calls()
 

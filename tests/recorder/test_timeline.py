@@ -11,7 +11,7 @@ ONE = Counts()
 
 
 def begin(timeline):
-    timeline.start(span := OpenSpan(0, timeline.mark(), object(), -1, None, False))
+    timeline.start(span := OpenSpan(timeline, 0, timeline.mark(), object()))
     return span
 
 
