@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar, cast
 
 from energy_tracking.errors import LimitError, warn_and_continue
 from energy_tracking.integrations import compiling
-from energy_tracking.integrations.batches import batch_size
+from energy_tracking.integrations.batches import samples_in
 from energy_tracking.integrations.breakdown import PHASES, Breakdown
 from energy_tracking.integrations.limiting import Limiting
 from energy_tracking.options import PowerLimitOptions, count_samples
@@ -149,7 +149,7 @@ class Stage:
             if (options := self.main.options).samples is not None:
                 samples = count_samples(options, (batch,), {})
             else:
-                samples = batch_size(batch) if size is None else size
+                samples = samples_in(batch, None, 0) if size is None else size
             self._call.lap(Counts(1, samples, step, epoch))
             self._samples = samples
         if self._breakdown:

@@ -32,6 +32,7 @@ class Task:
     nodes: int | None = None  # likewise
     attempt: Attempt | None = None  # at a training
     tuning: dict[str, Any] | None = None  # what its search for a power limit found
+    loading_s: float = 0.0  # that the host has waited for a loader's next batch. The integration adds to it
 
     def __post_init__(self) -> None:
         options = self.options
