@@ -52,6 +52,14 @@ class Attempt:
 
 
 @dataclass(frozen=True)
+class LoaderSettings:
+    """How a DataLoader was set up, so that no finding advises what is already so."""
+
+    workers: int
+    has_persistent_workers: bool
+
+
+@dataclass(frozen=True)
 class Segment:
     """One run's part of one device, in one process and up to a flush, with the nearest idles."""
 
@@ -97,6 +105,10 @@ class Segment:
     shared_j: float = 0.0  # what the device drew for other runs of its process, during the time of `total_j`
     busy_until_mj: float | None = None  # the counter at `busy_until_s`
     is_replayable: bool = True  # whether its trace holds all the spans that decided its sums
+    loading_s: dict[str, float] = field(default_factory=dict)  # by task, that the host waited for a loader's batches
+    loaders: dict[str, LoaderSettings] = field(default_factory=dict)  # by task, the one that it waited for last
+    tracked_by: str | None = None  # "lightning", "transformers" or "autolog"; None for functions and commands
+    has_power_limit: bool = False  # whether a limit, or a search for one, was asked for
 
     @classmethod
     def from_json(cls, document: Any, origin: object = "The segment") -> Segment:

@@ -11,7 +11,7 @@ from energy_tracking.errors import warn_and_continue, warn_once
 from energy_tracking.options import Options, Tariff
 from energy_tracking.record.provenance import environment
 from energy_tracking.record.provenance.hashing import hash_state
-from energy_tracking.record.segment import Attempt, Checks
+from energy_tracking.record.segment import Attempt, Checks, LoaderSettings
 
 MAX_TASK_NAMES = 1000
 
@@ -32,7 +32,10 @@ class Task:
     nodes: int | None = None  # likewise
     attempt: Attempt | None = None  # at a training
     tuning: dict[str, Any] | None = None  # what its search for a power limit found
-    loading_s: float = 0.0  # that the host has waited for a loader's next batch. The integration adds to it
+    # Findings fit their remedies to these three.
+    tracked_by: str | None = None  # "lightning", "transformers" or "autolog"
+    has_power_limit: bool = False  # whether a limit, or a search for one, was asked for
+    loader: LoaderSettings | None = None  # of the DataLoader that it waited for last
 
     def __post_init__(self) -> None:
         options = self.options
@@ -47,6 +50,16 @@ class Task:
         )
         self.logs = options.logs  # this and the next are asked at every call
         self.has_updates = bool(options.has_state or options.tariff or options.scope or options.unit)
+        self.loading_s_by_name: dict[str, float] = {}  # that of the ledger which took this task last
+
+    @property
+    def loading_s(self) -> float:
+        """The host's wait for a loader's batches in this task, since the last flush. An integration adds to it."""
+        return self.loading_s_by_name.get(self.name, 0.0)
+
+    @loading_s.setter
+    def loading_s(self, seconds: float) -> None:
+        self.loading_s_by_name[self.name] = seconds
 
     @property
     def is_joint(self) -> bool:
@@ -72,6 +85,7 @@ class Tasks:
         self._stateful: dict[str, Task] = {}  # the last of each name to give a state
         self._scopes: dict[str, str] = {}
         self._units: dict[str, str] = {}
+        self._loading_s: dict[str, float] = {}
         self._tariff: Tariff | None = None
         self._environment: dict[str, Any] | None = None
 
@@ -92,6 +106,7 @@ class Tasks:
     def update(self, task: Task) -> None:
         """Take a task's state, scope, unit and rates, of which the last given hold. It needs no lock."""
         options = task.options
+        task.loading_s_by_name = self._loading_s
         self._tariff = options.tariff or self._tariff
         if options.has_state:
             self._stateful[task.name] = task
@@ -113,7 +128,8 @@ class Tasks:
             task.checks = task.recheck() if task.recheck else task.checks
 
     def begin_again(self, running: Container[str]) -> None:
-        """Forget the hashes of a segment that has closed. A task that is still running goes on from its last."""
+        """Forget the waits and hashes of a segment that has closed. A running task goes on from its last hash."""
+        self._loading_s.clear()
         self._hashes = {
             name: Checks(checks.state_after or checks.state_before)
             for name, checks in self._hashes.items()
@@ -137,6 +153,10 @@ class Tasks:
             "environment": described | {"settings": described["settings"] | precision},
             "tuning": next((task.tuning for task in tasks if task.tuning), None),
             "attempt": next((task.attempt for task in tasks if task.attempt), None),
+            "loading_s": dict(self._loading_s),
+            "loaders": {task.name: task.loader for task in tasks if task.loader},
+            "tracked_by": next((task.tracked_by for task in tasks if task.tracked_by), None),
+            "has_power_limit": any(task.has_power_limit for task in tasks),
         }
 
 
