@@ -12,6 +12,7 @@ from typing_extensions import Unpack, override
 from energy_tracking.devices.selection import Target
 from energy_tracking.errors import warn_and_continue
 from energy_tracking.integrations import compiling
+from energy_tracking.integrations.batches import full_batch_size, length_of, samples_in
 from energy_tracking.integrations.pickling import from_keywords, to_keywords
 from energy_tracking.integrations.stage import Stage, guarded
 from energy_tracking.options import (
@@ -23,6 +24,7 @@ from energy_tracking.options import (
     is_disabled,
     lists_options,
 )
+from energy_tracking.record.findings.remedies import HUGGING_FACE
 from energy_tracking.record.merge import Record
 from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.segment import Checks
@@ -33,6 +35,8 @@ from energy_tracking.runs.run import Run
 from energy_tracking.runs.task import Task
 
 try:
+    from accelerate.state import GradientState, PartialState  # type: ignore[import-untyped]
+    from torch.utils.data import IterableDataset
     from transformers import TrainerCallback
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f'{error}. Run: pip install "energy-tracking[transformers]"', name=error.name) from error
@@ -64,7 +68,7 @@ class EnergyCallback(TrainerCallback):
         self._stage: Stage | None = None
         self._last_run: Run | None = None
         self._evaluating = False
-        self._tokens_seen = self._substeps = self._evaluated = 0
+        self._tokens_seen = self._substeps = self._evaluated = self._batch_size = 0
         self.record: Record | None = None
         self.last: Record | None = None
 
@@ -93,8 +97,12 @@ class EnergyCallback(TrainerCallback):
 
     @override
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        is_retry = args.auto_find_batch_size and state.train_batch_size < self._batch_size
+        self._tokens_seen, self._substeps, self._batch_size = state.num_input_tokens_seen, 0, state.train_batch_size
+        if is_retry and self._stage:  # the same call goes on with smaller batches, having run out of memory
+            self._evaluated = 0
+            return
         self._finish(failed=True)  # a call that ended with an error, of which the Trainer tells no callback
-        self._tokens_seen, self._substeps = state.num_input_tokens_seen, 0
         self._begin("train", args, state, model)
         if self._breakdown and self._stage:  # the Trainer tells nobody when the backward pass begins
             self._forward_hook = model.register_forward_hook(_AfterForward(self._enter_phase))
@@ -132,11 +140,11 @@ class EnergyCallback(TrainerCallback):
     def _end_step(self, args: Any, state: Any, control: Any, train_dataloader: Any) -> None:
         assert self._stage is not None
         if not _counts_tokens(args):
-            size = _samples(train_dataloader, args.train_batch_size, self._substeps + 1, state.epoch.is_integer(), args)
+            size = _samples_in_step(train_dataloader, state.epoch, self._substeps + 1)
         else:
             size = (state.num_input_tokens_seen - self._tokens_seen) / args.world_size  # which is of all ranks
         self._tokens_seen, self._substeps = state.num_input_tokens_seen, 0
-        self._stage.end_batch(state, state.global_step, math.ceil(state.epoch) - 1, size)
+        self._stage.end_batch(state, size, state.global_step, math.ceil(state.epoch) - 1)
         if control.should_evaluate or control.should_save:
             self._start_loop(control.should_evaluate, control.should_save)
 
@@ -156,9 +164,9 @@ class EnergyCallback(TrainerCallback):
     @override
     def on_prediction_step(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         self._evaluated += 1
-        if self._stage is None and self._evaluated == 1 and _length(given.get("eval_dataloader")) != 1:
+        if self._stage is None and self._evaluated == 1 and length_of(given.get("eval_dataloader")) != 1:
             self._begin("predict", args, state, given.get("model"))
-        self._end_evaluation_batch(args, state, given.get("eval_dataloader"))
+        self._end_evaluation_batch(state, given.get("eval_dataloader"))
 
     @override
     def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -173,11 +181,10 @@ class EnergyCallback(TrainerCallback):
         self._finish(failed=False)
 
     @guarded
-    def _end_evaluation_batch(self, args: Any, state: Any, loader: Any) -> None:
+    def _end_evaluation_batch(self, state: Any, loader: Any) -> None:
         assert self._stage is not None
         if self._evaluating:
-            size = _samples(loader, args.eval_batch_size, 1, self._evaluated == _length(loader), args)
-            self._stage.end_batch(state, size=size)
+            self._stage.end_batch(state, _samples(loader, self._evaluated - 1))
         else:  # nothing announced this evaluation, so its first batch has gone by
             self._start_loop(evaluating=True)
 
@@ -213,6 +220,7 @@ class EnergyCallback(TrainerCallback):
                 every_n_steps=self._every_n_steps or int(state.logging_steps) or 1,
                 precision="bf16-mixed" if args.bf16 else "16-mixed" if args.fp16 else None,
                 ranks=args.world_size,
+                tracked_by=HUGGING_FACE,
                 may_wait=self._options.idle.settle_s is not None or self._options.idle.idle_s is not None,
             )
             self._stage = Stage(
@@ -263,20 +271,20 @@ def _counts_tokens(args: Any) -> bool:
     return args.include_num_input_tokens_seen not in (False, "no")
 
 
-def _samples(loader: Any, batch_size: int, batches: int, is_last: bool, args: Any) -> float:
-    """In that many batches on this rank. NaN if the loader batches in a way of its own."""
-    examples, length = _length(getattr(loader, "dataset", None)), _length(loader)
-    if examples is None or length is None:
-        return batches * batch_size
-    if not abs(length - examples / (batch_size * args.world_size)) < 1:
-        return math.nan
-    # With several ranks, the last batch is padded to full size.
-    short_by = max(0, length * batch_size - examples) if is_last and args.world_size == 1 else 0
-    return batches * batch_size - short_by
+def _samples_in_step(loader: Any, epoch: float, batches: int) -> float:
+    """Count this rank's examples in a step of that many batches, which has brought training to that `epoch`."""
+    end = round((epoch - math.ceil(epoch) + 1) * (length_of(loader) or 0))
+    return math.fsum(_samples(loader, index, is_latest=index == end - 1) for index in range(end - batches, end))
 
 
-def _length(items: Any) -> int | None:
-    try:
-        return len(items)
-    except TypeError:
-        return None
+def _samples(loader: Any, index: int, is_latest: bool = True) -> float:
+    """Count this rank's examples in one batch, which the Trainer shows to no callback. NaN if that is not known."""
+    samples = samples_in(None, loader, index)
+    if not (math.isnan(samples) and isinstance(getattr(loader, "dataset", None), IterableDataset)):
+        return samples
+    # A stream fills every batch until it runs out, which Accelerate sees one batch ahead.
+    progress = GradientState()
+    if not (is_latest and progress.end_of_dataloader):
+        return full_batch_size(loader) or math.nan
+    is_only_short_one = loader.num_workers <= 1 and PartialState().num_processes == 1  # each worker ends on its own
+    return progress.remainder if is_only_short_one and progress.remainder > 0 else math.nan

@@ -1,4 +1,4 @@
-"""Findings, `tune`, the callback's search, and the limit that is always put back."""
+"""`tune`, the callback's search, and the limit that is always put back."""
 
 import os
 import signal
@@ -14,11 +14,10 @@ from pytest import approx
 import jobs
 import rig
 import tunings
-from energy_tracking import EnergyCallback, MeasurementError, flush, track_energy, tune
+from energy_tracking import EnergyCallback, MeasurementError, tune
 from energy_tracking.cli import main
 from energy_tracking.devices import limits
 from energy_tracking.report.page import NARROW
-from energy_tracking.runs import session
 from energy_tracking.tools.tuning.result import _energy_against_time
 from support import energy_warnings
 
@@ -44,35 +43,6 @@ def fit(callback, step, steps, **options):
     quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
     pl.Trainer(callbacks=[callback], max_epochs=2, logger=False, **quiet, **options).fit(Model(), range(steps // 2))
     return callback.record
-
-
-def kinds(record):
-    return [finding["kind"] for finding in record["findings"]]
-
-
-@pytest.mark.parametrize("inside", [False, True], ids=["between steps", "inside them"])
-def test_a_starved_gpu_is_the_first_finding_with_what_a_mended_loader_saves(board, inside):
-    records = []
-    for stall_s in (0.04, 0):
-        step = track_energy(name="train", trackers=[])(lambda wait_s: (rig.sleep(wait_s), board.run(200, 0.06)))
-        for _ in range(150):
-            rig.sleep(stall_s * (not inside)), step(stall_s * inside)
-        records.append(flush()), session._stop()
-    starved, fed = records
-    assert (kinds(starved), kinds(fed)) == (["waiting_for_data"], ["try_power_limit"])
-    assert starved["findings"][0]["saving_j"] == approx(starved["total_j"] - fed["total_j"], rel=0.1)
-    assert "The GPU stood idle for 4" in str(starved).splitlines()[-1]
-
-
-def test_evaluation_checkpoints_and_an_unused_board_are_found_the_largest_first(board, monkeypatch):
-    rig.add_board("a100")
-    cuda = rig.stand_in_for_cuda(patch=monkeypatch.setattr)
-    cuda.place_model(0), cuda.place_model(1)
-    for name, watts, seconds in [("train", 200, 1)] * 12 + [("evaluate", 200, 4), ("checkpoint", 0, 4)]:
-        track_energy(name=name, trackers=[])(board.run if watts else lambda _, s: rig.sleep(s))(watts, seconds)
-    record = flush()
-    assert kinds(record) == ["evaluation", "unused_boards", "checkpoints", "try_power_limit"]
-    assert [each["saving_j"] for each in record["findings"][:2]] == approx([4 * (284 + 67), 20 * 67.3], rel=0.03)
 
 
 @pytest.mark.parametrize("share", [1, 0], ids=["compute-bound", "memory-bound"])
@@ -116,13 +86,6 @@ def test_a_limit_outside_the_range_is_refused_before_anything_is_set(board):
     with pytest.raises(ValueError, match="100 to 400 W"):
         fit(EnergyCallback(power_limit=500, devices="all", trackers=[]), lambda: None, 2, accelerator="cpu")
     assert board["setter_calls"] == 0
-
-
-def test_an_idle_power_of_nothing_breaks_no_finding(board):
-    for _ in range(12):
-        track_energy(name="step", idle_w=0, trackers=[])(board.run)(200, 0.5)
-    rig.sleep(2)
-    assert kinds(flush()) == ["try_power_limit"]
 
 
 def test_a_search_takes_no_board_above_the_limit_that_it_had(board):

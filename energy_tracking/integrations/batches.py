@@ -30,19 +30,20 @@ def samples_in(batch: Any, loader: Any, index: int) -> float:
     `loader` may be a DataLoader, any other iterable or None. `batch` is None where the caller has not seen it.
     """
     samples, full_size = _ask_loader(loader, index)
-    if samples is not None and samples == full_size:
+    if samples is not None:
         return samples
     shapes = list(_shapes(batch))
     first = _shared_size(shapes, axis=0)
-    if first is not None and _stacks_samples(loader):
-        return first  # even for the last batch, as a resumed pass is numbered from its middle
-    if samples is not None:
-        return samples
     if first is None:
         return math.nan
-    if _is_tokenized(batch) or _only_first_axis_fits(shapes):
+    if _stacks_samples(loader) or _is_tokenized(batch) or _only_first_axis_fits(shapes):
         return first
     return _size_within(full_size, first, _shared_size(shapes, axis=1))
+
+
+def full_batch_size(loader: Any) -> int | None:
+    """Give the samples in a batch of that loader's that is not short, or None if it does not say."""
+    return _ask_loader(loader, 0).full_size
 
 
 def length_of(items: Any) -> int | None:
@@ -82,8 +83,9 @@ def _ask_sampler(sampler: Any, index: int) -> Batching:
         return Batching(None, size)
     if sampler.drop_last or size == 1:
         return Batching(size, size)
-    # The sampler of an iterable data set has no length, and each worker may end on a short batch.
-    left = (length_of(sampler.sampler) or 0) - index * size
+    if (length := length_of(sampler.sampler)) is None:  # of a stream, where each worker may end on a short batch
+        return Batching(None, size)
+    left = length - index * size
     return Batching(min(left, size) if left > 0 else None, size)
 
 

@@ -14,6 +14,7 @@ from energy_tracking.devices.selection import Target
 from energy_tracking.errors import warn_and_continue
 from energy_tracking.export.trainer_loggers import TrainerExporter
 from energy_tracking.integrations.callback_runs import CallbackRuns
+from energy_tracking.integrations.lightning_batches import BatchCounter
 from energy_tracking.integrations.pickling import from_keywords, to_keywords
 from energy_tracking.integrations.stage import Stage, guarded
 from energy_tracking.options import (
@@ -25,6 +26,7 @@ from energy_tracking.options import (
     is_disabled,
     lists_options,
 )
+from energy_tracking.record.findings.remedies import LIGHTNING
 from energy_tracking.record.merge import Record
 from energy_tracking.record.provenance.hashing import hash_value
 from energy_tracking.record.resumes import Saved
@@ -71,11 +73,12 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         self._runs = CallbackRuns()
         self._exporter: TrainerExporter | None = None
         self._stage: Stage | None = None
+        self._counters: dict[str, BatchCounter] = {}  # of the passes under way, by the name of the module's step
 
     def __getstate__(self) -> dict[str, Any]:
         # ddp_spawn pickles the callback. Threads and locks stay behind.
         plain = {"_options": to_keywords(self._options), "_runs": self._runs.state(), "_wish": tuple(self._wish)}
-        return vars(self) | plain | {"_stage": None, "_exporter": None}
+        return vars(self) | plain | {"_stage": None, "_exporter": None, "_counters": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _wish=PowerLimitOptions(*state["_wish"]))
@@ -149,11 +152,16 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     @override
     @guarded
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._counters.pop("training_step", None)
         self._live.start_loop("train")
 
     @override
     @guarded
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
+        if "training_step" not in self._counters:
+            counter = self._counters["training_step"] = BatchCounter(trainer.train_dataloader, pl_module.training_step)
+            if trainer.ckpt_path:
+                counter.resume_at(batch_idx)
         self._live.start_batch()
 
     @override
@@ -168,7 +176,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
 
     @override
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._end_training_batch(trainer, batch)
+        self._end_training_batch(trainer, batch, batch_idx)
         if self._stage:
             self._stage.steer()
 
@@ -185,15 +193,17 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     @override
     @guarded
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._counters["validation_step"] = BatchCounter(_validation_loaders(trainer), pl_module.validation_step)
         self._live.start_inner_loop("sanity_check" if trainer.sanity_checking else "validation")
 
     @override
     @guarded
     def on_validation_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int | None = None
     ) -> None:
         by_epoch = self._live.main.name == "train" and not trainer.sanity_checking
-        self._live.end_batch(batch, epoch=trainer.current_epoch if by_epoch else math.nan)
+        samples = self._counters["validation_step"].count(batch, batch_idx, dataloader_idx)
+        self._live.end_batch(batch, samples, epoch=trainer.current_epoch if by_epoch else math.nan)
 
     @override
     @guarded
@@ -203,26 +213,28 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     @override
     @guarded
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._counters["test_step"] = BatchCounter(trainer.test_dataloaders, pl_module.test_step)
         self._live.start_loop("test")
 
     @override
     @guarded
     def on_test_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int | None = None
     ) -> None:
-        self._live.end_batch(batch)
+        self._live.end_batch(batch, self._counters["test_step"].count(batch, batch_idx, dataloader_idx))
 
     @override
     @guarded
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._counters["predict_step"] = BatchCounter(trainer.predict_dataloaders, pl_module.predict_step)
         self._live.start_loop("predict")
 
     @override
     @guarded
     def on_predict_batch_end(
-        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+        self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int | None = None
     ) -> None:
-        self._live.end_batch(batch)
+        self._live.end_batch(batch, self._counters["predict_step"].count(batch, batch_idx, dataloader_idx))
 
     @override
     @guarded
@@ -245,13 +257,14 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
         return self._stage
 
     @guarded
-    def _end_training_batch(self, trainer: Any, batch: Any) -> None:
-        self._live.end_batch(batch, trainer.global_step, trainer.current_epoch)
+    def _end_training_batch(self, trainer: Any, batch: Any, index: int) -> None:
+        samples = self._counters["training_step"].count(batch, index)
+        self._live.end_batch(batch, samples, trainer.global_step, trainer.current_epoch)
         if self._exporter:
             self._exporter.hand_over_points()
 
     def _finish(self, trainer: Any, failed: bool) -> None:
-        stage, self._stage = self._stage, None
+        stage, self._stage, self._counters = self._stage, None, {}
         if stage is None:
             return
         try:
@@ -280,6 +293,7 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             precision=str(trainer.precision),
             ranks=trainer.world_size,
             nodes=trainer.num_nodes,
+            tracked_by=LIGHTNING,
         )
 
     def _targets(self, trainer: Any) -> list[Target]:
@@ -291,6 +305,13 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     def _checkpoint_key(self, trainer: Any) -> str:
         place = [each for each in trainer.callbacks if isinstance(each, EnergyCallback)].index(self)
         return f"{CHECKPOINT_KEY}_{place}" if place else CHECKPOINT_KEY
+
+
+def _validation_loaders(trainer: Any) -> Any:
+    if trainer.state.fn == "fit":
+        return trainer.val_dataloaders
+    # After a fit, `val_dataloaders` goes on giving that fit's, whatever `validate` was handed.
+    return getattr(getattr(trainer.validate_loop, "_combined_loader", None), "iterables", None)
 
 
 def _is_tuning(trainer: Any) -> bool:

@@ -12,15 +12,14 @@ from dataclasses import replace
 from typing import Any, ClassVar, TypeVar, cast
 
 from energy_tracking.errors import LimitError, warn_and_continue
-from energy_tracking.integrations import compiling
-from energy_tracking.integrations.batches import samples_in
+from energy_tracking.integrations import compiling, loader_waits
 from energy_tracking.integrations.breakdown import PHASES, Breakdown
 from energy_tracking.integrations.limiting import Limiting
 from energy_tracking.options import PowerLimitOptions, count_samples
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.resumes import Saved
-from energy_tracking.record.segment import Attempt, Checks
+from energy_tracking.record.segment import Attempt, Checks, LoaderSettings
 from energy_tracking.recorder.calls import Call
 from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
@@ -64,6 +63,8 @@ class Stage:
         if main.options.samples is None:
             self._unit = "sample" if self._unit is None or (counts_tokens and self._unit == "token") else self._unit
             self.main = replace(main, options=replace(main.options, unit="token" if counts_tokens else self._unit))
+        self.main.has_power_limit = wish.power_limit is not None
+        self._tasks = {main.name: self.main}
         self.broken = False
         self._limiting = Limiting(wish, main.targets or (), main.ranks or 1, trains=main.name == "train")
         self._samples = math.nan  # of the last batch
@@ -77,6 +78,8 @@ class Stage:
         self._outer_loop: str | None = None
         self._call: Call | None = None
         self._in_batch = False
+        self._begun: set[str | None] = set()  # the loops that have had a batch. The wait for the first is start-up
+        self._loading_since_s = 0.0
         self._saving = False  # a checkpoint, whose end no hook tells
         self._after_saving: str | None = None  # the loop that it has interrupted
         self._with_breakdown = with_breakdown
@@ -143,13 +146,28 @@ class Stage:
         if self._breakdown:
             self._breakdown.enter(phase)
 
-    def end_batch(self, batch: Any, step: float = math.nan, epoch: float = math.nan, size: float | None = None) -> None:
-        """`size` is for a Trainer that shows no batch to its callbacks."""
+    def start_loading(self) -> None:
+        """Note that the Trainer asks a DataLoader for a batch, which also shows that a checkpoint has been written."""
+        if self._saving and self._after_saving == "train" and not self.broken:
+            try:
+                self.start_loop("train")
+            except Exception as error:
+                self.broken = True
+                warn_and_continue(error, "ending a checkpoint")
+        self._loading_since_s = self._session.clock.now()
+
+    def end_loading(self, loader: LoaderSettings) -> None:
+        if self._call and self._loop and self._loop in self._begun:
+            task = self._task(self._loop)
+            task.loading_s += self._session.clock.now() - self._loading_since_s
+            task.loader = loader
+
+    def end_batch(self, batch: Any, samples: float, step: float = math.nan, epoch: float = math.nan) -> None:
+        """End an invocation of that many samples, unless the user's `samples` says otherwise of `batch`."""
+        self._begun.add(self._loop)
         if self._call:
             if (options := self.main.options).samples is not None:
                 samples = count_samples(options, (batch,), {})
-            else:
-                samples = samples_in(batch, None, 0) if size is None else size
             self._call.lap(Counts(1, samples, step, epoch))
             self._samples = samples
         if self._breakdown:
@@ -200,6 +218,7 @@ class Stage:
             return self.run.record if leader.started else None
         if not self.started:
             return None
+        loader_waits.stop_listening(self)
         self._limiting.stop()
         self.end_loop()
         try:
@@ -222,16 +241,19 @@ class Stage:
             self.run.restore(self._resumed.segments, self.main.attempt)
         self._earlier = {segment.id for segment in self.run.own_segments}
         self._session.enter_stage(self.run)
+        loader_waits.listen(self)
         try:
             self._session.prepare(self.main, self.run)
         finally:
             self._limiting.start()
 
     def _task(self, name: str) -> Task:
-        if name == self.main.name:
-            return self.main
-        options = replace(self.main.options, state=None, unit=self._unit)
-        return replace(self.main, name=name, options=options, checks=Checks(), attempt=None, tuning=None)
+        if name not in self._tasks:
+            options = replace(self.main.options, state=None, unit=self._unit)
+            self._tasks[name] = replace(
+                self.main, name=name, options=options, checks=Checks(), attempt=None, tuning=None, loader=None
+            )
+        return self._tasks[name]
 
     def _start_breakdown(self) -> None:
         tasks = {phase: self._task(f"train.{phase}") for phase in PHASES}

@@ -285,7 +285,7 @@ def test_decorated_functions_around_and_inside_a_trainer_join_its_run(store):
 
 
 def test_a_failure_in_a_hook_does_not_reach_the_training(monkeypatch, recwarn):
-    monkeypatch.setattr("energy_tracking.integrations.stage.batch_size", lambda batch: 1 / 0)
+    monkeypatch.setattr("energy_tracking.integrations.lightning_batches.samples_in", lambda *_: 1 / 0)
     trainer = make_trainer(EnergyCallback(**LOCAL))
     trainer.fit(make_model(), batches(3))
     assert trainer.global_step == 3

@@ -6,6 +6,7 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 import pytest
 import torch
 from pytest import approx
+from torch.utils.data import IterableDataset
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
 
 import rig
@@ -34,7 +35,7 @@ def trainer_with(callback, work=lambda training: rig.sleep(0.01), train=22, eval
     return Trainer(
         model,
         TrainingArguments(**usual | arguments),
-        train_dataset=examples(train),
+        train_dataset=examples(train) if isinstance(train, int) else train,
         eval_dataset=evaluate or examples(10),
         callbacks=[callback],
     )
@@ -79,6 +80,65 @@ def test_steps_and_their_samples_or_tokens_are_counted(arguments, expected, recw
     trainer_with(callback, **arguments).train()
     assert counts(callback.record) == expected
     assert not [warning for warning in energy_warnings(recwarn) if "failed" in warning]
+
+
+class Stream(IterableDataset):
+    def __init__(self, count):
+        self.count = count
+
+    def __iter__(self):
+        return iter(examples(self.count))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({"max_steps": 4}, (4, 16)),
+        ({"max_steps": 8}, (8, 22 + 8)),
+        ({"max_steps": 3, "gradient_accumulation_steps": 2}, (3, 22)),
+        ({"max_steps": 12, "dataloader_num_workers": 2}, (12, None)),  # each worker ends on a short batch
+    ],
+)
+def test_a_streams_short_last_batch_is_counted_as_it_is_or_not_at_all(arguments, expected):
+    callback = EnergyCallback(trackers=[], **NO_WAIT)
+    trainer_with(callback, train=Stream(22), evaluate=Stream(10), eval_strategy="epoch", **arguments).train()
+    assert counts(callback.record)["train"] == expected
+    batches, samples = counts(callback.record)["validation"]
+    assert samples == (expected[1] and batches // 3 * 10)
+
+
+def test_a_batch_size_that_the_trainer_lowers_is_counted_and_spoils_nothing():
+    sizes = []
+
+    def run_out_of_memory(module, args, inputs):
+        if len(inputs["input_ids"]) > 6:
+            raise RuntimeError("CUDA out of memory.")
+        sizes.append(len(inputs["input_ids"]))
+
+    callback = EnergyCallback(trackers=[], **NO_WAIT)
+    trainer = trainer_with(callback, per_device_train_batch_size=16, auto_find_batch_size=True)
+    trainer.model.register_forward_pre_hook(run_out_of_memory, with_kwargs=True)
+    trainer.train()
+    assert counts(callback.record) == {"train": (len(sizes), 44)}
+    assert "interrupted" not in callback.record["flags"]
+
+
+def test_a_training_that_is_resumed_in_mid_epoch_counts_what_is_left():
+    trainer_with(TrainerCallback(), save_strategy="steps", save_steps=4).train()
+    trainer_with(callback := EnergyCallback(trackers=[], **NO_WAIT)).train(resume_from_checkpoint="out/checkpoint-4")
+    assert counts(callback.record) == {"train": (8, 44 - 16)}
+
+
+def test_a_slow_loader_is_found_and_the_remedy_names_the_trainers_own_argument(board):
+    class Slow(list):
+        def __getitem__(self, index):
+            rig.sleep(0.02)
+            return super().__getitem__(index)
+
+    callback = EnergyCallback(devices="all", trackers=[])
+    trainer_with(callback, lambda _: board.run(200, 0.1), train=Slow(examples(120))).train()
+    (finding,) = callback.record["findings"]
+    assert (finding["kind"], "set dataloader_num_workers" in finding["remedy"]) == ("waiting_for_data", True)
 
 
 def test_tokens_are_called_that_and_examples_are_not():

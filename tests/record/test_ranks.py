@@ -115,11 +115,28 @@ def test_sums_at_a_checkpoint_make_up_the_last_update_but_not_a_lost_sensor():
     assert (made_up_j(9.9), made_up_j(5)) == (approx(2600), 1300)
 
 
-def test_a_straggler_is_a_finding_with_what_the_others_drew_while_it_lagged():
+def test_a_gpu_with_a_low_clock_is_named_with_no_promise_as_it_would_draw_more_at_a_higher_one():
     readings = [{"graphics_clock_mhz": mhz, "utilization_pct": 100} for mhz in (1400, 1400, 1050)]
     (finding,) = merge([segment(rank, 3, readings=each) for rank, each in enumerate(readings)])["findings"]
-    assert (finding["kind"], finding["saving_j"]) == ("straggler", approx(0.25 * 2 * 2600))
-    assert "of rank 2" in finding["evidence"]
+    assert (finding["kind"], finding["saving_j"]) == ("straggler", None)
+    assert "of rank 2, ran at a clock 25% below" in finding["evidence"]
+
+
+@pytest.mark.parametrize(("working_pct", "waiting_w"), [(60, 60), (100, 260)], ids=["at rest", "spinning"])
+def test_one_ranks_slow_loader_is_named_with_what_it_costs_all_ranks(working_pct, waiting_w):
+    fed = segment(0, readings={"working_pct": working_pct}, loading_s={"train": 0.01})
+    starved = segment(1, readings={"working_pct": 60}, loading_s={"train": 4})
+    finding = merge([fed, starved])["findings"][0]
+    assert (finding["kind"], finding["saving_j"]) == ("waiting_for_data", approx(4 * (60 + waiting_w)))
+    assert "of rank 1" in finding["evidence"]
+
+
+def test_the_steps_that_a_resume_redoes_are_not_taken_for_work_outside_every_task():
+    first = Attempt("training", started_unix_s=0)
+    saved = Saved("training", None, [segment(ranks=1, steps=40, finished=False, attempt=first)])
+    crashed = segment(ranks=1, steps=90, attempt=first, after_work_w=60)
+    resumed = segment(ranks=1, joint="again", start_s=100, steps=60, attempt=saved.next_attempt("unused"))
+    assert merge([crashed, resumed])["findings"] == []
 
 
 def test_ranks_that_open_at_one_instant_are_in_one_order_however_they_arrive():

@@ -1,0 +1,74 @@
+"""Times a Trainer's waits for its DataLoaders.
+
+The time between two of a Trainer's hooks would not do: it also holds loggers, other callbacks and waits for other
+ranks. Torch has no hook around a fetch, so its iterators' `__next__` is wrapped for as long as somebody listens.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from energy_tracking.integrations import compiling
+from energy_tracking.record.segment import LoaderSettings
+
+
+class Listener(Protocol):
+    """Is told when its thread waits for a DataLoader. Neither method may raise."""
+
+    def start_loading(self) -> None: ...
+
+    def end_loading(self, loader: LoaderSettings) -> None: ...
+
+
+_threads: weakref.WeakKeyDictionary[Listener, int] = weakref.WeakKeyDictionary()  # on which each listens
+_fetching: set[int] = set()  # the threads that are in a fetch
+_wrapper: Any = None
+
+
+def listen(listener: Listener) -> None:
+    """Tell the listener of this thread's fetches. Those of a thread that loads ahead keep nobody waiting."""
+    global _wrapper
+    _threads[listener] = threading.get_ident()
+    if _wrapper is None and (iterator_class := _iterator_class()):
+        _wrapper = iterator_class.__next__ = _timed(iterator_class.__next__)
+
+
+def stop_listening(listener: Listener) -> None:
+    """Take the wrapper away with the last listener, unless somebody else has wrapped it since."""
+    global _wrapper
+    _threads.pop(listener, None)
+    if _wrapper and not _threads and _iterator_class().__next__ is _wrapper:
+        _iterator_class().__next__, _wrapper = _wrapper.__wrapped__, None
+
+
+def _iterator_class() -> Any:
+    return getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", None)
+
+
+def _timed(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def tell_and_fetch(iterator: Any) -> Any:
+        thread = threading.get_ident()
+        if thread in _fetching:  # one loader draws on another
+            return fetch(iterator)
+        listeners = [listener for listener, its_thread in list(_threads.items()) if its_thread == thread]
+        settings = LoaderSettings(getattr(iterator, "_num_workers", 0), getattr(iterator, "_persistent_workers", False))
+        for listener in listeners:
+            listener.start_loading()
+        _fetching.add(thread)
+        try:
+            return fetch(iterator)
+        finally:
+            _fetching.discard(thread)
+            for listener in listeners:
+                listener.end_loading(settings)
+
+    @functools.wraps(fetch)
+    def timed_fetch(iterator: Any) -> Any:
+        return compiling.unwatched(tell_and_fetch)(iterator)
+
+    return timed_fetch
