@@ -53,6 +53,7 @@ class RunSums:
         self._first: dict[int, CounterValue] = {}
         self._inside_j: defaultdict[int, defaultdict[int, float]] = defaultdict(lambda: defaultdict(float))
         self._stretches: defaultdict[int, _Stretches] = defaultdict(_Stretches)
+        self._without_gaps: defaultdict[int, _Stretches] = defaultdict(_Stretches)
 
     def own(self, charges: Charges) -> Charges:
         """Pick this run's from a window's charges."""
@@ -64,7 +65,9 @@ class RunSums:
         for label, own in by_label(finished):
             self.finished[label] = summed(self.finished.get(label, NO_COST), own.costs)
             in_order = own.costs[np.argsort(own.spans["end_s"], kind="stable")]
-            self._stretches[label].add(in_order["invocations"], in_order["with_gaps_j"])
+            calls, measured_s = in_order["invocations"], in_order["measured_s"]
+            self._stretches[label].add(calls, in_order["with_gaps_j"], measured_s)
+            self._without_gaps[label].add(calls, in_order["energy_j"], measured_s)
             for parent in np.unique(own.parents).tolist():
                 self._inside_j[label][int(parent)] += float(own.costs["energy_j"][own.parents == parent].sum())
         for label, own in (*by_label(running), *by_label(finished)):
@@ -137,8 +140,11 @@ class RunSums:
         inside_j: Mapping[int, float] = self._inside_j.get(label, {})
         whole_j = sum(inside_j.values())
         inside = {names[outer]: each_j / whole_j for outer, each_j in inside_j.items() if outer in names and each_j > 0}
-        scatter_j = self._stretches[label].scatter_j if label in self._stretches else 0.0
-        return Usage(inside, scatter_j, own_share(self.finished.get(label, NO_COST)))
+        scatter_j = self._stretches[label].scatter_j() if label in self._stretches else 0.0
+        # With no idle seen, idle power stays in the scatter above idle, which is then wider than it need be.
+        idle_w = idle.power_w if (idle := self.idle_before or self.idle_after) else 0.0
+        above_idle_j = self._without_gaps[label].scatter_j(idle_w) if label in self._without_gaps else 0.0
+        return Usage(inside, scatter_j, own_share(self.finished.get(label, NO_COST)), above_idle_j)
 
     def _note_pause(self, pause: Idle) -> None:
         earlier = self.pauses.get(pause.asleep, pause)
@@ -168,13 +174,13 @@ class _Stretches:
 
     def __init__(self) -> None:
         self._size = 1
-        self._marks: list[tuple[float, float]] = []  # the calls and joules so far, as each stretch began
-        self._ended = (0.0, 0.0)  # likewise, as the latest call ended
-        self._energy_j = 0.0
+        self._marks: list[tuple[float, ...]] = []  # the calls, joules and seconds so far, as each stretch began
+        self._ended: tuple[float, ...] = (0.0, 0.0, 0.0)  # likewise, as the latest call ended
+        self._so_far = self._ended  # likewise, with any part of a call since
 
-    def add(self, calls: Floats, energy_j: Floats) -> None:
-        so_far = np.c_[self._ended[0] + np.cumsum(calls), self._energy_j + np.cumsum(energy_j)]
-        self._energy_j = float(so_far[-1, 1])
+    def add(self, calls: Floats, energy_j: Floats, measured_s: Floats) -> None:
+        so_far = self._so_far + np.cumsum(np.c_[calls, energy_j, measured_s], axis=0)
+        self._so_far = tuple(so_far[-1].tolist())
         if not len(ended := so_far[calls > 0]):
             return
         self._ended = tuple(ended[-1].tolist())
@@ -183,11 +189,12 @@ class _Stretches:
         due = np.arange(1 + self._size * len(self._marks), self._ended[0] + 1, self._size)
         self._marks += map(tuple, ended[np.searchsorted(ended[:, 0], due)].tolist())
 
-    @property
-    def scatter_j(self) -> float:
+    def scatter_j(self, idle_w: float = 0.0) -> float:
+        """Give the standard deviation of the task's energy above that power, if its calls were run again."""
         # The last stretch takes in the calls that are left over. A packed span may have made several marks.
-        calls, energy_j = np.diff(np.unique([*self._marks[:-1], self._ended], axis=0), axis=0).T
+        calls, energy_j, measured_s = np.diff(np.unique([*self._marks[:-1], self._ended], axis=0), axis=0).T
         if len(calls) < 2:
             return 0.0
         # From the differences between neighbours, so that a GPU's steady warming does not count.
-        return float(calls.sum() * math.sqrt(np.mean(np.diff(energy_j / calls) ** 2) / 2 / len(calls)))
+        each_call_j = (energy_j - idle_w * measured_s) / calls
+        return float(calls.sum() * math.sqrt(np.mean(np.diff(each_call_j) ** 2) / 2 / len(calls)))

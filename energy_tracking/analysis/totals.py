@@ -48,3 +48,4 @@ class Usage:
     inside: dict[str, float] = field(default_factory=dict)  # the share of its energy that each task directly encloses
     scatter_j: float = 0.0  # the standard deviation of its energy, gaps included, if the same work were run again
     own_share: float | None = None  # of its energy, which no task inside it has too. If None, their `inside` tells
+    scatter_above_idle_j: float | None = None  # like `scatter_j`, but without the gaps and without idle power

@@ -40,6 +40,7 @@ class _Task(TypedDict):
     inside: NotRequired[dict[str, Amount]]
     own_j: NotRequired[Amount | None]
     margin_j: NotRequired[Amount | None]
+    scatter_above_idle_j: NotRequired[Amount | None]
 
 
 class _Device(TypedDict):

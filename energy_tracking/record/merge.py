@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
@@ -14,6 +15,7 @@ from energy_tracking.record.findings import findings
 from energy_tracking.record.footprint import footprint
 from energy_tracking.record.gpus import gpu_figures
 from energy_tracking.record.host import headline, host_sections
+from energy_tracking.record.main_task import main_task
 from energy_tracking.record.names import CHECKPOINT, shown_name
 from energy_tracking.record.overlaps import gpu_total_j
 from energy_tracking.record.peaks import highest
@@ -26,6 +28,7 @@ from energy_tracking.record.totals import run_totals, task_totals
 SENSOR_GAIN_ERROR_PCT = 5.0  # in no margin: it cancels on one GPU, and not between two
 MINOR_SHARE = 0.05  # of the run's energy; a wide margin on a smaller task is no reason to doubt the run
 UNRESOLVED_SHARE = 0.25
+CUT_SHORT = ("interrupted", "killed")  # the flags of a job that stopped before its end
 SOURCES = ("simulated", "power_samples", "counter")  # a run is named for the coarsest that it has
 
 
@@ -48,6 +51,8 @@ def merge(segments: Sequence[Segment]) -> Record:
     record["tuning"] = next((segment.tuning for segment in reversed(segments) if segment.tuning), None)
     record["findings"] = findings(record, headline(apart))
     record["resumes"] = len({(attempt.training_id, attempt.started_unix_s) for attempt in _attempts(segments, resumed)})
+    record["recovered"] = _has_recovered(segments)
+    record["repeated"] = bool(segments) and all(segment.trial is not None for segment in segments)
     record["segments"] = [segment.id for segment in segments]
     return record
 
@@ -62,7 +67,7 @@ def _merged(segments: Sequence[Segment], resumed: Container[str]) -> Record:
     total_j = sum(map(gpu_total_j, grouped(measured, gpu_of).values())) if measured else None
     for name, figures in task_totals(by_rank, names, tasks, total_j).items():
         tasks[name] |= figures
-    main = "train" if "train" in tasks else max(tasks, key=lambda name: _size(tasks[name]), default=None)
+    main = main_task(tasks)
 
     notable = {
         name: figures
@@ -162,12 +167,32 @@ def _figures(segments: Sequence[Segment], joined: Sequence[Segment], task: str) 
     blur = _blur(joined, task, figures)
     return figures | {
         "unit": min(units) if units and figures["samples"] else None,
+        "scatter_above_idle_j": _scatter_above_idle_j(segments, task),
         "resolved": None if blur is None else blur <= UNRESOLVED_SHARE,
     }
 
 
-def _size(figures: dict[str, Any]) -> tuple[float, float]:
-    return figures["energy_j"] or 0, (figures["wall_ms_per_task"] or 0) * figures["invocations"]
+def _scatter_above_idle_j(segments: Sequence[Segment], task: str) -> float | None:
+    """Give the standard deviation of the task's energy above idle if its calls were run again, where that is known."""
+    joints = grouped((each for each in segments if task in each.tasks), lambda each: each.joint)
+    by_joint = [[each.usage_of(task).scatter_above_idle_j for each in joint] for joint in joints.values()]
+    if any(None in on_each_gpu for on_each_gpu in by_joint):
+        return None
+    # A slow step is slow on all of a job's GPUs at once, so their scatters add.
+    return math.hypot(*(sum(filter(None, on_each_gpu)) for on_each_gpu in by_joint))
+
+
+def _has_recovered(segments: Sequence[Segment]) -> bool:
+    """Say whether the run was cut short, and each time went on later with the task that it had spent longest in."""
+
+    def went_on(stopped: Segment) -> bool:
+        task = max(stopped.tasks, key=lambda name: stopped.tasks[name].busy_s, default=None)
+        later = [each for each in segments if each.unix_s(each.opened_s) > stopped.unix_s(stopped.closed_s)]
+        return any(task is None or task in each.tasks for each in later)
+
+    resumed = successors(segments)
+    stopped = [each for each in segments if not each.flags.keys().isdisjoint(CUT_SHORT)]
+    return bool(stopped) and all(each.joint in resumed or went_on(each) for each in stopped)
 
 
 def _idle_source(segments: Sequence[Segment]) -> str:

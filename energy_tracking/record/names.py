@@ -8,14 +8,19 @@ from collections.abc import Container
 CHECKPOINT = "checkpoint"
 STAGES = ("train", "validation", "sanity_check", "test", "predict", CHECKPOINT)
 _FUNCTION = "function."
+NO_GRADIENTS_SCOPE = "'validation' is the work without gradients between steps, which may be rollouts or sampling too."
 
-_TRAINING_WORDS = {"train", "training", "fit", "finetune", "finetuning", "pretrain", "pretraining"}
-_EVALUATION_WORDS = {
-    *("val", "valid", "validate", "validating", "validation", "sanity"),
-    *("eval", "evaluate", "evaluating", "evaluation", "test", "testing"),
-    *("predict", "predicting", "prediction", "infer", "inference"),
+# The kinds of task that a name can show, with CHECKPOINT.
+TRAINING, EVALUATION, INFERENCE, PREPARATION = "training", "evaluation", "inference", "preparation"
+_WORDS = {
+    TRAINING: "train training fit learn finetune finetuning pretrain pretraining",
+    EVALUATION: "val valid validate validating validation sanity eval evaluate evaluating evaluation test testing",
+    INFERENCE: "predict predicting prediction infer inference",
+    CHECKPOINT: "checkpoint checkpoints checkpointing ckpt save saving",
+    PREPARATION: "load loading setup init warmup prepare preprocess postprocess tokenize",
 }
-_CHECKPOINT_WORDS = {"checkpoint", "checkpoints", "checkpointing", "ckpt", "save", "saving"}
+_KINDS = {word: kind for kind, words in _WORDS.items() for word in words.split()}
+_DATA_WORDS = {"data", "dataset", "loader", "dataloader"}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
@@ -37,33 +42,31 @@ def is_step(name: str) -> bool:
 
 def is_training(name: str) -> bool:
     """Say whether the name is one for training, such as `train_step` or `Trainer.fit`."""
-    return _kind(name) == "training"
+    return kind(name) == TRAINING
 
 
 def is_evaluation(name: str) -> bool:
     """Say whether the name is one for running a model without training it, such as `val_step` or `predict`."""
-    return _kind(name) == "evaluation"
+    return kind(name) in (EVALUATION, INFERENCE)
 
 
 def is_checkpoint(name: str) -> bool:
     """Say whether the name is one for saving a model, such as `save_checkpoint`."""
-    return _kind(name) == "checkpoint"
+    return kind(name) == CHECKPOINT
 
 
-def _kind(name: str) -> str | None:
+def kind(name: str) -> str | None:
     """Tell the kind of a task from the whole words of its name, or return None where they do not say.
 
     The last part of a dotted name that says anything decides, so `test_model.train_step` trains. Within that
     part the first such word decides, so `train_and_evaluate` trains and `evaluate_checkpoint` evaluates.
     """
     for part in reversed(name.split(".")):
-        for word in map(str.lower, _WORD.findall(part)):
-            if word in _TRAINING_WORDS:
-                return "training"
-            if word in _EVALUATION_WORDS:
-                return "evaluation"
-            if word in _CHECKPOINT_WORDS:
-                return "checkpoint"
+        words = [word.lower() for word in _WORD.findall(part)]
+        if words and words[-1] in _DATA_WORDS:  # `train_loader` feeds the training, and does none
+            return PREPARATION
+        if kinds := [_KINDS[word] for word in words if word in _KINDS]:
+            return kinds[0]
     return None
 
 

@@ -51,6 +51,7 @@ def build_result(task: str, trials: Sequence[Trial], cuda_pci_address: str | Non
         format_version=FORMAT_VERSION,
         **{key: record[key] for key in ("source", "quality", "flags", "idle_source", *HOST_KINDS) if key in record},
         footprint=record.get("footprint"),
+        unit=next((figures["unit"] for figures in record["tasks"].values()), None),
         trials=rows,
         summary=summary,
         hardware={
@@ -92,6 +93,7 @@ def _trial(task: str, number: int, trial: Trial) -> dict[str, Any]:
     return {
         "trial": number,
         "invocations": figures["invocations"],
+        "samples": figures["samples"],
         "idle_before": _idle([segment.idle_before for segment in segments]),
         "active": active,
         "idle_after": _idle([segment.idle_after for segment in segments]),

@@ -37,6 +37,7 @@ def _segment(document: dict[str, Any]) -> dict[str, Any]:
 
 
 def _record(document: dict[str, Any]) -> dict[str, Any]:
+    document = {"recovered": bool(document.get("resumes"))} | document
     tasks = document["tasks"]
     if all("inside" in figures for figures in tasks.values()):
         return document

@@ -6,7 +6,7 @@ from pytest import approx
 
 from energy_tracking.analysis.data import CounterValue, Window
 from energy_tracking.analysis.idle import Idle
-from energy_tracking.analysis.totals import Totals
+from energy_tracking.analysis.totals import Totals, Usage
 from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.export.keys import Keys
 from energy_tracking.record.merge import merge
@@ -84,15 +84,48 @@ def test_trials_that_disagree_widen_the_margin():
 )
 def test_a_doubtful_figure_is_flagged_unless_its_task_is_a_sliver_of_the_run(changes, quality):
     assert merge([segment({"step": replace(STEPS, **changes)})])["quality"] == quality
-    assert (
-        merge([segment({"step": replace(STEPS, **changes), "main": replace(STEPS, energy_j=1e6)})])["quality"] == "ok"
-    )
+    beside_a_step = {"aside": replace(STEPS, **changes), "step": replace(STEPS, energy_j=1e6)}
+    assert merge([segment(beside_a_step)])["quality"] == "ok"
 
 
-def test_the_main_task_is_train_or_else_the_one_that_used_most():
-    small = replace(STEPS, energy_j=1000)
-    assert merge([segment({"a": small, "b": STEPS})])["task"] == "b"
-    assert merge([segment({"train": small, "b": STEPS})])["task"] == "train"
+@pytest.mark.parametrize(
+    ("smaller", "larger", "main"),
+    [
+        ("train", "b", "train"),
+        ("train_step", "evaluate", "train_step"),
+        ("Trainer.fitOneBatch", "rollout", "Trainer.fitOneBatch"),
+        ("update", "val_step", "update"),
+        ("update", "save_checkpoint", "update"),
+        ("update", "load_train_data", "update"),
+        ("update", "predict", "update"),
+        ("step", "score", "step"),
+        ("test", "checkpoint", "test"),
+        ("interval", "latest", "latest"),
+        ("load_model", "predict", "predict"),
+        ("/health", "/predict", "/predict"),
+    ],
+)
+def test_the_main_task_is_the_one_that_trains_or_else_the_one_that_used_most(smaller, larger, main):
+    assert merge([segment({larger: STEPS, smaller: replace(STEPS, energy_j=1000)})])["task"] == main
+
+
+def test_a_chore_does_not_take_the_place_of_predicting():
+    assert merge([segment({"log": replace(STEPS, samples=None, energy_j=700), "predict": STEPS})])["task"] == "predict"
+
+
+def test_a_part_of_an_evaluation_is_not_the_main_task():
+    tasks = {"update": replace(STEPS, energy_j=1000), "evaluate": STEPS, "decode": replace(STEPS, energy_j=2000)}
+    assert merge([segment(tasks, usage={"decode": Usage({"evaluate": 1.0})})])["task"] == "update"
+
+
+@pytest.mark.parametrize(
+    ("later_task", "later_flags", "recovered"),
+    [("step", {}, True), ("test", {}, False), ("step", {"killed": "Stopped again."}, False)],
+)
+def test_a_run_has_recovered_if_it_went_on_with_the_same_task_to_the_end(later_task, later_flags, recovered):
+    stopped = segment(flags={"interrupted": "Stopped."})
+    later = segment({later_task: STEPS}, id="t", pair_id="q", opened_s=20, closed_s=36, flags=later_flags)
+    assert (merge([stopped])["recovered"], merge([stopped, later])["recovered"]) == (False, recovered)
 
 
 def test_a_function_gives_up_its_name_only_to_a_stage_in_the_same_run():
@@ -109,11 +142,12 @@ def test_state_is_compared_within_each_stage_and_not_between_them():
 def test_a_record_prints_as_a_table_in_which_names_stay_text():
     assert str(merge([segment({"[bold]step": STEPS})])).splitlines() == [
         "GPU energy on A100",
-        "task       | steps | mJ above idle | mJ/sample | mJ with idle |    ms | J in all |  share",
-        "-----------|-------|---------------|-----------|--------------|-------|----------|-------",
-        "[bold]step |   100 |  20,000 +- 20 |    625.00 |       26,000 | 100.0 |    2,600 | 100.0%",
-        "untracked  |       |               |           |              |       |        0 |   0.0%",
-        "Total 2,600 J, idle included. Quality: ok.",
+        "           |       |   mJ/step | mJ/sample |      mJ/step |         |  J in all |",
+        "task       | steps | with idle | with idle |   above idle | ms/step | with idle |  share",
+        "-----------|-------|-----------|-----------|--------------|---------|-----------|-------",
+        "[bold]step |   100 |    26,000 |    812.50 | 20,000 +- 20 |   100.0 |     2,600 | 100.0%",
+        "untracked  |       |           |           |              |         |         0 |   0.0%",
+        "Total 2,600.0 +- 2.0 J, idle included. Quality: ok.",
     ]
 
 
