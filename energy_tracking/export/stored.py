@@ -23,13 +23,15 @@ from energy_tracking.report.drawing import Series
 
 if TYPE_CHECKING:
     from mlflow.entities import Run
+    from mlflow.store.artifact.artifact_repo import ArtifactRepository
 
 RUN_ID = re.compile(r"[0-9a-f]{32}")
+FAILED = ("FAILED", "KILLED")  # MLflow's statuses for a run that did not reach its end
 MAX_LISTED, MAX_EXPERIMENTS_LISTED = 5, 20
 
 
 class StoredRun:
-    """`store` and `run_id` are None for a file."""
+    """A run that was logged earlier. Its `store`, `run_id` and MLflow `status` are None for a file."""
 
     def __init__(
         self,
@@ -40,9 +42,10 @@ class StoredRun:
         store: Store | None = None,
         run_id: str | None = None,
         params: Mapping[str, str] | None = None,
+        status: str | None = None,
     ) -> None:
         self.name, self.record, self.store, self.run_id = name, record, store, run_id
-        self.params = dict(params or {})
+        self.params, self.status = dict(params or {}), status
         self._folder = folder
 
     def folder(self) -> Path | None:
@@ -85,6 +88,7 @@ class Store:
                 f"There is no MLflow store at {file}. Run this where the job ran, or give --tracking-uri or "
                 "MLFLOW_TRACKING_URI."
             )
+        self._place = file.parent if file else _local_path(self.uri)  # None for a server
         with self.asking("open it"):
             self.client = mlflow_store.connect(self.uri)
 
@@ -148,10 +152,12 @@ class Store:
 
     def files(self, run_id: str) -> list[str]:
         """The paths of what stands in the run's energy folder."""
-        return [file.path for file in mlflow_store.files_of(self.client, run_id).list_artifacts(FOLDER)]
+        return [file.path for file in self._repository(run_id).list_artifacts(FOLDER)]
 
     def opened(self, run: Run) -> StoredRun:
         run_id, name = run.info.run_id, run.info.run_name or run.info.run_id
+        if not is_tracked(run) and run.info.status in FAILED:
+            raise InputError(f"Run {name!r} failed before it logged any energy. Run it to its end.")
         if not is_tracked(run):
             raise InputError(f"Run {name!r} has no energy record. Give a run that was tracked, and has ended.")
         with self.artifacts(run, RECORD) as folder:
@@ -161,13 +167,13 @@ class Store:
                     "artifacts can be reached from here."
                 )
             record = read_record(folder / RECORD, f"The record of run {name!r}")
-        return StoredRun(name, record, store=self, run_id=run_id, params=run.data.params)
+        return StoredRun(name, record, store=self, run_id=run_id, params=run.data.params, status=run.info.status)
 
     @contextlib.contextmanager
     def artifacts(self, run: Run, *names: str) -> Iterator[Path]:
         """A folder with those of the run's energy/ artifacts that it has. Local ones are read in place."""
-        if (uri := urlsplit(run.info.artifact_uri)).scheme in ("", "file"):
-            yield Path(url2pathname(uri.path) if uri.scheme else run.info.artifact_uri, FOLDER)
+        if local := self._local_artifacts(run):
+            yield local / FOLDER
             return
         with self.asking(f"list the artifacts of run {run.info.run_id}"):
             paths = self.files(run.info.run_id)
@@ -189,12 +195,33 @@ class Store:
     def download(self, run_id: str, artifact: str, into: str) -> Path:
         try:
             with no_progress_bar():
-                return Path(mlflow_store.files_of(self.client, run_id).download_artifacts(artifact, into))  # type: ignore[no-untyped-call]
+                return Path(self._repository(run_id).download_artifacts(artifact, into))  # type: ignore[no-untyped-call]
         except Exception as error:
             raise InputError(
                 f"Could not fetch {artifact} of run {run_id} ({mlflow_store.cause(error, self.uri)}). Check that the "
                 "run has ended, and that its artifacts can be reached from here."
             ) from error
+
+    def _repository(self, run_id: str) -> ArtifactRepository:
+        """Give the place from which the run's artifacts are read."""
+        from mlflow.store.artifact.local_artifact_repo import LocalArtifactRepository
+
+        if self._place and (local := self._local_artifacts(self.client.get_run(run_id))):
+            return LocalArtifactRepository(local.absolute().as_uri())
+        return mlflow_store.files_of(self.client, run_id)
+
+    def _local_artifacts(self, run: Run) -> Path | None:
+        """Find the folder of the run's artifacts, or return None if they are not on this machine's disk.
+
+        MLflow keeps their absolute path, which is stale once the project has been moved. So each tail of that path is
+        tried in the store's folder and in those above it. A tail holds the run's id, so it fits no other run.
+        """
+        logged, run_id = _local_path(run.info.artifact_uri), run.info.run_id
+        if not (logged and self._place) or run_id not in logged.parts or os.path.isfile(logged / FOLDER / RECORD):
+            return logged
+        tails = [Path(*logged.parts[start:]) for start in range(1, logged.parts.index(run_id) + 1)]
+        moved = (folder / tail for folder in (self._place, *self._place.parents) for tail in tails)
+        return next((each for each in moved if os.path.isfile(each / FOLDER / RECORD)), logged)
 
     def _with_id(self, run_id: str) -> Run | None:
         try:
@@ -224,6 +251,13 @@ def no_progress_bar() -> Iterator[None]:
 
 def is_tracked(run: Run) -> bool:
     return "energy.source" in run.data.tags
+
+
+def _local_path(uri: str) -> Path | None:
+    parts = urlsplit(uri)
+    if parts.scheme == "file":
+        return Path(url2pathname(parts.path))
+    return None if parts.scheme else Path(uri)
 
 
 def _all_pages(search: Any, *args: Any, **kwargs: Any) -> list[Any]:

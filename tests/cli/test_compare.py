@@ -1,11 +1,14 @@
 import json
 from pathlib import Path
 
+import mlflow
 import pytest
 from click.testing import CliRunner
 from pytest import approx
 
+from energy_tracking.analysis.flags import flag
 from energy_tracking.cli import main
+from energy_tracking.export.stored import open_run
 from energy_tracking.tools.comparison import compare
 from records import log_record, record_of
 
@@ -58,13 +61,56 @@ def test_the_table_leads_with_the_ranking_and_says_what_is_simulated():
         ({"mj": 1055}, 0),
         ({"mj": 1100, "margin": 60}, 0),
         ({"mj": 500}, 0),
-        ({"task": "other", "steps": 7}, 0),
+        ({"task": "other", "steps": 7}, 2),
     ],
 )
 def test_the_gate_fails_only_beyond_the_margin(other, exit_code):
     done = run(*files(record_of(), record_of(**other)), "--fail-above", "5")
     assert done.exit_code == exit_code
     assert ("could not judge" in done.stderr) == ("task" in other)
+
+
+@pytest.mark.parametrize("option", [("--fail-above", "5"), ("--strict",)])
+@pytest.mark.parametrize(
+    "other", [{"device": None}, {"flags": flag("interrupted")}, {"flags": flag("profiled", tool="ncu")}]
+)
+def test_a_check_that_cannot_judge_does_not_pass(other, option):
+    names = files(record_of(), record_of(500, **other))
+    done = run(*names, *option)
+    assert (done.exit_code, "b.json is not comparable" in done.stderr, run(*names).exit_code) == (2, True, 0)
+
+
+def test_runs_that_failed_are_named_and_stop_the_check(store):
+    for name, mj, lr in (("crashed", 100, 1), ("first", 1000, 2), ("second", 1000, 3), ("killed", 100, 3)):
+        run_id = log_record(store.client, record_of(mj), name, lr=lr)
+        store.client.set_terminated(run_id, {"crashed": "FAILED", "killed": "KILLED"}.get(name, "FINISHED"))
+    store.client.set_terminated(store.client.create_run("0", run_name="stillborn").info.run_id, "FAILED")
+
+    comparison = compare(experiment="Default")
+    assert (comparison["baseline"]["name"], comparison["ranking"]) == ("first", ["first", "second"])
+    assert [each["ending"] for each in comparison["runs"]] == ["failed", None, "failed"]
+    assert "'stillborn' failed before it logged any energy" in comparison["notes"][0]
+    assert compare("crashed", "first")["ranking"] == []
+
+    grouped = run("--experiment", "Default", "--group-by", "lr", "2", "3", "--fail-above", "5")
+    assert (grouped.exit_code, "Left out of lr=3: killed, which failed" in grouped.stderr) == (2, True)
+    assert run("--experiment", "Default", "first", "second", "--fail-above", "5").exit_code == 0
+
+
+@pytest.mark.parametrize("database", ["mlflow.db", "tracking/mlflow.db"])
+def test_a_project_that_was_moved_still_compares_and_reports(tmp_path, database):
+    project, moved = tmp_path / "project", tmp_path / "elsewhere" / "renamed"
+    (project / database).parent.mkdir(parents=True)
+    client = mlflow.MlflowClient(f"sqlite:///{project / database}")
+    experiment_id = client.create_experiment("sweep", artifact_location=str(project / "mlruns" / "1"))
+    for name, mj in (("large", 2000), ("small", 1000)):
+        log_record(client, record_of(mj), name, experiment_id)
+    moved.parent.mkdir()
+    project.rename(moved)
+    uri = f"sqlite:///{moved / database}"
+    assert compare("large", "small", tracking_uri=uri)["ranking"] == ["small", "large"]
+    assert (open_run("small", uri).folder() / "record.json").is_file()
+    assert not project.exists()
 
 
 def test_names_stay_text_in_markdown_and_html():

@@ -50,13 +50,17 @@ def _percent(_: click.Context, __: click.Parameter, text: str | None) -> float |
 @click.option(
     "--per",
     type=click.Choice(["run", "sample", "task", "step"], case_sensitive=False),
-    help="Judge by that figure alone. A step is a task.",
+    help="Judge by the total alone, or by the total per sample or step. A step is a task.",
 )
 @click.option("--above-idle", is_flag=True, help="Judge by the energy above idle alone.")
+@click.option("--task", metavar="NAME", help="The task whose samples or steps count the work. By default the main one.")
 @click.option(
-    "--fail-above", metavar="PERCENT", callback=_percent, help="Exit 1 if a run is that much higher beyond its margin."
+    "--fail-above",
+    metavar="PERCENT",
+    callback=_percent,
+    help="Exit 1 if a run is that much higher beyond its margin. It implies --strict.",
 )
-@click.option("--strict", is_flag=True, help="Exit 2 if a run cannot be compared.")
+@click.option("--strict", is_flag=True, help="Exit 2 if a run cannot be judged, or was left out.")
 @tracking_uri_option
 def command(
     runs: tuple[str, ...],
@@ -68,6 +72,7 @@ def command(
     log: bool,
     per: str | None,
     above_idle: bool,
+    task: str | None,
     fail_above: float | None,
     strict: bool,
     tracking_uri: str | None,
@@ -83,7 +88,13 @@ def command(
 
     per = "task" if per == "step" else per
     comparison = compare(
-        *runs, experiment=experiment, group_by=group_by, tracking_uri=tracking_uri, per=per, above_idle=above_idle
+        *runs,
+        experiment=experiment,
+        group_by=group_by,
+        tracking_uri=tracking_uri,
+        per=per,
+        above_idle=above_idle,
+        task=task,
     )
     if as_json:
         click.echo(json.dumps(comparison, indent=1, allow_nan=False))
@@ -105,18 +116,21 @@ def command(
             run_id = log_comparison(comparison, store)
         click.echo(f"Logged to MLflow run {run_id} at {store}", err=True)
     failed = fail_above is not None and _fails(comparison, fail_above, headline_only=bool(per or above_idle))
-    if unjudged := [run for run in comparison["runs"] if run["headline"]["margin_pct"] is None]:
-        reasons = "\n".join(f"could not judge {run['name']}. {run['headline']['reason']}" for run in unjudged)
-        if strict:
-            raise InputError(f"--strict {reasons}")
-        if fail_above is not None:
-            click.echo(f"--fail-above {reasons}", err=True)
+    if (strict or fail_above is not None) and (unjudged := _unjudged(comparison)):
+        option = "--strict" if fail_above is None else "--fail-above"
+        raise InputError("\n".join([f"{option} could not judge every run.", *unjudged]))
     if failed:
         raise SystemExit(1)
 
 
 def _print(text: str) -> None:
     click.echo(text.encode(errors="replace"))  # whatever the terminal's encoding, and whatever the names hold
+
+
+def _unjudged(comparison: Mapping[str, Any]) -> list[str]:
+    """Give a line for each run that has no verdict with a margin, or that was left out."""
+    without_margin = [run for run in comparison["runs"] if run["headline"]["margin_pct"] is None]
+    return [*(run["summary"] for run in without_margin), *comparison["notes"]]
 
 
 def _fails(comparison: Mapping[str, Any], limit_pct: float, headline_only: bool) -> bool:

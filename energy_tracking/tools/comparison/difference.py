@@ -47,6 +47,12 @@ def warmth_w(baseline: Side, other: Side) -> float:
     return 0.0 if ours_c is None or theirs_c is None else w_per_c * abs(theirs_c - ours_c)
 
 
+def unshared(baseline: Side, other: Side) -> float:
+    """Give the share of their runs that different sensors measured."""
+    shared = sum(min(share, baseline.sensors.get(sensor, 0)) for sensor, share in other.sensors.items())
+    return round(1 - shared, 9)
+
+
 def difference(baseline: Estimate, other: Estimate, unshared: float, warmer_w: float = 0) -> Difference:
     """`unshared` is the share of their runs that different sensors measured, whose gain errors do not cancel."""
     if not (percent_mj := abs(baseline.mean_mj) / 100):
@@ -79,13 +85,15 @@ def difference(baseline: Estimate, other: Estimate, unshared: float, warmer_w: f
         reason = f"Running longer would hardly narrow the margin. {remedy}"
     elif covers == SINGLE_RUNS:
         run_longer = _rounded_up(shrink**-2)  # at least, as the drift of idle power does not average out
-        reason = f"Run each, and its idles, at least {run_longer:,.0f} times longer for a margin of {aim_pct:.2g}%."
+        idles_pct = math.hypot(baseline.idle_margin_mj, other.idle_margin_mj) / percent_mj
+        what = "each, and its idles," if idles_pct > own_pct / 2 else "each"
+        reason = f"Run {what} at least {run_longer:,.0f} times longer for a margin of {aim_pct:,.1f}%."
     else:
         runs = min(estimate.runs for estimate in (baseline, other) if estimate.runs > 1)
         enough = (count for count in range(runs + 1, MAX_REPEATS + 1) if _reach(count) <= shrink * _reach(runs))
         if needed := next(enough, None):
             run_longer = needed / runs
-            reason = f"Run longer, to about {needed} repeats of each, for a margin of {aim_pct:.2g}%."
+            reason = f"Run longer, to about {needed} repeats of each, for a margin of {aim_pct:,.1f}%."
         else:
             reason = f"Running longer would take over {MAX_REPEATS} repeats of each to show a difference this small."
     return found(run_longer=run_longer, reason=reason)

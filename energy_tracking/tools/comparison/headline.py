@@ -1,93 +1,162 @@
-"""The figure that decides between two sides: their energy for the same work."""
+"""The figure that ranks the sides: their whole energy for the same work, by one measure for them all."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from energy_tracking.tools.comparison.side import RUN, SAMPLE, TASK, Side
-
-SAME_COUNT = 0.001  # counts within this share of each other agree
-SAME_BATCH = 0.01  # a short last batch moves the mean a little
-
-
-class Work(NamedTuple):
-    """What one side's repeats did in the task that measures their work."""
-
-    task: str
-    figures: list[Mapping[str, Any]]
-
-    @classmethod
-    def of(cls, side: Side, task: str) -> Work:
-        return cls(task, [record["tasks"][task] for record in side.records if task in record["tasks"]])
-
-    @property
-    def has_samples(self) -> bool:
-        return bool(self.figures) and all(figures["samples"] for figures in self.figures)
-
-    @property
-    def units(self) -> set[str]:
-        return {figures["unit"] for figures in self.figures if figures.get("unit")}
+from energy_tracking.record.table import plural
+from energy_tracking.tools.comparison import obstacles
+from energy_tracking.tools.comparison.difference import (
+    HIGHER,
+    LOWER,
+    NOT_COMPARABLE,
+    Difference,
+    difference,
+    unshared,
+    warmth_w,
+)
+from energy_tracking.tools.comparison.likeness import power_limits
+from energy_tracking.tools.comparison.side import RUN, SAMPLE, TASK, Figure, Side
+from energy_tracking.tools.comparison.work import Basis, Work, batches_differ, rival
 
 
-class Basis(NamedTuple):
-    """How two sides' work can be held against each other."""
+class Measure(NamedTuple):
+    """What all the sides of one comparison are ranked by."""
 
-    ours: Work
-    theirs: Work
+    figure: Figure
+    task: str  # the baseline's, whose steps or samples count the work
+    whole_run: bool  # if not, a side is a result of `measure`, and only the task's own energy is known
+    per_is_given: bool
+    task_is_given: bool
+    steps_differ: bool  # whether the sides' samples show that a step is not the same work in all
 
     @classmethod
-    def of(cls, baseline: Side, other: Side) -> Basis:
-        """A main task that the other side lacks is taken to have been renamed."""
-        task = baseline.work_task
-        renamed = (name for name in (other.work_task, *other.tasks) if name not in baseline.tasks)
-        theirs = task if task in other.tasks else next(renamed, other.work_task)
-        return cls(Work.of(baseline, task), Work.of(other, theirs))
+    def chosen(cls, sides: Sequence[Side], per: str | None, above_idle: bool, task: str | None) -> Measure:
+        """Choose the measure that suits the work of the sides that can be ranked. The first side is the baseline."""
+        baseline, counting = sides[0], task or sides[0].work_task
+        bases = {other: Basis.of(baseline, other, counting) for other in sides[1:]}
+        bases = {other: basis for other, basis in bases.items() if not obstacles.between(baseline, other, basis)}
+        is_timed = any(side.is_timed for side in (baseline, *bases))
+        steps_differ = batches_differ([Work.of(baseline, counting), *(basis.theirs for basis in bases.values())])
 
-    @property
-    def units(self) -> set[str]:
-        return self.ours.units | self.theirs.units
-
-    @property
-    def has_samples(self) -> bool:
-        """In one unit. A record that names none matches any."""
-        return self.ours.has_samples and self.theirs.has_samples and len(self.units) <= 1
-
-    @property
-    def counts_agree(self) -> bool:
-        count = "samples" if self.has_samples else "invocations"
-        return _agree((each[count] for each in self.ours.figures + self.theirs.figures), SAME_COUNT)
-
-    @property
-    def batches_differ(self) -> bool:
-        """False where they are not known."""
-        figures = self.ours.figures + self.theirs.figures
-        sizes = (each["samples"] / each["invocations"] for each in figures if each["invocations"])
-        return self.has_samples and not _agree(sizes, SAME_BATCH)
-
-    @property
-    def per(self) -> str:
-        return RUN if self.counts_agree else SAMPLE if self.has_samples else TASK
+        # Samples say more than steps, so the sides that count them decide.
+        with_samples = [basis for basis in bases.values() if basis.has_samples]
+        if is_timed:
+            suited = SAMPLE if with_samples and steps_differ else TASK
+        elif all(basis.counts_agree for basis in with_samples or bases.values()):
+            suited = RUN
+        else:
+            suited = SAMPLE if with_samples else TASK
+        figure = Figure(per or suited, above_idle)
+        return cls(figure, counting, figure.per == RUN or not is_timed, bool(per), bool(task), steps_differ)
 
 
-def contributions(baseline: Side, other: Side, adjusted: bool) -> list[dict[str, Any]]:
-    """Each task's part of the two totals, the largest change first. A task that a side lacks is None there."""
-    ours, theirs = baseline.parts_j(adjusted), other.parts_j(adjusted)
+def headline(baseline: Side, other: Side, measure: Measure) -> dict[str, Any]:
+    """Hold a side against the baseline by that measure, or say why it cannot be."""
+    figure, basis = measure.figure, Basis.of(baseline, other, measure.task)
+    found = {
+        "per": figure.per,
+        "above_idle": figure.adjusted,
+        "whole_run": measure.whole_run,
+        "task": basis.ours.task or None,
+        "run_task": basis.theirs.task if basis.theirs.figures else None,
+        "unit": basis.unit,
+    }
+    ours = baseline.estimate(basis.ours.task, figure, measure.whole_run)
+    theirs = other.estimate(basis.theirs.task, figure, measure.whole_run)
+    if reason := obstacles.between(baseline, other, basis) or _unsuited(baseline, other, basis, measure):
+        return found | _unranked(reason)
+    if not (ours and theirs):
+        return found | _unranked(obstacles.lacking(other if ours else baseline, figure))
+    against = difference(ours, theirs, unshared(baseline, other), warmth_w(baseline, other))
+    if against.difference_pct is None:
+        return found | _unranked(against.reason)
+    if reason := _against_totals(baseline, other, basis, measure, against):
+        return found | _unranked(reason)
+    return found | {
+        "baseline_mj": ours.mean_mj,
+        "run_mj": theirs.mean_mj,
+        "same_work": _is_same_work(baseline, other, basis, measure),
+        "tasks": _contributions(baseline, other, basis, figure),
+        "notes": [*_assumptions(basis), *power_limits(baseline, other)],
+        **asdict(against),
+    }
+
+
+def _unranked(reason: str | None) -> dict[str, Any]:
+    blank: dict[str, Any] = {"baseline_mj": None, "run_mj": None, "same_work": False, "tasks": [], "notes": []}
+    return blank | asdict(Difference(NOT_COMPARABLE, reason=reason))
+
+
+def _unsuited(baseline: Side, other: Side, basis: Basis, measure: Measure) -> str | None:
+    """Say why the counts do not let these two be ranked by the measure, or return None if they do."""
+    per = measure.figure.per
+    needs_samples = per == SAMPLE or (per == RUN and not measure.per_is_given and not basis.counts_agree)
+    if needs_samples and not basis.has_samples:
+        return obstacles.no_samples(baseline, other, basis)
+    if per == TASK and measure.steps_differ and not measure.per_is_given:
+        return "Some runs count no samples, and the others differ in batch size. Track them all with samples=."
+    if per == SAMPLE and not (measure.task_is_given or basis.counts_agree) and (name := rival(baseline, other, basis)):
+        return (
+            f"The counts of {basis.ours.task!r} and of {name!r} changed in different proportions, and the names do "
+            "not say which of them counts the work. Choose one with --task, or compare the totals with --per run."
+        )
+    return None
+
+
+def _against_totals(baseline: Side, other: Side, basis: Basis, measure: Measure, per_step: Difference) -> str | None:
+    """Say so if steps of unknown size would rank two sides the other way round than their totals do."""
+    if measure.figure.per != TASK or measure.per_is_given or (baseline.is_repeated and other.is_repeated):
+        return None
+    total = Figure(RUN, measure.figure.adjusted)
+    ours, theirs = baseline.estimate(basis.ours.task, total, True), other.estimate(basis.theirs.task, total, True)
+    if not (ours and theirs and measure.whole_run):
+        return None
+    in_all = difference(ours, theirs, unshared(baseline, other), warmth_w(baseline, other))
+    if {in_all.verdict, per_step.verdict} != {LOWER, HIGHER}:
+        return None
+    return (
+        f"It is {in_all.verdict} in all but {per_step.verdict} per step, and there are no samples in common to show "
+        "whether their steps are of one size. Track both with samples=, or choose with --per run or --per step."
+    )
+
+
+def _is_same_work(baseline: Side, other: Side, basis: Basis, measure: Measure) -> bool:
+    """Say whether the counts show that the two figures stand for the same work."""
+    if not measure.task_is_given and rival(baseline, other, basis):
+        return False
+    if measure.figure.per == TASK:
+        are_repeats = baseline.is_repeated and other.is_repeated and len(basis.units) <= 1
+        return (basis.counts_agree or basis.has_samples or are_repeats) and not basis.batches_differ
+    return basis.counts_agree or measure.figure.per == SAMPLE
+
+
+def _contributions(baseline: Side, other: Side, basis: Basis, figure: Figure) -> list[dict[str, Any]]:
+    """Give each task's part of the two totals, the largest change first. A task that a side lacks is None there."""
+    ours, theirs = baseline.parts_j(figure.adjusted), other.parts_j(figure.adjusted)
     if not (ours and theirs):
         return []
+    counted = "samples" if figure.per == SAMPLE else "invocations"
+    our_count, their_count = (1 if figure.per == RUN else work.mean_of(counted) or 1 for work in basis)
     rows: list[dict[str, Any]] = [
         {
             "task": task,
             "baseline_j": ours.get(task),
             "run_j": theirs.get(task),
             "difference_j": theirs.get(task, 0) - ours.get(task, 0),
+            "difference_mj": 1000 * (theirs.get(task, 0) / their_count - ours.get(task, 0) / our_count),
         }
         for task in ours | theirs
     ]
-    return sorted(rows, key=lambda row: -abs(row["difference_j"]))
+    return sorted(rows, key=lambda row: -abs(row["difference_mj"]))
 
 
-def _agree(values: Iterable[float], share: float) -> bool:
-    listed = list(values)
-    return math.isclose(min(listed, default=0), max(listed, default=0), rel_tol=share)
+def _assumptions(basis: Basis) -> Iterator[str]:
+    if basis.ours.task != basis.theirs.task:
+        yield f"{basis.theirs.task!r} is taken to be {basis.ours.task!r} under another name."
+    if len(basis.units) > 1:
+        yield obstacles.mixed_units(basis)
+    elif basis.has_samples and basis.unit and not (basis.ours.units and basis.theirs.units):
+        yield f"One names no unit for its samples, which are taken to be {plural(basis.unit)} too."

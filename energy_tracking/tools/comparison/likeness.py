@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from energy_tracking.export.stored import StoredRun
-from energy_tracking.record.names import STAGES
-from energy_tracking.tools.comparison.headline import Work
-from energy_tracking.tools.comparison.side import Side
+from energy_tracking.record.table import call, plural
+from energy_tracking.tools.comparison.side import SAMPLE, Side
+from energy_tracking.tools.comparison.work import Basis
 
 Facts: TypeAlias = dict[str, frozenset[str]]  # for each, the values that a side's runs have
 
@@ -26,11 +26,11 @@ class Likeness:
         self._baseline = baseline
         self._of_baseline = functools.cache(functools.partial(_facts, baseline))
 
-    def work(self, other: Side, task: str) -> dict[str, Any]:
-        one_unit = len(Work.of(self._baseline, task).units | Work.of(other, task).units) <= 1
-        agreeing, differing = self._split(other, _work, task, one_unit)
+    def work(self, other: Side, basis: Basis) -> dict[str, Any]:
+        unit = None if len(basis.units) > 1 else basis.unit or SAMPLE
+        agreeing, differing = self._split(other, _work, (basis.ours.task, basis.theirs.task), unit)
         if differing:
-            how = "was done differently" if "samples" in agreeing else "was not the same"
+            how = "was done differently" if unit and plural(unit) in agreeing else "was not the same"
             text = f"The work {how}: {_listed(differing)}."
             text += f" The runs agree in {_listed(agreeing)}." if agreeing else ""
         elif set(agreeing) & OPAQUE:
@@ -83,18 +83,22 @@ def _facts(side: Side, read: Callable[..., Mapping[str, object]], *args: Any) ->
     return {name: frozenset(each) for name, each in values.items()}
 
 
-def _work(run: StoredRun, task: str, one_unit: bool) -> dict[str, object]:
-    if (figures := run.record["tasks"].get(task)) is None:
+def _work(run: StoredRun, names: tuple[str, str], unit: str | None) -> dict[str, object]:
+    """Read the task that has either of those names. `unit` is None where the sides' samples are in different ones."""
+    tasks = run.record["tasks"]
+    if (figures := tasks.get(names[0]) or tasks.get(names[1])) is None:
         return {}
-    invocations, samples = figures["invocations"], figures["samples"] if one_unit else None
-    counts = {
-        "steps" if task in STAGES else "calls": f"{invocations:,}",
-        "unit": None if one_unit else figures.get("unit"),
-        "samples": None if samples is None else f"{samples:,.10g}",
-        "mean batch size": f"{round(samples / invocations, 2):,.10g}" if samples and invocations else None,
-    }
-    # `measure` repeats a task for a time, so its count says how fast the task is and not what it does.
-    return ({} if run.record.get("timed_repeats") else counts) | {name: figures[key] for key, name in HASHES.items()}
+    step, steps, samples = call(names[0]), figures["invocations"], figures["samples"]
+    counts = {plural(step): f"{steps:,}"}
+    if unit is None:
+        counts["unit"] = figures.get("unit")
+    elif samples and steps:
+        size = "mean batch size" if unit == SAMPLE else f"{plural(unit)} per {step}"
+        counts |= {plural(unit): f"{samples:,.10g}", size: f"{round(samples / steps, 2):,.10g}"}
+    if run.record.get("timed_repeats"):
+        # `measure` repeats a task for a time, so its counts say how fast the task is and not what it does.
+        counts = {name: count for name, count in counts.items() if name not in (plural(step), plural(unit or SAMPLE))}
+    return counts | {name: figures[key] for key, name in HASHES.items()}
 
 
 def _params(run: StoredRun) -> dict[str, object]:

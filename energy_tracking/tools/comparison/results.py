@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from typing_extensions import TypedDict
+from typing_extensions import NotRequired, TypedDict
 
-from energy_tracking.record.layout import Figure, checked_record
+from energy_tracking.record.layout import Amount, Figure, checked_record
 from energy_tracking.record.merge import Record
 from energy_tracking.record.reading import parsed
 from energy_tracking.tools.comparison.side import mean
@@ -15,7 +15,6 @@ TASK = "task"
 _ABSENT = (
     "idle_adjusted_mj_per_sample",
     "cuda_ms_per_task",
-    "samples",
     "energy_j",
 )
 
@@ -44,6 +43,7 @@ class _Trial(TypedDict):
     """What a comparison needs of each trial."""
 
     invocations: int
+    samples: NotRequired[Amount | None]
     paired_idle_w: Figure | None
 
 
@@ -53,6 +53,7 @@ class _Result(TypedDict):
     summary: _Summary
     trials: list[_Trial]
     hardware: dict[str, Any]
+    unit: NotRequired[str | None]
 
 
 def as_record(document: Any, origin: object) -> Record:
@@ -61,6 +62,7 @@ def as_record(document: Any, origin: object) -> Record:
         return checked_record(document, origin)
     result = parsed(_Result, document, origin)
     summary, gpu = result["summary"], result["hardware"]
+    samples = [trial.get("samples") for trial in result["trials"]]
     figures = {
         **dict.fromkeys((*_ABSENT, "state_before", "state_after", "predictions")),
         "idle_adjusted_mj_per_task": summary["idle_adjusted_mj_per_task"]["mean"],
@@ -69,6 +71,8 @@ def as_record(document: Any, origin: object) -> Record:
         "wall_ms_per_task": summary["wall_ms_per_task"]["mean"],
         "paired_idle_w": mean(trial["paired_idle_w"] for trial in result["trials"]),
         "invocations": sum(trial["invocations"] for trial in result["trials"]),
+        "samples": sum(filter(None, samples)) if samples and all(samples) else None,
+        "unit": result.get("unit"),
     }
     record = document | {
         "task": TASK,

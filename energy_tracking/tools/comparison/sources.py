@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from energy_tracking.errors import InputError
-from energy_tracking.export.stored import MAX_LISTED, Store, StoredRun, is_tracked, record_file
+from energy_tracking.export.stored import FAILED, MAX_LISTED, Store, StoredRun, is_tracked, record_file
 from energy_tracking.record.reading import read_json
 from energy_tracking.tools.comparison.results import as_record
 from energy_tracking.tools.comparison.side import Side
@@ -37,7 +37,11 @@ def sides_of(
         raise InputError(" ".join([f"A comparison needs two runs or groups, and {found}.", *notes[:MAX_LISTED]]))
     uses = Counter(name for name, _ in named)
     numbered = [(name if uses[name] == 1 else f"{name} #{place}", runs) for place, (name, runs) in enumerate(named, 1)]
-    return [Side(name, runs) for name, runs in numbered], notes
+    sides = [Side(name, runs) for name, runs in numbered]
+    if not sources:  # nobody chose the baseline, so a first run that crashed must not hold up the others
+        baseline = next((side for side in sides if not side.defect), sides[0])
+        sides = [baseline, *(side for side in sides if side is not baseline)]
+    return sides, notes
 
 
 def _side(source: Source, fallback: str, store: Callable[[], Store]) -> tuple[str, list[StoredRun]]:
@@ -45,8 +49,8 @@ def _side(source: Source, fallback: str, store: Callable[[], Store]) -> tuple[st
         return (run := _opened(source, fallback, store)).name, [run]
     if not source:
         raise InputError(f"The list given as {fallback} is empty. Give its repeats.")
-    runs = [_opened(each, fallback, store) for each in source]
-    return runs[0].name, runs
+    runs = [_opened(each, f"{fallback}, repeat {place}", store) for place, each in enumerate(source, start=1)]
+    return fallback if isinstance(source[0], Mapping) else runs[0].name, runs
 
 
 def _opened(source: _One, fallback: str, store: Callable[[], Store]) -> StoredRun:
@@ -62,16 +66,19 @@ def _opened(source: _One, fallback: str, store: Callable[[], Store]) -> StoredRu
 def _of_experiment(
     store: Store, experiment: str, group_by: Sequence[str], chosen: Sequence[Source]
 ) -> tuple[list[tuple[str, list[StoredRun]]], list[str]]:
-    runs, notes = list(filter(is_tracked, store.runs_of(experiment))), []
+    # A run may have failed before it logged any energy, and must not go unmentioned for that.
+    runs = [run for run in store.runs_of(experiment) if is_tracked(run) or run.info.status in FAILED]
+    notes = []
     if unknown := [param for param in group_by if not any(param in run.data.params for run in runs)]:
         known = ", ".join(sorted({param for run in runs for param in run.data.params})) or "none"
         raise InputError(f"No run of {experiment!r} has the param {unknown[0]!r}. Their params are: {known}.")
     groups: defaultdict[tuple[str, ...], list[Run]] = defaultdict(list)
     for run in runs:
-        if missing := [param for param in group_by if param not in run.data.params]:
-            notes.append(f"Left out: {run.info.run_name}, which has no param {missing[0]}.")
-        else:
+        missing = [param for param in group_by if param not in run.data.params]
+        if not missing:
             groups[tuple(run.data.params[param] for param in group_by) or (run.info.run_id,)].append(run)
+        elif not chosen:
+            notes.append(f"Left out: {run.info.run_name}, which has no param {missing[0]}.")
     names = {
         key: ",".join(f"{param}={value}" for param, value in zip(group_by, key, strict=False)) or group[0].info.run_name
         for key, group in groups.items()

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from energy_tracking.record.merge import SENSOR_GAIN_ERROR_PCT
-from energy_tracking.record.table import Table, call, invocation, plural
-from energy_tracking.record.text import MISSING, number
+from energy_tracking.record.table import Table, call, plural
+from energy_tracking.record.text import MISSING, digits, number
 from energy_tracking.record.totals import UNTRACKED
 from energy_tracking.tools.comparison.difference import (
     CANNOT_TELL,
@@ -44,15 +44,30 @@ def verdict(comparison: Mapping[str, Any]) -> Table:
     baseline, runs = comparison["baseline"], comparison["runs"]
     places = {name: place for place, name in enumerate(comparison["ranking"])}
     ranked = sorted([baseline, *runs], key=lambda side: places.get(side["name"], len(places)))
-    headlines = [run["headline"] for run in runs]
+    headlines = [run["headline"] for run in runs if run["headline"]["run_mj"] is not None]
     energy = "Simulated energy" if comparison["simulated"] else "Energy"
-    same_work = " for the same work" * all(each["same_work"] for each in headlines if each["run_mj"] is not None)
     paragraphs = [" ".join([run["summary"], *_reasons(run, baseline)]) for run in ranked if run is not baseline]
+    measure = headlines[0] if headlines else None
+    if measure is None:
+        title = f"{energy}, idle included. No run can be ranked"
+    else:
+        same_work = " for the same work" if all(each["same_work"] for each in headlines) else ""
+        title = f"{energy}{same_work}, {_idle(measure['above_idle'])}, cheapest first"
+    # The figure that ranks them has a column of its own, unless it is the total.
+    own_column = measure if measure and (measure["per"] != RUN or measure["above_idle"]) else None
     return Table(
-        f"{energy}{same_work}, {_idle(headlines[0]['above_idle'])}, cheapest first",
-        ("run", "total, J", "time, s", "work", "compared", "difference", "verdict"),
-        [_ranked(side) for side in ranked],
-        "\n".join([*paragraphs, *comparison["notes"]]),
+        title,
+        (
+            "run",
+            "total, J",
+            "time, s",
+            "work",
+            *([_heading(own_column)] if own_column else []),
+            "difference",
+            "verdict",
+        ),
+        [_ranked(side, own_column) for side in ranked],
+        "\n".join([*_ranked_by(comparison, measure), *paragraphs, *comparison["notes"]]),
     )
 
 
@@ -71,11 +86,11 @@ def rows_by_run(comparison: Mapping[str, Any]) -> dict[str, list[Row]]:
 def summary(name: str, headline: Row, baseline: str) -> str:
     if headline["verdict"] == NOT_COMPARABLE:
         return f"{name} is not comparable with {baseline}. {headline['reason']}"
-    unit, scale = ("J", 1000) if headline["per"] == RUN else ("mJ", 1)
-    amounts = " against ".join(f"{number(headline[each] / scale)} {unit}" for each in ("run_mj", "baseline_mj"))
-    what = {RUN: "in all", SAMPLE: f"per {headline['unit'] or SAMPLE} of {headline['task']}"}
-    figure = f"{amounts} {what.get(headline['per']) or 'per ' + invocation(headline['task'])}"
-    figure += f", {_idle(headline['above_idle'])}"
+    amounts = " against ".join(
+        f"{_amount(headline, headline[each])} {_unit(headline)}" for each in ("run_mj", "baseline_mj")
+    )
+    scope = "in all" if headline["per"] == RUN else f"per {_counted(headline)}"
+    figure = f"{amounts} {scope}, {_idle(headline['above_idle'])}"
     if headline["verdict"] == CANNOT_TELL:
         return f"Cannot tell {name} from {baseline}: {percent(headline)} ({figure}). {headline['reason']}"
     return f"{name} is {headline['verdict']} than {baseline} by {percent(headline).lstrip('+-')} ({figure})."
@@ -94,53 +109,98 @@ def in_words(verdict: str) -> str:
     return verdict.replace("_", " ")
 
 
-def per(headline: Row) -> str:
-    return "whole run" if headline["per"] == RUN else _per(headline["per"], headline)
-
-
 def percent(row: Row) -> str:
-    if (difference_pct := row["difference_pct"]) is None:
+    """Write a difference and its margin. The difference keeps its own first digits, however wide the margin."""
+    difference_pct, margin_pct = row["difference_pct"], row["margin_pct"]
+    if difference_pct is None:
         return MISSING
-    return f"{'-' if difference_pct < 0 else '+'}{number(abs(difference_pct), row['margin_pct'])}%"
+    sign, size_pct = "-" if difference_pct < 0 else "+", abs(difference_pct)
+    if not margin_pct:
+        return f"{sign}{number(size_pct)}%"
+    return f"{sign}{digits(size_pct, min(margin_pct, max(size_pct, 1)))} +- {digits(margin_pct, margin_pct)}%"
 
 
-def _ranked(side: Row) -> tuple[str, ...]:
-    headline, samples, calls = side.get("headline"), side["samples"], side["invocations"]
-    count, noun = (samples, side["unit"] or SAMPLE) if samples else (calls, call(side["task"]))
-    work = MISSING if count is None else f"{count:,.10g} {noun if count == 1 else plural(noun)}"
-    described = (_named(side), number(side["total_j"]), number(side["duration_s"]), work)
+def _ranked(side: Row, own_column: Row | None) -> tuple[str, ...]:
+    headline = side.get("headline")
+    cells = [_named(side), number(side["total_j"]), number(side["duration_s"]), _work(side)]
+    if own_column:
+        cells.append(_amount(own_column, headline["run_mj"] if headline else own_column["baseline_mj"]))
     if headline is None:
-        return (*described, "", "", "baseline")
-    compared = MISSING if headline["run_mj"] is None else per(headline)
-    return (*described, compared, percent(headline), in_words(headline["verdict"]))
+        return (*cells, "", f"baseline, {side['ending']}" if side["ending"] else "baseline")
+    return (*cells, percent(headline), side["ending"] or in_words(headline["verdict"]))
+
+
+def _work(side: Row) -> str:
+    samples = side["samples"]
+    count, noun = (samples, side["unit"] or SAMPLE) if samples else (side["invocations"], call(side["task"]))
+    return MISSING if count is None else f"{round(count, 1):,.10g} {noun if count == 1 else plural(noun)}"
+
+
+def _ranked_by(comparison: Mapping[str, Any], measure: Row | None) -> list[str]:
+    """Say what the runs are ranked by and why, unless it is their totals."""
+    if measure is None or measure["per"] == RUN or not measure["whole_run"]:
+        return []
+    if comparison["per_is_given"]:
+        why = "As asked,"
+    elif measure["per"] == SAMPLE:
+        why = f"The runs did different numbers of {plural(measure['unit'] or SAMPLE)}, so"
+    else:
+        why = f"The runs did different numbers of {plural(call(measure['task']))} and have no samples in common, so"
+    return [f"{why} each is ranked by its whole energy, all tasks included, per {_counted(measure)}."]
 
 
 def _reasons(run: Row, baseline: Row) -> list[str]:
-    """What follows a run's summary."""
+    """Give the sentences that follow a run's summary."""
     if (headline := run["headline"])["run_mj"] is None:
         return []
-    sentences, tasks = [], headline["tasks"]
+    sentences = []
     if not headline["same_work"]:
         sentences.append("The work may differ, as the counts do not show it to be the same.")
-    if headline["per"] != RUN and None not in (run["total_j"], baseline["total_j"]):
-        sentences.append(f"The totals are {number(run['total_j'])} J against {number(baseline['total_j'])} J.")
-    explains = headline["per"] == RUN and headline["verdict"] != CANNOT_TELL
-    named = [
-        f"{row['task'] or UNTRACKED} {row['difference_j']:+,.{int(abs(row['difference_j']) < 100)}f} J"
-        + (f" (only in {run['name']})" * (row["baseline_j"] is None))
-        + (f" (only in {baseline['name']})" * (row["run_j"] is None))
-        for row in tasks
-        if None in (row["baseline_j"], row["run_j"])
-        or (explains and abs(row["difference_j"]) >= EXPLAINS * abs(tasks[0]["difference_j"]))
-    ]
-    if named:
-        sentences.append(f"By task: {', '.join(named[:MAX_TASKS])}{' and more' * (len(named) > MAX_TASKS)}.")
+    if (headline["per"] != RUN or headline["above_idle"]) and None not in (run["total_j"], baseline["total_j"]):
+        run_total, baseline_total = (f"{number(side['total_j'])} J for {_work(side)}" for side in (run, baseline))
+        sentences.append(f"The totals with idle are {run_total} against {baseline_total}.")
+    if changes := _task_changes(headline, run["name"], baseline["name"]):
+        scope = "" if headline["per"] == RUN else f", {_per(headline['per'], headline)}"
+        more = " and more" if len(changes) > MAX_TASKS else ""
+        sentences.append(f"By task{scope}: {', '.join(changes[:MAX_TASKS])}{more}.")
     return [*sentences, *headline["notes"]]
+
+
+def _task_changes(headline: Row, run: str, baseline: str) -> list[str]:
+    """Name the tasks that explain a real difference, and those that only one side has."""
+    changes, tasks = [], headline["tasks"]
+    for row in tasks:
+        only_in = run if row["baseline_j"] is None else baseline if row["run_j"] is None else None
+        is_large = abs(row["difference_mj"]) >= EXPLAINS * abs(tasks[0]["difference_mj"])
+        if only_in or (is_large and headline["verdict"] != CANNOT_TELL):
+            amount = ("-" if row["difference_mj"] < 0 else "+") + _amount(headline, abs(row["difference_mj"]))
+            where = f" (only in {only_in})" if only_in else ""
+            changes.append(f"{row['task'] or UNTRACKED} {amount} {_unit(headline)}{where}")
+    return changes
+
+
+def _amount(headline: Row, energy_mj: float | None) -> str:
+    """Write an energy in the headline's unit."""
+    return number(energy_mj / 1000 if energy_mj and headline["per"] == RUN else energy_mj)
+
+
+def _unit(headline: Row) -> str:
+    return "J" if headline["per"] == RUN else "mJ"
+
+
+def _heading(headline: Row) -> str:
+    return "above idle, J" if headline["per"] == RUN else f"{_per(headline['per'], headline)}, mJ"
+
+
+def _counted(headline: Row) -> str:
+    """Name what the energy is divided among, such as "token of train"."""
+    return f"{_noun(headline['per'], headline)} of {headline['task']}"
 
 
 def _detail(baseline: Mapping[str, Any], run: Mapping[str, Any], rows: Sequence[Row]) -> Table:
     tasks = list(dict.fromkeys(row["task"] for row in rows))
     shown = [row for row in rows if row["task"] in tasks[:MAX_TASKS] and row["run_mj"] is not None]
+    shown.sort(key=lambda row: (tasks.index(row["task"]), BY_KEY[row["figure"]].adjusted))  # with idle comes first
     warmth_pct = run["headline"]["warmth_pct"] or 0
     notes = [
         rows[0]["reason"] if rows[0]["verdict"] == NOT_COMPARABLE and rows[0]["reason"] not in run["summary"] else "",
@@ -173,7 +233,11 @@ def _detail(baseline: Mapping[str, Any], run: Mapping[str, Any], rows: Sequence[
 
 
 def _per(kind: str, row: Row) -> str:
-    return f"per {(row['unit'] or SAMPLE) if kind == SAMPLE else call(row['task'])}"
+    return f"per {_noun(kind, row)}"
+
+
+def _noun(kind: str, row: Row) -> str:
+    return (row["unit"] or SAMPLE) if kind == SAMPLE else call(row["task"])
 
 
 def _idle(above: bool) -> str:

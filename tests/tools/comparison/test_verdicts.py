@@ -1,3 +1,4 @@
+import functools
 import json
 import math
 
@@ -10,10 +11,11 @@ import rig
 from energy_tracking import measure
 from energy_tracking.analysis.flags import flag
 from energy_tracking.devices.base import DeviceInfo
+from energy_tracking.record.merge import merge
 from energy_tracking.tools.comparison import compare
 from energy_tracking.tools.comparison.difference import difference
 from energy_tracking.tools.comparison.side import Estimate
-from records import record_of
+from records import record_of, segment_of
 from support import NO_WAIT
 
 
@@ -62,12 +64,74 @@ def test_the_spread_of_repeats_sets_the_margin():
     assert alone["margin_pct"] > row["margin_pct"]
 
 
-def test_a_spoiled_repeat_is_left_out_and_named():
-    comparison = compare(
-        [record_of(), record_of(), record_of(5000, flags=flag("profiled", tool="ncu"))], record_of(1100)
-    )
+@pytest.mark.parametrize(
+    ("choices", "cause"),
+    [
+        ({"flags": flag("profiled", tool="ncu")}, "is flagged profiled"),
+        ({"flags": flag("interrupted"), "steps": 3}, "was cut short"),
+        ({"device": None}, "ran with no energy sensor"),
+    ],
+)
+def test_a_repeat_that_cannot_be_ranked_is_left_out_and_named(choices, cause):
+    comparison = compare([record_of(5000, **choices), record_of(), record_of()], record_of(1100))
     assert (comparison["baseline"]["repeats"], comparison["comparisons"][0]["difference_pct"]) == (2, approx(10))
-    assert "flagged profiled" in comparison["notes"][0]
+    assert f"run 1, repeat 1, which {cause}" in comparison["notes"][0]
+
+
+def test_a_run_that_went_on_after_it_was_stopped_is_ranked():
+    stopped = segment_of(steps=50, flags=flag("interrupted"))
+    resumed = merge([stopped, segment_of(steps=50, id="t", pair_id="q", opened_s=100)])
+    assert compare(record_of(), resumed)["runs"][0]["headline"]["verdict"] == "cannot_tell"
+
+
+def test_one_ranking_uses_one_measure():
+    comparison = compare(record_of(), record_of(900), record_of(800, steps=200), record_of(batch=None, steps=7))
+    headlines = [run["headline"] for run in comparison["runs"]]
+    assert {each["per"] for each in headlines} == {"sample"}
+    assert comparison["ranking"] == ["run 3", "run 2", "run 1"]
+    assert "run 4 has no count of samples" in headlines[2]["reason"]
+    assert "The totals with idle are 280.0 J for 6,400 samples against 160.0 J for 3,200 samples." in str(comparison)
+
+
+def test_a_run_without_samples_does_not_make_the_others_go_by_steps():
+    comparison = compare(record_of(), record_of(1500, steps=50, batch=64), record_of(batch=None, steps=7))
+    assert (comparison["ranking"], comparison["runs"][0]["headline"]["per"]) == (["run 2", "run 1"], "run")
+
+
+def test_steps_of_unknown_size_are_not_ranked_against_the_totals():
+    baseline, fewer_and_larger = record_of(batch=None), record_of(3000, batch=None, steps=25)
+    comparison = compare(baseline, fewer_and_larger, record_of(1100, batch=None, steps=200))
+    assert comparison["ranking"] == ["run 1", "run 3"]
+    assert "lower in all but higher per step" in comparison["runs"][0]["summary"]
+    verdicts = [
+        compare(baseline, fewer_and_larger, per=per)["runs"][0]["headline"]["verdict"] for per in ("run", "task")
+    ]
+    assert verdicts == ["lower", "higher"]
+
+
+def test_a_command_that_was_repeated_less_often_is_compared_per_execution():
+    thrice, twice = (
+        record_of(mj, task="command", batch=None, steps=steps, trial=0) for mj, steps in ((1000, 3), (1200, 2))
+    )
+    found = compare(thrice, twice)["runs"][0]["headline"]
+    assert (found["per"], found["verdict"], found["same_work"]) == ("task", "higher", True)
+
+
+def test_a_renamed_main_task_still_leads_the_figures():
+    row = headline(record_of(), record_of(1100, task="fit"))
+    assert (row["task"], row["difference_pct"]) == ("train", approx(10))
+
+
+def test_a_difference_keeps_its_digits_beside_a_wide_margin():
+    assert "+3.3 +- 130%" in str(compare(record_of(1000, margin=920), record_of(1033, margin=920)))
+
+
+def test_tokens_are_not_called_a_batch_size():
+    runs = (record_of(batch=batch, units={"train": "token"}) for batch in (512, 1024))
+    assert (
+        "tokens 102,400 against 51,200 and tokens per step 1,024 against 512"
+        in compare(*runs)["runs"][0]["work"]["text"]
+    )
 
 
 @pytest.mark.parametrize(
@@ -76,7 +140,10 @@ def test_a_spoiled_repeat_is_left_out_and_named():
         ({"source": "simulated"}, "simulated"),
         ({"flags": flag("profiled", tool="nsys")}, "flagged profiled"),
         ({"flags": {"from_a_later_release": "Something new."}}, "flagged from_a_later_release"),
-        ({"task": "decode"}, "no task in common"),
+        ({"task": "decode", "steps": 7}, "no task in common"),
+        ({"task": "evaluate"}, "no task in common"),
+        ({"flags": flag("interrupted")}, "cut short"),
+        ({"flags": flag("killed")}, "was killed or is still running"),
         ({"device": None}, "no energy sensor"),
         ({"device": DeviceInfo("cpu-0", "counter", "Xeon", kind="cpu")}, "a GPU and the other a CPU"),
         ({"idle_before": None, "idle_after": None}, "no figure above idle"),
@@ -140,6 +207,16 @@ def test_results_of_measure_can_be_compared():
     comparison = compare(first, second)
     assert (comparison["simulated"], comparison["comparisons"][0]["difference_pct"]) == (True, approx(200))
     assert comparison["runs"][0]["work"]["same"] is None
+
+
+def test_results_of_measure_with_other_batch_sizes_are_compared_per_sample():
+    small, large = (
+        measure(functools.partial(rig.sleep, call_s), 2, 2, samples=samples, unit="token", **NO_WAIT)
+        for call_s, samples in ((0.1, 8), (0.15, 16))
+    )
+    assert (small["unit"], small["trials"][0]["samples"]) == ("token", 8 * small["trials"][0]["invocations"])
+    found = compare(small, json.loads(json.dumps(large)))["runs"][0]["headline"]
+    assert (found["per"], found["verdict"], found["difference_pct"]) == ("sample", "lower", approx(-25, abs=1))
 
 
 @pytest.mark.parametrize("sizes", [(2, 2), (3, 3), (2, 12), (1, 4)])
