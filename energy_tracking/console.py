@@ -7,6 +7,7 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 
 from rich import box
 from rich.console import Console
@@ -15,7 +16,7 @@ from rich.text import Text
 
 WIDTH = 120
 
-_displays: list[Callable[[object], object]] = []
+_display: ContextVar[Callable[[object], object] | None] = ContextVar("display", default=None)
 
 
 def say(text: str) -> None:
@@ -25,20 +26,20 @@ def say(text: str) -> None:
 
 def show(table: object) -> None:
     """A run's closing table."""
-    if _displays:
-        _displays[-1](table)
+    if display := _display.get():
+        display(table)
     else:
         say(str(table))
 
 
 @contextlib.contextmanager
 def showing_with(display: Callable[[object], object]) -> Iterator[None]:
-    """Has a notebook draw the tables meanwhile."""
-    _displays.append(display)
+    """Hand this thread's tables to that function meanwhile, as for a notebook to draw."""
+    token = _display.set(display)
     try:
         yield
     finally:
-        _displays.pop()
+        _display.reset(token)
 
 
 @contextlib.contextmanager

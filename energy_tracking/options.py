@@ -13,6 +13,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar, get_type_hints
 
 from energy_tracking.errors import warn_and_continue
+from energy_tracking.units import singular
 
 DeviceChoice: TypeAlias = int | str | Sequence[int | str] | None
 TrackerChoice: TypeAlias = str | Sequence[str] | None
@@ -24,7 +25,6 @@ AUTO = "auto"
 TRACKERS = ("mlflow", "wandb")
 PCI_ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([0-9a-f]{1,2})(?:\.[0-7])?", re.IGNORECASE)
 _UUID = re.compile(r"(GPU|MIG)-[\w/-]+|[0-9a-f]{8}(-[0-9a-f]+){4}", re.IGNORECASE)
-_PLURAL = re.compile(r"(?<=ch|sh|ss)es$|(?<=\w\w[^sui])s$")
 _DEVICE_CHOICES = (
     'a CUDA ordinal (0, "cuda:0"), a UUID ("GPU-..."), a PCI address ("0000:1A:00.0"), a list of those, "all" or '
     '"simulated", and with or in place of any of them "cpu"'
@@ -304,5 +304,5 @@ def _trackers(choice: object) -> tuple[str, ...]:
 
 
 def _unit(word: str | None) -> str | None:
-    """In the singular, so that "Tokens" is the same unit as "token"."""
-    return word and _PLURAL.sub("", word.strip().lower())
+    """Give it in the singular, so that "Queries" is the same unit as "query"."""
+    return word and singular(word.strip().lower())

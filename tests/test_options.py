@@ -96,6 +96,7 @@ def test_a_parser_that_reads_signatures_knows_the_options_and_their_types():
         ("unit", " Tokens", "token"),
         ("unit", "patches", "patch"),
         ("unit", "pass", "pass"),
+        ("unit", "Queries", "query"),
     ],
 )
 def test_a_value_works_as_people_type_it(option, typed, meant):

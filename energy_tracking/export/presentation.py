@@ -20,7 +20,7 @@ from energy_tracking.export.uris import without_secrets
 from energy_tracking.export.view import add_view, artifact_link, view_link
 from energy_tracking.record.folder import read_record
 from energy_tracking.record.table import invocation, markdown_text
-from energy_tracking.record.text import number
+from energy_tracking.record.text import call_text, total_text
 from energy_tracking.report.drawing import is_wanted, render_in_subprocess
 
 DESCRIPTION = "mlflow.note.content"
@@ -82,15 +82,10 @@ def as_description(markdown: str) -> str:
 def _summary(record: Mapping[str, Any]) -> str:
     title = "Simulated energy" if record["source"] == "simulated" else "GPU energy"
     main = record["tasks"].get(record["task"], {})
-    if (adjusted_mj := main.get("idle_adjusted_mj_per_task")) is not None:
-        figure = (
-            f"{number(adjusted_mj, main['margin_mj_per_task'])} mJ above idle for each {invocation(record['task'])}"
-        )
-    elif (unadjusted_mj := main.get("unadjusted_mj_per_task")) is not None:
-        figure = f"{number(unadjusted_mj)} mJ with idle for each {invocation(record['task'])}"
-    else:
-        figure = "not measured"
-    total = "" if record["total_j"] is None else f"{number(record['total_j'])} J in all, idle included; "
+    figure = "not measured"
+    if main.get("unadjusted_mj_per_task") is not None:
+        figure = f"{call_text(main)} for each {invocation(record['task'])}"
+    total = "" if record["total_j"] is None else f"{total_text(record)}; "
     spoiled = "SPOILED, so do not rely on these figures. " * bool(spoiling(record["flags"]))
     sentence = f"{spoiled}{total}{figure}. Quality: {record['quality']}."
     return f"**{title}:** {as_description(markdown_text(sentence))}"

@@ -44,7 +44,7 @@ class TrainerExporter(Exporter):
             point = self._points.popleft()
             self._log({point.key: point.value}, point.step)
             if self._progress_bar and point.key == STEP_SERIES:
-                name = "mJ/step (simulated)" if self._simulated else "mJ/step"
+                name = "mJ/step with idle (simulated)" if self._simulated else "mJ/step with idle"
                 self._trainer.progress_bar_metrics[name] = point.value
 
     def hand_over_all(self) -> None:

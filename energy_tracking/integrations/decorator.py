@@ -16,6 +16,7 @@ from energy_tracking.errors import MeasurementError, RepeatError, warn_and_conti
 from energy_tracking.integrations import compiling, wrappers
 from energy_tracking.integrations.function import RAISED, TrackedFunction
 from energy_tracking.integrations.handle import TrackedCall
+from energy_tracking.integrations.showing import shown_once
 from energy_tracking.options import (
     Keywords,
     Options,
@@ -78,11 +79,13 @@ def flush(*, reset: bool = False) -> Record:
 
     The main thread flushes every run, and another thread its own. While other threads or coroutines are making calls on
     a GPU, it takes no idle there, and gives the figures of the calls that have finished. With `reset`, the next record
-    holds only what comes after.
+    holds only what comes after. The record's table is printed once: by you, or else when you let go of the record.
     """
     flags, reset = _warn_of_compiled(), check_switch("reset", reset)
     try:
-        return current.flush(reset=reset, flags=flags) if (current := session.existing()) else merge([])
+        if current := session.existing():
+            return shown_once(functools.partial(current.flush, reset=reset, flags=flags))
+        return merge([])
     except (MeasurementError, RepeatError):  # under `strict`
         raise
     except Exception as error:

@@ -30,7 +30,7 @@ from energy_tracking.record.figures import task_figures
 from energy_tracking.record.names import stored_name
 from energy_tracking.record.result import Result, Trial, build_result
 from energy_tracking.record.segment import Checks
-from energy_tracking.record.text import number
+from energy_tracking.record.text import call_text, number
 from energy_tracking.recorder.gpus import check_sensors
 from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
@@ -187,7 +187,7 @@ def _show_trial(run: Run, task: str, done: Sequence[Trial], goal: _Goal) -> None
     if (energy_mj := figures["idle_adjusted_mj_per_task"]) is not None:
         run.log_points(task, [Point("idle_adjusted_mj_by_trial", len(done) - 1, energy_mj)])
     simulated = " (simulated)" if segments[0].source == "simulated" else ""
-    figure = "done" if energy_mj is None else f"{number(energy_mj, figures['margin_mj_per_task'])} mJ above idle"
+    figure = "done" if figures["unadjusted_mj_per_task"] is None else call_text(figures)
     out_of = f" of {goal.trials}" if goal.precision is None else ""
     console.say(f"energy-tracking: trial {len(done)}{out_of}: {figure}{simulated}")
 

@@ -10,10 +10,14 @@ from typing import NamedTuple
 
 from energy_tracking import console
 from energy_tracking.record.names import CHECKPOINT, is_step
+from energy_tracking.units import plural as plural
 
 
 class Table(NamedTuple):
-    """The first column holds names, and the others figures. Each line of the note is a paragraph."""
+    """The first column holds names, and the others figures. Each line of the note is a paragraph.
+
+    A heading may have two lines, which keeps a column narrow.
+    """
 
     title: str
     headings: Sequence[str] = ()
@@ -26,7 +30,7 @@ class Table(NamedTuple):
 
     def html(self, labelled: bool = False) -> str:
         """With `labelled`, each cell holds its heading too, for a narrow page that shows a row as a card."""
-        labels = [f' data-label="{_html_text(heading)}"' * labelled for heading in self.headings]
+        labels = [f' data-label="{_html_text(" ".join(heading.split()))}"' * labelled for heading in self.headings]
         head, body = _html_row("th", self.headings, ()), "".join(_html_row("td", row, labels) for row in self.rows)
         parts = [
             f"<p><b>{_html_text(self.title)}</b></p>" if self.title else "",
@@ -53,10 +57,6 @@ def invocation(task: str) -> str:
     return f"call of {task}" if call(task) == "call" else f"{task} {call(task)}"
 
 
-def plural(noun: str) -> str:
-    return noun + ("es" if noun.endswith(("s", "x", "ch", "sh")) else "s")
-
-
 def typeset(text: str) -> str:
     """Terminals and log files get ASCII, and pages the proper sign."""
     return text.replace(" +- ", " ± ")
@@ -69,7 +69,7 @@ def markdown_text(text: str) -> str:
 
 def _html_text(text: str) -> str:
     indent = len(text) - len(text.lstrip(" "))
-    return "&ensp;" * indent + escape(typeset(text[indent:]))
+    return "&ensp;" * indent + escape(typeset(text[indent:])).replace("\n", "<br>")
 
 
 def _html_row(tag: str, cells: Iterable[str], labels: Iterable[str]) -> str:

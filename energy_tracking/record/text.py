@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from energy_tracking.analysis.flags import spoiling
 from energy_tracking.analysis.search import verdict_text
 from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import HOST_KINDS
-from energy_tracking.record.table import Table, call
-from energy_tracking.record.totals import UNTRACKED, task_tree
+from energy_tracking.record.table import Table, call, invocation
+from energy_tracking.record.totals import UNTRACKED, Share, task_tree, total_margin_j, with_idle_mj_per_sample
 
 MAX_ROWS = 12
 MAX_NAME = 200
 MISSING = "-"
+WITH_IDLE, ABOVE_IDLE = "with idle", "above idle"
 STOPPED = {
     "precision": "The margin is within the precision asked for.",
     "max_seconds": "max_seconds ran out before the margin was within the precision asked for.",
@@ -50,13 +52,25 @@ def quality_note(record: Mapping[str, Any]) -> str:
     return f"Quality: {record['quality']}." + (f" SPOILED by {', '.join(spoiled)}." if spoiled else "")
 
 
+def total_text(record: Mapping[str, Any]) -> str:
+    """Give a record's total with its margin."""
+    return f"{number(record['total_j'], total_margin_j(record))} J, idle included"
+
+
+def call_text(figures: Mapping[str, Any]) -> str:
+    """Give the energy of one of a task's calls with idle, and above idle if that is known."""
+    margin_mj, above_mj = figures["margin_mj_per_task"], figures["idle_adjusted_mj_per_task"]
+    text = f"{digits(figures['unadjusted_mj_per_task'], margin_mj)} mJ {WITH_IDLE}"
+    return text if above_mj is None else f"{text} ({number(above_mj, margin_mj)} {ABOVE_IDLE})"
+
+
 def record_table(record: Mapping[str, Any]) -> Table:
     tasks, devices = record["tasks"], record["hardware"]
     waits_j = record.get("waits_j")
     if not tasks:
         return Table("", note="No task was tracked.")
     notes = [
-        f"Total {number(record['total_j'])} J, idle included." if record["total_j"] is not None else "",
+        f"Total {total_text(record)}." if record["total_j"] is not None else "",
         f"Apart from that, {number(waits_j)} J went on measuring idle power." if waits_j else "",
         "Idle power was given, not measured." if record["idle_source"] == "given" else "",
         quality_note(record),
@@ -66,7 +80,7 @@ def record_table(record: Mapping[str, Any]) -> Table:
     table = task_table(record, MAX_ROWS)
     return table._replace(
         title=heading(record["source"], [device["name"] for device in devices], _kind(first)),
-        note=_note([table.note, *notes], [*_host_lines(record, record["task"], first), *finding_lines(record)]),
+        note=_note(notes, [*_host_lines(record, record["task"], first), *finding_lines(record)]),
     )
 
 
@@ -80,76 +94,113 @@ def finding_lines(record: Mapping[str, Any]) -> list[str]:
 
 
 def task_table(record: Mapping[str, Any], max_rows: int) -> Table:
-    """Each task's figures for one call, and its share of the total."""
-    tasks, total_j, parts = record["tasks"], record["total_j"], task_tree(record)
+    """Give each task's figures for one call, and its whole energy with that of the tasks indented under it."""
+    tasks, total_j, tree = record["tasks"], record["total_j"], task_tree(record)
     units = {figures.get("unit") or "sample" for figures in tasks.values() if figures["samples"]}
-    unit = "sample" if len(units) != 1 else min(units)
-    named = [(name, depth, own_j) for name, depth, own_j in parts if name is not None]
+    unit = min(units) if len(units) == 1 else "sample"
+    each = "call" if any(call(name) == "call" for name in tasks) else "step"
+    headings = {
+        "name": "task",
+        "count": f"{each}s",
+        "with_idle": f"mJ/{each}\n{WITH_IDLE}",
+        "per_sample": f"mJ/{unit}\n{WITH_IDLE}",
+        "above_idle": f"mJ/{each}\n{ABOVE_IDLE}",
+        "time": f"ms/{each}",
+        "whole": f"J in all\n{WITH_IDLE}",
+        "share": "share",
+    }
+    named = [(share.task, share) for share in tree if share.task is not None]
     rows = [
-        ("  " * depth + name[:MAX_NAME], _task_cells(tasks[name], unit), own_j)
-        for name, depth, own_j in named[:max_rows]
+        _task_cells(tasks[name], unit) | _share_cells(name[:MAX_NAME], share.depth, share.whole_j, total_j)
+        for name, share in named[:max_rows]
     ]
-    blank = ("",) * 5
-    if left_out := named[max_rows:]:
-        rows.append((f"{len(left_out):,} more tasks", blank, sum(own_j or 0 for _, _, own_j in left_out)))
-    counted = "steps" if all(call(name) != "call" for name in tasks) else "calls"
-    headings = ("task", counted, "mJ above idle", f"mJ/{unit}", "mJ with idle", "ms")
-    if len(parts) == len(named):
-        return Table("", headings, [(name, *cells) for name, cells, _ in rows])
-    rows.append((UNTRACKED, blank, parts[-1].own_j))
-    return Table(
-        "",
-        (*headings, "J in all", "share"),
-        [
-            (name, *cells, digits(own_j, total_j / 100), MISSING if own_j is None else f"{own_j / total_j:.1%}")
-            for name, cells, own_j in rows
-        ],
-        "A task's share leaves out the tasks indented under it." * any(depth for _, depth, _ in named),
-    )
+    rows += _left_out_rows([share for _, share in named[max_rows:]], total_j)
+    rows += [_share_cells(UNTRACKED, 0, share.whole_j, total_j) for share in tree if share.task is None]
+    if len(tree) == len(named):  # the tasks overlapped, so their shares do not add up
+        del headings["share"]
+    return _table_of_known(headings, rows)
 
 
 def result_table(result: Mapping[str, Any]) -> Table:
     summary, gpu = result["summary"], result["hardware"]
-    adjusted, unadjusted, wall = "idle_adjusted_mj_per_task", "unadjusted_mj_per_task", "wall_ms_per_task"
-    margin_mj = summary[adjusted]["margin"]
-    rows = [
-        (
-            str(trial["trial"]),
-            f"{trial['invocations']:,}",
-            *(digits(trial[column], margin_mj) for column in (adjusted, unadjusted)),
-            digits(trial[wall]),
-        )
-        for trial in result["trials"]
-    ]
-    means = {column: summary[column]["mean"] for column in summary}
-    rows.append(
-        ("mean", "", number(means[adjusted], margin_mj), digits(means[unadjusted], margin_mj), digits(means[wall]))
-    )
+    margin_mj = summary["idle_adjusted_mj_per_task"]["margin"]
+    headings = {
+        "name": "trial",
+        "count": "calls",
+        "with_idle": f"mJ/call\n{WITH_IDLE}",
+        "per_sample": f"mJ/{result.get('unit') or 'sample'}\n{WITH_IDLE}",
+        "above_idle": f"mJ/call\n{ABOVE_IDLE}",
+        "time": "ms/call",
+    }
+
+    def cells(figures: Mapping[str, Any]) -> dict[str, str]:
+        return {
+            "with_idle": digits(figures["unadjusted_mj_per_task"], margin_mj),
+            "per_sample": _per_sample(figures, margin_mj),
+            "above_idle": digits(figures["idle_adjusted_mj_per_task"], margin_mj),
+            "time": digits(figures["wall_ms_per_task"]),
+        }
+
+    trials = result["trials"]
+    rows = [cells(trial) | {"name": str(trial["trial"]), "count": f"{trial['invocations']:,}"} for trial in trials]
+    # Every call has the same samples, so the first trial's counts hold for the mean.
+    means = trials[0] | {figure: summary[figure]["mean"] for figure in summary}
+    rows.append(cells(means) | {"name": "mean", "above_idle": number(means["idle_adjusted_mj_per_task"], margin_mj)})
     notes = [STOPPED.get(result["stopped_by"], ""), quality_note(result), footprint_text(result["footprint"])]
-    return Table(
-        heading(result["source"], [gpu["gpu"]], _kind(gpu)),
-        ("trial", "calls", "mJ above idle", "mJ with idle", "ms"),
-        rows,
-        _note(notes, _host_lines(result, None, gpu)),
+    return _table_of_known(headings, rows)._replace(
+        title=heading(result["source"], [gpu["gpu"]], _kind(gpu)), note=_note(notes, _host_lines(result, None, gpu))
     )
+
+
+def _table_of_known(headings: Mapping[str, str], rows: Sequence[Mapping[str, str]]) -> Table:
+    """Make a table of the columns in which any row has a figure."""
+    columns = [column for column in headings if any(row.get(column, MISSING) != MISSING for row in rows)]
+    return Table("", [headings[each] for each in columns], [[row.get(each, "") for each in columns] for row in rows])
 
 
 def _note(sentences: Iterable[str], lines: Iterable[str]) -> str:
     return "\n".join([" ".join(filter(None, sentences)), *lines])
 
 
-def _task_cells(figures: Mapping[str, Any], unit: str) -> tuple[str, ...]:
-    """A figure per sample names its unit if that is not the column's."""
-    its_unit = figures.get("unit") or unit
-    margin_mj, samples = figures["margin_mj_per_task"], figures["samples"]
+def _task_cells(figures: Mapping[str, Any], unit: str) -> dict[str, str]:
+    """Give a task's figures for one call. The one per sample names its unit if that is not the column's."""
+    margin_mj = figures["margin_mj_per_task"]
+    per_sample = _per_sample(figures, margin_mj)
+    if per_sample != MISSING and (its_unit := figures.get("unit") or "sample") != unit:
+        per_sample += f"/{its_unit}"
+    return {
+        "count": f"{figures['invocations']:,}",
+        "with_idle": digits(figures["unadjusted_mj_per_task"], margin_mj),
+        "per_sample": per_sample,
+        "above_idle": number(figures["idle_adjusted_mj_per_task"], margin_mj),
+        "time": digits(figures["cuda_ms_per_task"] or figures["wall_ms_per_task"]),
+    }
+
+
+def _per_sample(figures: Mapping[str, Any], margin_mj: float | None) -> str:
+    """Give the energy of a sample with idle, to the digits that the margin of a call supports."""
+    samples = figures.get("samples")
     sample_margin_mj = margin_mj * figures["invocations"] / samples if margin_mj and samples else None
-    return (
-        f"{figures['invocations']:,}",
-        number(figures["idle_adjusted_mj_per_task"], margin_mj),
-        digits(figures["idle_adjusted_mj_per_sample"], sample_margin_mj) + f"/{its_unit}" * (its_unit != unit),
-        digits(figures["unadjusted_mj_per_task"], margin_mj),
-        digits(figures["cuda_ms_per_task"] or figures["wall_ms_per_task"]),
-    )
+    return digits(with_idle_mj_per_sample(figures), sample_margin_mj)
+
+
+def _share_cells(name: str, depth: int, energy_j: float | None, total_j: float | None) -> dict[str, str]:
+    cells = {"name": "  " * depth + name, "whole": MISSING, "share": MISSING}
+    if energy_j is not None and total_j:
+        cells |= {"whole": digits(energy_j, total_j / 100), "share": f"{energy_j / total_j:.1%}"}
+    return cells
+
+
+def _left_out_rows(shares: Sequence[Share], total_j: float | None) -> Iterator[dict[str, str]]:
+    """Sum up the tasks that there is no room for. Those inside the last that is shown stay indented under it."""
+    inner = list(itertools.takewhile(lambda share: share.depth > 0, shares))
+    for group in (inner, shares[len(inner) :]):
+        if group:
+            depth = min(share.depth for share in group)
+            energy_j = sum(share.whole_j or 0 for share in group if share.depth == depth)
+            yield _share_cells(
+                f"{len(group):,} more {'task' if len(group) == 1 else 'tasks'}", depth, energy_j, total_j
+            )
 
 
 def _kind(device: Mapping[str, Any]) -> str:
@@ -160,7 +211,6 @@ def _host_lines(record: Mapping[str, Any], task: str | None, first_device: Mappi
     relation = "apart" if _kind(first_device) == "gpu" else "of that"
     for kind in HOST_KINDS:
         if (section := record.get(kind)) and (tasks := section["tasks"]):
-            name = task if task in tasks else next(iter(tasks))
-            figure = number(tasks[name]["idle_adjusted_mj_per_task"], tasks[name]["margin_mj_per_task"])
-            total = digits(section["total_j"])
-            yield f"{kind.upper()}, {relation}: {name} {figure} mJ above idle, total {total} J. {quality_note(section)}"
+            name = task if task and task in tasks else next(iter(tasks))
+            total = f"Total {total_text(section)}. {quality_note(section)}"
+            yield f"{kind.upper()}, {relation}: {call_text(tasks[name])} for each {invocation(name)}. {total}"

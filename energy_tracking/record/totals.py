@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
 from energy_tracking.analysis.data import Z_95
@@ -21,18 +22,19 @@ WHOLLY = 0.99  # of a task's energy, which another must enclose to be its parent
 
 
 class Share(NamedTuple):
-    """A part of a run's total: what one task used, without the tasks inside it."""
+    """A part of a run's total: what one task used."""
 
     task: str | None  # None for the energy between tasks
     depth: int
-    own_j: float | None
+    own_j: float | None  # without the tasks inside it
+    whole_j: float | None  # with them
 
 
 def task_totals(
     segments: Sequence[Segment], names: Mapping[str, str], tasks: Tasks, total_j: float | None
 ) -> dict[str, dict[str, Any]]:
     """Give each task's `inside`, `parent`, `own_j` and `margin_j`. `names` has the stored name of each."""
-    shown = {task: name for name, task in names.items()}
+    segments, shown = _within_on_its_gpus(segments), {task: name for name, task in names.items()}
     inside = {name: _inside(segments, task, shown) for name, task in names.items()}
     parents = {name: next((outer for outer in inside[name] if inside[name][outer] >= WHOLLY), None) for name in names}
     own_j = _own_j(segments, shown, tasks)
@@ -74,6 +76,19 @@ def run_totals(segments: Sequence[Segment], total_j: float | None) -> dict[str, 
     return {"total_margin_j": margin_j, "duration_s": duration_s or None, "waits_j": _waits_j(segments)}
 
 
+def total_margin_j(record: Mapping[str, Any]) -> float | None:
+    """Give the margin to show beside a record's total.
+
+    A record of trials or of a command's executions stores none, as their spread is in their task's margin.
+    """
+    if (stored_j := record.get("total_margin_j")) is not None:
+        return float(stored_j)
+    tasks = outermost(record).values()
+    if not tasks or any(figures["margin_mj_per_task"] is None for figures in tasks):
+        return None
+    return math.fsum(figures["margin_mj_per_task"] * figures["invocations"] for figures in tasks) / 1000
+
+
 def covered_s(segments: Iterable[Segment]) -> float:
     """The time that their totals cover, each moment once."""
     seconds, until_s = 0.0, -math.inf
@@ -96,8 +111,7 @@ def shares(record: Mapping[str, Any]) -> list[Share]:
     """Give each task's share once, in the order of `task_tree`."""
     first_rows: dict[str | None, Share] = {}
     for row in task_tree(record):
-        own_j = row.own_j if row.task is None else record["tasks"][row.task].get("own_j")
-        first_rows.setdefault(row.task, row._replace(own_j=own_j))
+        first_rows.setdefault(row.task, row if row.task is None else _share(record["tasks"], row.task, row.depth))
     return list(first_rows.values())
 
 
@@ -119,16 +133,34 @@ def task_tree(record: Mapping[str, Any]) -> list[Share]:
     def rows_under(outer: str | None, weight: float, above: tuple[str, ...]) -> Iterator[Share]:
         for name, part in inner[outer]:
             if name not in above and weight * part > LEAST_PART:
-                own_j = tasks[name].get("own_j")
-                yield Share(name, len(above), None if own_j is None else own_j * weight * part)
+                yield _share(tasks, name, len(above), weight * part)
                 yield from rows_under(name, weight * part, (*above, name))
 
     rows = list(rows_under(None, 1.0, ()))
     shown = {row.task for row in rows}  # all, unless tasks enclose each other in a ring
-    rows += [Share(name, 0, tasks[name].get("own_j")) for name in order if name not in shown]
+    rows += [_share(tasks, name, 0) for name in order if name not in shown]
     known_j = [each["own_j"] for each in tasks.values() if each.get("own_j") is not None]
-    rest = [Share(None, 0, max(0.0, record["total_j"] - sum(known_j)))] if known_j and record["total_j"] else []
-    return rows + rest
+    if known_j and record["total_j"]:
+        rest_j = max(0.0, record["total_j"] - sum(known_j))
+        rows.append(Share(None, 0, rest_j, rest_j))
+    return rows
+
+
+def _share(tasks: Tasks, name: str, depth: int, part: float = 1.0) -> Share:
+    """Make the row for that part of a task's energy."""
+    own_j, whole_j = tasks[name].get("own_j"), tasks[name]["energy_j"]
+    return Share(name, depth, None if own_j is None else own_j * part, None if whole_j is None else whole_j * part)
+
+
+def _within_on_its_gpus(segments: Sequence[Segment]) -> list[Segment]:
+    """Take work out of an enclosing command that did not measure its GPU, as on another node of the job."""
+    measured = {(gpu_of(each), task) for each in segments for task in each.tasks}
+    return [
+        replace(each, within=None)
+        if each.within and each.device and (gpu_of(each), each.within) not in measured
+        else each
+        for each in segments
+    ]
 
 
 def _has_usage(segments: Sequence[Segment]) -> bool:

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from energy_tracking.record.table import call
-from energy_tracking.record.totals import UNTRACKED, shares
+from energy_tracking.record.totals import UNTRACKED, task_tree
 from energy_tracking.report.drawing import Series
 from energy_tracking.report.history import BINS, History
 from energy_tracking.report.page import BLUE, GREY, WIDE, label, name_rows, new_figure, row_in
@@ -24,6 +24,7 @@ MIN_SHARE = 0.0005
 MAX_IDLES = 400
 FEW_POINTS = 40
 IDLE_COLOUR = "#d5ecdd"
+INNER_COLOUR = "#92b8de"
 TIME_UNITS = (("days", 86_400), ("hours", 3_600), ("minutes", 60), ("seconds", 1))
 READINGS = {
     "temperature_c": "Temperature, °C",
@@ -82,14 +83,18 @@ def steps(width: int, series: Series) -> Figure | None:
 
 
 def by_task(width: int, record: Mapping[str, Any]) -> Figure | None:
-    """The largest shares of the total. None where there is only one."""
-    parts = sorted((share for share in shares(record) if share.own_j), key=lambda share: -(share.own_j or 0))
-    if len(parts := [share for share in parts[:MAX_BARS] if (share.own_j or 0) > MIN_SHARE * record["total_j"]]) < 2:
+    """Draw the largest shares of the total, with paler bars under a task for those inside it. One alone is no chart."""
+    tree = task_tree(record)
+    if not any(share.task is None for share in tree):  # the shares do not add up
+        return None
+    notable = [share for share in tree if (share.whole_j or 0) > MIN_SHARE * record["total_j"]]
+    largest = sorted(notable, key=lambda share: -(share.whole_j or 0))[:MAX_BARS]
+    if len(parts := [share for share in notable if share in largest]) < 2:
         return None
     figure = new_figure(width, 0.6 + row_in(width) * len(parts))
     axes = figure.subplots()
-    energy_j = [share.own_j or 0 for share in parts]
-    colours = [GREY if share.task is None else BLUE for share in parts]
+    energy_j = [share.whole_j or 0 for share in parts]
+    colours = [GREY if share.task is None else INNER_COLOUR if share.depth else BLUE for share in parts]
     bars = axes.barh(range(len(parts)), energy_j, 0.6 if width == WIDE else 0.35, color=colours)
     axes.bar_label(bars, [f"{each / record['total_j']:.1%}" for each in energy_j], padding=4)
     axes.set(xlabel="Energy over the whole run, idle included, J", xmargin=0.2)

@@ -13,7 +13,7 @@ from energy_tracking.record.host import headline
 from energy_tracking.record.profile_tables import stored_tables
 from energy_tracking.record.table import call, invocation
 from energy_tracking.record.text import MAX_NAME, finding_lines, heading, number, task_table
-from energy_tracking.record.totals import with_idle_mj_per_sample
+from energy_tracking.record.totals import total_margin_j, with_idle_mj_per_sample
 from energy_tracking.report import charts, tables
 from energy_tracking.report.drawing import Series
 from energy_tracking.report.history import read_history
@@ -79,9 +79,9 @@ def _headlines(record: Mapping[str, Any]) -> list[tuple[str, str]]:
     main = record["tasks"].get(record["task"], {})
     task = invocation(str(record["task"])[:MAX_NAME])
     figures = [
-        (record["total_j"], None, "J", "in all, idle included"),
-        (with_idle_mj_per_sample(main), None, "mJ", f"with idle, each {main.get('unit') or 'sample'}"),
         (main.get("unadjusted_mj_per_task"), None, "mJ", f"with idle, each {task}"),
+        (with_idle_mj_per_sample(main), None, "mJ", f"with idle, each {main.get('unit') or 'sample'}"),
+        (record["total_j"], total_margin_j(record), "J", "in all, idle included"),
         (main.get("idle_adjusted_mj_per_task"), main.get("margin_mj_per_task"), "mJ", f"above idle, each {task}"),
     ]
     return [(f"{number(value, margin)} {unit}", what) for value, margin, unit, what in figures if value is not None]

@@ -8,13 +8,13 @@ from typing import Any
 
 from energy_tracking.record.host import HOST_KINDS
 from energy_tracking.record.table import Table, invocation
-from energy_tracking.record.text import MAX_NAME, number, task_table
+from energy_tracking.record.text import MAX_NAME, number, task_table, total_text
 
 MAX_TASKS = 50
 MAX_GPUS = 16
 GPU_FIGURES = {
-    "total_j": "J in all",
-    "idle_adjusted_mj_per_task": "mJ above idle",
+    "total_j": "J in all\nwith idle",
+    "idle_adjusted_mj_per_task": "mJ\nabove idle",
     "ms_per_task": "ms",
     "temperature_c": "°C",
     "graphics_clock_mhz": "MHz",
@@ -81,7 +81,7 @@ def _gpu_table(record: Mapping[str, Any]) -> Table:
 
 
 def _host_table(kind: str, section: Mapping[str, Any]) -> Table:
-    note = f"In all {number(section['total_j'])} J, idle included. Quality: {section['quality']}."
+    note = f"Total {total_text(section)}. Quality: {section['quality']}."
     return task_table(section, MAX_TASKS)._replace(title=f"{kind.upper()} energy by task", note=note)
 
 

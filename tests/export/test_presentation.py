@@ -46,7 +46,7 @@ def test_our_line_is_replaced_and_the_users_text_stays(store):
         return store.only_run().data.tags[DESCRIPTION]
 
     first = described(record_of(task="[a](b) \\1\nc"))
-    assert first.startswith(r"**GPU energy:** 160.0 J in all, idle included; 1,000.0 ± 1.0 mJ above idle")
+    assert first.startswith("**GPU energy:** 160.00 ± 0.10 J, idle included; 1,600.0 mJ with idle (1,000.0 ± 1.0 above")
     assert r"each call of \[a\](b) \\1 c." in first
     store.client.set_tag(run_id, DESCRIPTION, f"Before.\n{first}\nAfter.")
     before, ours, after = described(record_of(2000)).splitlines()

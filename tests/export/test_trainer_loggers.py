@@ -23,7 +23,7 @@ class Model(lightning.LightningModule):
 
     def training_step(self, batch, batch_idx):
         rig.sleep(0.05)
-        self.trainer.should_stop = "mJ/step (simulated)" in self.trainer.progress_bar_metrics
+        self.trainer.should_stop = "mJ/step with idle (simulated)" in self.trainer.progress_bar_metrics
         return self.layer(batch).sum()
 
     def configure_optimizers(self):
@@ -75,5 +75,5 @@ def test_the_progress_bar_shows_energy_while_the_loggers_get_none_if_told_so(cap
     watched = WatchedLogger()
     record = fit(1200, [watched], TQDMProgressBar(), progress_bar=True, trackers=[])
     assert record["tasks"]["train"]["invocations"] < 1200, "the figure should come while the training runs"
-    assert "mJ/step (simulated)=" in capsys.readouterr().out
+    assert "mJ/step with idle (simulated)=" in capsys.readouterr().out
     assert watched.threads == set()

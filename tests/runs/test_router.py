@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 from types import SimpleNamespace
 
@@ -134,5 +135,5 @@ def test_where_mlflow_cannot_be_imported_a_job_is_still_measured_and_shown(monke
     for _ in range(2):
         track_energy(name="step", devices="simulated", idle_w=60)(rig.sleep)(1)
     assert flush()["total_j"] == pytest.approx(420, rel=0.01)
-    assert "Total 420" in capsys.readouterr().err
+    assert float(re.search(r"Total (\S+)", capsys.readouterr().err)[1]) == pytest.approx(420, rel=0.01)
     assert sum("MLflow cannot be imported" in str(each.message) for each in recwarn) == 1

@@ -11,6 +11,7 @@ import numpy as np
 
 from energy_tracking.record.merge import SENSOR_GAIN_ERROR_PCT
 from energy_tracking.record.table import Table
+from energy_tracking.record.text import number
 
 MAX_NAMED = 10
 LEFT_OUT = "Hosts, networks, storage and the time outside tracked work are left out."
@@ -30,7 +31,7 @@ def table(total: Mapping[str, Any]) -> str:
     return Table(
         f"{'Simulated energy' if total['simulated'] else 'Energy'} of {total['experiment']}, idle included",
         ("figure", "total"),
-        [("runs", f"{total['runs']:,}"), *rows],
+        [("runs", f"{total['runs']:,}"), ("energy, J", number(total["total_j"], total["total_margin_j"])), *rows],
         "\n".join([LEFT_OUT, *notes(total)]),
     ).text()
 

@@ -16,7 +16,7 @@ from energy_tracking.record.host import headline
 from energy_tracking.record.overlaps import estimated_overlaps, gpu_total_j
 from energy_tracking.record.ranks import gpu_of, grouped
 from energy_tracking.record.segment import Segment, latest
-from energy_tracking.record.totals import covered_s
+from energy_tracking.record.totals import covered_s, run_totals
 from energy_tracking.record.upgrade import current_flags
 
 if TYPE_CHECKING:
@@ -32,7 +32,8 @@ def total(store: Store, experiment: str, tariff: Tariff) -> dict[str, Any]:
     counted = [run for run in with_figures if not _is_simulated(run)] or with_figures
     segments = [_segments(store, run) for run in counted]
     unread = [run for run, its_own in zip(counted, segments, strict=True) if not its_own]
-    by_device = grouped(latest(each for its_own in segments for each in its_own), gpu_of).values()
+    distinct = latest(each for its_own in segments for each in its_own)
+    by_device = grouped(distinct, gpu_of).values()
     gpus = [(own[0].device.name, own) for own in by_device if own[0].device and own[0].device.kind == "gpu"]
     total_j = sum(map(gpu_total_j, by_device)) + sum(run.data.metrics[TOTAL] for run in unread)
     estimated = {segment_id for own in by_device for segment_id in estimated_overlaps(own)}
@@ -42,6 +43,7 @@ def total(store: Store, experiment: str, tariff: Tariff) -> dict[str, Any]:
         "simulated": simulated,
         "runs": len(counted),
         "total_j": total_j,
+        "total_margin_j": None if unread else run_totals(distinct, total_j)["total_margin_j"],
         "gpu_hours": sum(covered_s(own) for _, own in gpus) / 3600 if gpus else None,
         **(footprint(total_j, tariff) or {}),
         "hardware": dict(Counter(name or "GPU" for name, _ in gpus)),

@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import shutil
 
 import mlflow
@@ -52,6 +53,13 @@ def test_failed_and_nested_runs_count_and_each_joule_once(sweep, store):
     )
     assert (figures["runs"], figures["runs_without_figures"]) == (3, ["untracked"])
     assert "Not counted, as they have no energy figure: untracked." in total().stdout
+
+
+def test_the_total_shows_its_margin(sweep):
+    shown = re.search(r"energy, J +\| +(\S+) \+- (\S+)", total().stdout)
+    total_j, margin_j = (float(each.replace(",", "")) for each in shown.groups())
+    assert total_j == approx(sweep, rel=0.01)
+    assert 0 < margin_j < 0.05 * sweep
 
 
 def test_the_model_card_has_the_block_that_the_hub_reads(sweep):
