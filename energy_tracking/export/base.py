@@ -93,6 +93,7 @@ class Exporter(ABC):
     uri = ""  # of the server or store, with any credentials
     gather_s = 0.0  # how long points may wait for more
     quiet = False  # whether to leave out "Logged to ...", which names it by its str()
+    keeps_unfinished = False  # whether it takes the sums so far as a file, for the case that the process is killed
 
     @abstractmethod
     def export(self, batch: Batch) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable
 from energy_tracking.errors import InputError, warn_once
 from energy_tracking.export import journal as journals
 from energy_tracking.export.base import RUNNING, Batch, Exporter, ExportError
+from energy_tracking.export.enclosing import enclosing
 from energy_tracking.export.figures import Figures, json_file, record_file, segment_files
 from energy_tracking.export.journal import MAX_READ_BYTES, Journal
 from energy_tracking.export.keys import FOLDER, SERIES, Keys
@@ -43,6 +44,8 @@ class Channel:
         self._figures = Figures(keys)
         self._elsewhere = elsewhere
         self._settled = {self._name}  # the run's files that need no fetching
+        if (command := enclosing()) and command.journal:  # it is unfinished as it waits for us, and was not killed
+            self._settled.add(command.journal)
         self._in_step = False  # whether what is known of the run can be relied on
         self._unfinished: list[Segment] = []
         self._shows_unfinished = journal is not None
@@ -138,7 +141,9 @@ class Channel:
 
     def _unfinished_file(self, batch: Batch) -> dict[str, Callable[[], bytes]]:
         """It outlasts a node that is taken away, journal and all. Whoever reads it cannot know that we still run."""
-        if batch.unfinished is None or not (batch.unfinished or self._shows_unfinished) or not self.exporter.address():
+        if batch.unfinished is None or not self.exporter.keeps_unfinished:
+            return {}
+        if not (batch.unfinished or self._shows_unfinished):
             return {}
         document = segments_to_json(segment.cut_off() for segment in batch.unfinished)
         return {f"{FOLDER}/{UNFINISHED}/{self._name}.json": json_file(lambda: document)}

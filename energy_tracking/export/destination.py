@@ -35,6 +35,11 @@ class Destination:
         return self._channels[0].stored if self.mlflow else {}
 
     @property
+    def journal_name(self) -> str | None:
+        """The name under which the MLflow run holds this process's unfinished segments."""
+        return self._channels[0].journal.folder.name if self.mlflow else None
+
+    @property
     def has_unsent(self) -> bool:
         return any(not self._queue.is_written(each) or each.journal.has_unsent for each in self._channels)
 

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 from energy_tracking.errors import InputError
 from energy_tracking.export import mlflow_runs, mlflow_store
 from energy_tracking.export.base import RUNNING, Address, Batch, Exporter, ExportError, Logged
+from energy_tracking.export.enclosing import enclosing
 from energy_tracking.export.keys import FOLDER
 from energy_tracking.export.presentation import present
 from energy_tracking.export.stored import no_progress_bar
@@ -35,16 +36,19 @@ class MlflowExporter(Exporter):
     """Sends to one MLflow run, and reads back the segments that it holds."""
 
     gather_s = 5.0  # a send costs about 10 ms of the interpreter, however few points it holds
+    keeps_unfinished = True
 
     def __init__(self, run_id: str | None, uri: str | None = None, address: Address | None = None) -> None:
         """With no `run_id`, the first batch starts a run: the one at `address`, or one in the experiment set now."""
         self._mlflow = mlflow_runs.load()
         self.uri, self.run_id = mlflow_store.absolute(uri or mlflow_runs.tracking_uri()), run_id
         self._address = address or Address(public_uri(self.uri), run_id)
+        command = enclosing()
+        self.quiet = bool(command and command.autolog)  # which says where the figures are when it ends
         if address is None and run_id is None:
             self._address = replace(
                 self._address,
-                key=uuid.uuid4().hex,
+                key=(command and command.run_key) or uuid.uuid4().hex,  # a command's processes share one run
                 experiment_id=os.environ.get("MLFLOW_EXPERIMENT_ID"),  # which mlflow.set_experiment sets
                 experiment_name=os.environ.get("MLFLOW_EXPERIMENT_NAME"),
                 started_ms=round(1000 * time.time()),

@@ -14,6 +14,7 @@ from energy_tracking.errors import warn_and_continue, warn_once
 from energy_tracking.export import mlflow_runs, registry
 from energy_tracking.export.base import Address, RunExporter
 from energy_tracking.export.destination import Destination
+from energy_tracking.export.enclosing import enclosing
 from energy_tracking.export.mlflow import MlflowExporter
 from energy_tracking.export.queue import ExportQueue
 from energy_tracking.options import Options
@@ -40,6 +41,7 @@ class Caller:
     starts: Literal["now", "later", "if_named"] = "now"  # "if_named" is: only if `trackers` names a tracker
     own_runs: dict[Hashable, Run] = field(default_factory=dict)  # started for it; pass them again to go on in them
     own_address: Address | None = None  # of the run that another process started for it
+    tracking_uri: str | None = None  # of that run, if it is not in this process's store
 
 
 def one_off() -> Caller:
@@ -108,6 +110,8 @@ class Router:
             run, reason = self._choose(options, caller, self.stage if is_function else None)
         if caller.rank == 0 and not caller.dry_run and not run.provisional:
             self._add_exporters(run, options, caller.trainer)
+            if caller.starts != "if_named":  # the figures of `measure` are shown on the spot
+                self._hand_back(run)
         if self.provisional and options.logs and run.destination.exporters and not (is_function and options.run_id):
             self.provisional.opened = None if run.provisional else run
         log.debug("Figures go to %s, as %s", run, reason)
@@ -142,7 +146,7 @@ class Router:
             active_id, logger = mlflow_runs.active_run_id() or caller.active_run_id, caller.logger
         uri = logger.experiment.tracking_uri if logger else None
         if options.run_id and mlflow_runs.can_load():
-            return self._in_mlflow(options.run_id, uri), "run_id names it"
+            return self._in_mlflow(options.run_id, _commands_uri(options.run_id) or uri), "run_id names it"
         if stage:
             return stage, "the call is inside a Trainer call or a cell that logs there"
         if logger and logger.run_id:
@@ -172,7 +176,7 @@ class Router:
                 run = self._in_mlflow(inherited)
             else:
                 address = caller.own_address
-                run = self._new_run(MlflowExporter(address.run_id if address else None, address=address))
+                run = self._new_run(MlflowExporter(address.run_id if address else None, caller.tracking_uri, address))
             caller.own_runs[kind] = run
         return caller.own_runs[kind]
 
@@ -189,6 +193,12 @@ class Router:
             run = self._new_run(MlflowExporter(mlflow_runs.inherited_run_id()), provisional=True)
             self.provisional = _Provisional(run, options, mlflow_runs.last_ended_run_id())
         return self.provisional.run
+
+    def _hand_back(self, run: Run) -> None:
+        """Under `energy-tracking run --autolog`, give the run's figures to that, which shows them with its own."""
+        if not run.is_handed_back and (command := enclosing()) and command.autolog:
+            with self._lock:
+                run.hand_back_to(command.folder)
 
     def _add_exporters(self, run: Run, options: Options, trainer: Any = None) -> None:
         """Each other tracker gets a copy: in its open run, or in a new one if `trackers` names it."""
@@ -252,6 +262,12 @@ def _do_slow_lookups(options: Options, caller: Caller) -> None:
         has_other_run = any(_open_runs(options, caller.trainer).values())
         if options.run_id or options.trackers or not (has_other_run or caller.starts == "if_named"):
             mlflow_runs.can_load()
+
+
+def _commands_uri(run_id: str) -> str | None:
+    """Give the store of that run if it is the enclosing command's, as the script may have set another."""
+    command = enclosing()
+    return command.run[0] if command and command.run and command.run[1] == run_id else None
 
 
 def _open_runs(options: Options, trainer: Any) -> dict[str, Hashable | None]:

@@ -11,6 +11,7 @@ from energy_tracking.analysis.series import Point
 from energy_tracking.errors import RepeatError, no_figure, warn
 from energy_tracking.export.base import RUNNING, Batch, Metric
 from energy_tracking.export.destination import Destination
+from energy_tracking.export.enclosing import HandBack
 from energy_tracking.export.keys import FOLDER, reading_key
 from energy_tracking.record.chart_data import ChartData, TelemetryPoint
 from energy_tracking.record.folder import TRACE
@@ -37,6 +38,7 @@ class Run:
         self.is_active = False  # from its start until its figures are shown
         self.resumed_invocations: dict[str, int] = {}  # of each task, as a checkpoint held them
         self.awaits_idle = False  # its closing one, which it shares with the short runs that follow
+        self.is_handed_back = False  # to `energy-tracking run`, which then shows its figures
         self._quiet = quiet
         self._before_reset: set[str] = set()  # the ids of the segments that its record leaves out
         self._closed: list[Segment] = []
@@ -94,6 +96,12 @@ class Run:
         for ledger, segments in self._by_ledger.items():
             run.log_progress(ledger, segments)
             self.destination.submit(Batch(fallback=[]))
+
+    def hand_back_to(self, folder: str) -> None:
+        """Leave its segments in that folder too, for the `energy-tracking run` around this process."""
+        if not self.is_handed_back:
+            self.is_handed_back = True
+            self.destination.add(HandBack(folder))
 
     def restore(self, segments: Sequence[Segment], attempt: Attempt | None = None) -> None:
         """From what another process measured. With an attempt, that was the run as a checkpoint held it."""
@@ -158,7 +166,7 @@ class Run:
             return
         record, self.is_active = self.record, False
         self.set_status(failed)
-        if self._quiet:
+        if self._quiet or (self.is_handed_back and table is None):
             return
         unsaid = self._warned | {"no_sensor"}  # which was said at the start
         if self.awaits_idle:

@@ -2,18 +2,25 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import mlflow
 import pytest
 from pytest import approx
 
 import rig
+from energy_tracking import flush, track_energy
 from energy_tracking.cli import main
-from support import ADJUSTED
+from energy_tracking.export.enclosing import VARIABLE, Enclosing
+from energy_tracking.record.segment import segments_to_json
+from jobs import command_line, free_port
+from records import segment_of
+from support import ADJUSTED, ROOT, Store
 
 RUN = [sys.executable, "-c", "from energy_tracking.cli import main; main()", "run"]
 NO_WAIT = ["--devices", "simulated", "--idle-w", "60"]
@@ -86,6 +93,111 @@ def test_a_command_that_uses_mlflow_joins_the_run(store, run_here):
     assert logged.info.status == "FINISHED"
 
 
+def runs_by_name(store):
+    return {run.info.run_name: run for run in store.runs()}
+
+
+def test_a_script_keeps_its_own_store_and_experiment_and_its_run_gets_the_record(store, run_here):
+    Path("project").mkdir()
+    shutil.copy("mlflow.db", "project/mine.db")
+    work = """
+        import mlflow
+        os.chdir("project")
+        mlflow.set_tracking_uri("sqlite:///mine.db")
+        mlflow.set_experiment("mine")
+        with mlflow.start_run(run_name="search"), mlflow.start_run(run_name="trial", nested=True):
+            mlflow.log_metric("loss", 0.25)
+        sys.exit(3)
+    """
+    done = run_here(*NO_WAIT, *python(work))
+    assert (done.returncode, store.runs()) == (3, []), done.stderr
+    runs = runs_by_name(Store(f"sqlite:///{Path('project/mine.db').absolute()}"))
+    assert (set(runs), runs["trial"].data.metrics) == ({"search", "trial"}, {"loss": 0.25})
+    assert (runs["search"].data.metrics["energy_command/invocations"], runs["search"].info.status) == (1, "FAILED")
+
+
+def test_no_trial_of_a_sweep_is_charged_for_the_whole_command(store, run_here):
+    work = """
+        import mlflow
+        client = mlflow.MlflowClient()  # as Lightning's MLFlowLogger uses
+        experiment_id = client.create_experiment("sweep")
+        for name in "ab":
+            client.create_run(experiment_id, run_name=name)
+    """
+    done = run_here(*NO_WAIT, "--run-name", "whole", *python(work))
+    assert done.returncode == 0, done.stderr
+    runs = runs_by_name(store)
+    assert {name: bool(run.data.metrics) for name, run in runs.items()} == {"a": False, "b": False, "whole": True}
+    assert (runs["whole"].info.experiment_id, runs["whole"].info.status) == (runs["a"].info.experiment_id, "FINISHED")
+
+
+def test_a_run_in_a_store_that_the_script_removed_is_not_joined(store, run_here):
+    shutil.copy("mlflow.db", "scratch.db")
+    work = "import mlflow; mlflow.MlflowClient('sqlite:///scratch.db').create_run('0'); os.remove('scratch.db')"
+    done = run_here(*NO_WAIT, *python(work))
+    assert (done.returncode, Path("scratch.db").exists()) == (0, False), done.stderr
+    assert store.only_run().data.metrics["energy_command/invocations"] == 1
+
+
+def test_a_run_that_is_named_is_given_to_the_command_to_resume(store, run_here):
+    run_id = store.client.create_run("0").info.run_id
+    done = run_here(*NO_WAIT, "--run-id", run_id, *python("print(os.environ['MLFLOW_RUN_ID'])"))
+    assert (done.stdout, store.only_run().data.metrics["energy_command/invocations"]) == (f"{run_id}\n", 1)
+
+
+def test_a_command_that_waits_for_its_script_is_not_taken_for_killed(store, board, monkeypatch, tmp_path):
+    run_id = store.client.create_run("0").info.run_id
+    waiting = segment_of(task="command", finished=False, id="waiting").cut_off()
+    store.client.log_dict(run_id, segments_to_json([waiting]), "energy/unfinished/its-journal.json")
+    monkeypatch.setenv(VARIABLE, Enclosing(str(tmp_path), journal="its-journal").environment()[VARIABLE])
+    with mlflow.start_run(run_id), track_energy(name="step", idle_w=67.3):
+        board.run(200, 2)
+    assert (flush()["quality"], store.only_run().data.tags["energy.quality"]) == ("ok", "ok")
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("options", [[], ["--trackers", "none"], ["--no-join"]], ids=["joined", "no tracker", "apart"])
+def test_an_unchanged_script_has_its_steps_in_the_commands_one_table_and_record(board, store, monkeypatch, options):
+    """`benchmarks/autolog.py` has the two Trainers too."""
+    board.set(query_cost_j=0)  # a given idle leaves our reads in the figure, and a busy machine's steps hold more
+    Path("site").mkdir()
+    Path("site/sitecustomize.py").write_text("print('the site has one too')")
+    monkeypatch.setenv("PYTHONPATH", f"site:{ROOT}/tests/rig")
+    script = [sys.executable, ROOT / "tests/jobs/unchanged.py", "loop", 40]
+    done = command_line("run", "--autolog", "--idle-w", 67.3, "--record", "out.json", *options, *script)
+    assert (done.returncode, done.stdout.count("the site has one too")) == (0, 1), done.stderr
+    assert (done.stderr.count("\nTotal "), done.stderr.count("\n  train ")) == (1, 1), done.stderr
+    record = json.loads(Path("out.json").read_text())
+    train, command = record["tasks"]["train"], record["tasks"]["command"]
+    assert (train["invocations"], train["parent"], train[ADJUSTED]) == (40, "command", approx(10_000, rel=0.03))
+    assert record["total_j"] == approx(command["energy_j"], rel=0.01)
+    if "none" in options:
+        assert store.runs() == []
+    else:
+        assert (store.record()["tasks"], done.stderr.count("Logged to")) == (record["tasks"], 1)
+
+
+@pytest.mark.real_time
+def test_the_ranks_under_torchrun_give_one_table_with_no_tracker():
+    Path("train.py").write_text(
+        textwrap.dedent("""
+            import time, torch
+            torch.distributed.init_process_group("gloo")
+            optimizer = torch.optim.SGD([weight := torch.nn.Parameter(torch.ones(1))], lr=0.1)
+            for _ in range(20):
+                time.sleep(0.05), weight.sum().backward(), optimizer.step()
+        """)
+    )
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    done = run(*OFFLINE, "--autolog", "--record", "out.json", "--", *torchrun, "train.py")
+    assert (done.returncode, done.stderr.count("\nTotal ")) == (0, 1), done.stderr
+    record = json.loads(Path("out.json").read_text())
+    assert (record["ranks"], record["tasks"]["train"]["invocations"]) == (2, 20)
+    # Each rank has a simulated GPU of its own, as a further node would, and the command measures only the first.
+    assert record["tasks"]["train"]["inside"] == {"command": approx(0.5, abs=0.2)}
+
+
 def test_repeats_give_a_spread_and_a_container_says_unknown(board, run_here):
     board.add_process(1, 2**30)
     watts = iter([100, 120, 140])
@@ -136,7 +248,7 @@ def test_a_signal_reaches_the_command_and_the_figures_are_kept(number, handled, 
         process.stdout.readline()
         process.send_signal(number)
         _, said = process.communicate(timeout=50)
-    assert (process.returncode, "mJ above idle" in said, "Traceback" in said) == (code, True, False)
+    assert (process.returncode, "with idle" in said, "Traceback" in said) == (code, True, False)
 
 
 def test_ctrl_c_at_a_terminal_reaches_the_command_once():

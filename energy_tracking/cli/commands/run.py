@@ -35,9 +35,9 @@ from energy_tracking.options import TRACKERS, Options, check_text
 @click.option("--trackers", help=f'With commas between, from {", ".join(TRACKERS)}; or "none".  [default: mlflow]')
 @click.option("--run-id", help="The MLflow run to log to, in place of a new one.")
 @click.option("--run-name", help="Of the run.")
-@click.option("--experiment", help="Of a new MLflow run. A command that sets one needs the same here.")
-@click.option("--join/--no-join", default=True, show_default=True, help="Whether the command's MLflow joins the run.")
-@click.option("--autolog", is_flag=True, help="Track each training step of a Python command too, in the same run.")
+@click.option("--experiment", help="Of a new MLflow run, unless the command sets its own.")
+@click.option("--join/--no-join", default=True, show_default=True, help="Log to the command's own MLflow run.")
+@click.option("--autolog", is_flag=True, help="Track each training step of a Python command too, in one record.")
 @click.option("--record", type=click.Path(dir_okay=False, writable=True, path_type=Path), help="A file for the record.")
 @click.argument("arguments", metavar="-- COMMAND...", nargs=-1, required=True, type=click.UNPROCESSED)
 def command(
@@ -69,9 +69,9 @@ def command(
             os.environ.pop("MLFLOW_EXPERIMENT_ID", None)
             os.environ["MLFLOW_EXPERIMENT_NAME"] = experiment
         with child.owning_stdout():
-            from energy_tracking.integrations.command.measuring import measure_command
+            from energy_tracking.integrations.command.measuring import CommandPlan, measure_command
 
-            outcome = measure_command(child, options, name, repeat, tags, join, autolog)
+            outcome = measure_command(child, options, CommandPlan(name, repeat, tags, join, autolog, experiment))
     except MeasurementError as error:
         raise InputError(str(error).replace("Pass strict=False", "Leave out --strict")) from error
     except CannotStart as error:
