@@ -13,8 +13,10 @@ from torch.utils.data import DataLoader
 
 import rig
 from energy_tracking import EnergyCallback, flush, track_energy, tune
+from energy_tracking.options import Options
 from energy_tracking.record.merge import merge
 from energy_tracking.record.segment import LoaderSettings, Process
+from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
 from energy_tracking.runs.task import Task
 
@@ -279,7 +281,7 @@ def test_the_loading_that_follows_a_checkpoint_is_not_part_of_it(board):
 
 @pytest.mark.parametrize("is_persistent", [False, True])
 def test_a_loader_with_workers_is_not_told_to_get_some_and_its_waits_end_with_their_flush(board, is_persistent):
-    current, options = session.current(), EnergyCallback(trackers=[])._options
+    current, options = session.current(), Options.checked(trackers=[])
     task = Task("train", options, loader=LoaderSettings(4, is_persistent))
     for wait_s in (0.05, 0):
         for _ in range(80):
@@ -287,7 +289,7 @@ def test_a_loader_with_workers_is_not_told_to_get_some_and_its_waits_end_with_th
             rig.sleep(wait_s)
             task.loading_s += wait_s
             board.run(200, 0.05)
-            current.end_call(step, session.Counts())
+            current.end_call(step, Counts())
         record = flush()
     (run,) = current._runs
     assert [each.loading_s["train"] for each in run.own_segments] == approx([4, 0])

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar, cast
 
+from energy_tracking import console
 from energy_tracking.errors import LimitError, warn_and_continue
 from energy_tracking.integrations import compiling, loader_waits
 from energy_tracking.integrations.breakdown import PHASES, Breakdown
@@ -80,6 +81,7 @@ class Stage:
         self._in_batch = False
         self._begun: set[str | None] = set()  # the loops that have had a batch. The wait for the first is start-up
         self._loading_since_s = 0.0
+        self._has_uncounted = False
         self._saving = False  # a checkpoint, whose end no hook tells
         self._after_saving: str | None = None  # the loop that it has interrupted
         self._with_breakdown = with_breakdown
@@ -168,6 +170,8 @@ class Stage:
         if self._call:
             if (options := self.main.options).samples is not None:
                 samples = count_samples(options, (batch,), {})
+            elif math.isnan(samples):
+                self._say_uncounted()
             self._call.lap(Counts(1, samples, step, epoch))
             self._samples = samples
         if self._breakdown:
@@ -246,6 +250,14 @@ class Stage:
             self._session.prepare(self.main, self.run)
         finally:
             self._limiting.start()
+
+    def _say_uncounted(self) -> None:
+        if not self._has_uncounted:
+            self._has_uncounted = True
+            console.say(
+                f"energy-tracking: {self._loop!r} has no figure per sample, as neither its loader nor the shapes of a "
+                "batch tell how many samples that holds. Pass samples= to count them."
+            )
 
     def _task(self, name: str) -> Task:
         if name not in self._tasks:

@@ -64,6 +64,11 @@ def test_the_layout_of_a_batch_does_not_change_its_count(callback, collate):
     assert (samples(callback), samples(callback, "validation")) == (40, 14)
 
 
+def test_batches_that_nothing_tells_the_size_of_have_no_count_and_the_user_is_told_why(callback, capsys):
+    trainer_with(callback).fit(Model(), DataLoader([torch.zeros(35, 20)] * 3, batch_size=None))
+    assert (samples(callback), capsys.readouterr().err.count("Pass samples=")) == (None, 1)
+
+
 @pytest.mark.parametrize("mode", ["max_size_cycle", "max_size", "min_size"])
 def test_a_step_that_draws_on_two_loaders_has_the_samples_of_both(callback, mode):
     trainer_with(callback).fit(model := Model(), CombinedLoader({"a": loader(30, 4), "b": [loader(7, 3)]}, mode))
