@@ -44,7 +44,7 @@ def enclosing(tasks: Tasks, name: str) -> set[str]:
     """Give the tasks that this one ran inside, directly or not."""
     found: set[str] = set()
     outer = tasks[name].get("parent")
-    while outer in tasks and outer not in found:
+    while outer is not None and outer in tasks and outer not in found:
         found.add(outer)
         outer = tasks[outer].get("parent")
     return found - {name}

@@ -6,7 +6,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from energy_tracking.record.main_task import candidates, enclosing
+from energy_tracking.record.main_task import Tasks, candidates, enclosing
+from energy_tracking.record.merge import MINOR_SHARE
 from energy_tracking.record.names import is_evaluation, is_step, is_training
 from energy_tracking.tools.comparison.side import Side, mean
 
@@ -94,10 +95,19 @@ def rival(baseline: Side, other: Side, basis: Basis) -> str | None:
     for name in candidates(tasks):
         its = Basis(Work.of(baseline, name), Work.of(other, name))
         is_apart = name not in enclosing(tasks, main) and main not in enclosing(tasks, name)
-        is_as_likely = (is_step(name) and its.has_samples) if is_step(main) else tasks[name]["invocations"] > 1
-        if is_apart and is_as_likely and its.theirs.figures and not _agree([its.ratio, basis.ratio], SAME_PROPORTION):
+        keeps_pace = its.counts_agree == basis.counts_agree and _agree([its.ratio, basis.ratio], SAME_PROPORTION)
+        if is_apart and _is_as_likely(tasks, name, main) and not keeps_pace:
             return name
     return None
+
+
+def _is_as_likely(tasks: Tasks, name: str, main: str) -> bool:
+    """Say whether a task has as good a claim to count the work as the main one. A small chore has none."""
+    figures = tasks[name]
+    if is_step(main):
+        return is_step(name) and bool(figures["samples"])
+    is_large = (figures["energy_j"] or 0) >= MINOR_SHARE * (tasks[main]["energy_j"] or 0)
+    return figures["invocations"] > 1 and (bool(figures["samples"]) or is_large)
 
 
 def batches_differ(works: Iterable[Work]) -> bool:
