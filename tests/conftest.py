@@ -20,6 +20,7 @@ from mlflow.store.db import utils as mlflow_database
 
 import rig
 from energy_tracking import autolog, errors
+from energy_tracking.integrations import showing
 from energy_tracking.report import drawing
 from energy_tracking.runs import session
 from jobs.servers import mlflow_server
@@ -74,6 +75,7 @@ def fresh_process(tmp_path, monkeypatch, clock):
     yield
     autolog(disable=True)
     session._stop()
+    showing._held.clear()
     for thread in [] if isinstance(clock, VirtualClock) else threading.enumerate():
         if thread.name == "energy-sampler":
             thread.join(0.3)

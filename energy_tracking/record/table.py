@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from energy_tracking import console
 from energy_tracking.record.names import CHECKPOINT, is_step
-from energy_tracking.units import plural as plural
 
 
 class Table(NamedTuple):

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from energy_tracking.record.table import plural
 from energy_tracking.tools.comparison import obstacles
 from energy_tracking.tools.comparison.difference import (
     HIGHER,
@@ -20,6 +19,7 @@ from energy_tracking.tools.comparison.difference import (
 from energy_tracking.tools.comparison.likeness import power_limits
 from energy_tracking.tools.comparison.side import RUN, SAMPLE, TASK, Figure, Side
 from energy_tracking.tools.comparison.work import Basis, Work, batches_differ, rival
+from energy_tracking.units import plural
 
 
 class Measure(NamedTuple):

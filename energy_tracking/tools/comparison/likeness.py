@@ -7,9 +7,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from energy_tracking.export.stored import StoredRun
-from energy_tracking.record.table import call, plural
+from energy_tracking.record.table import call
 from energy_tracking.tools.comparison.side import SAMPLE, Side
 from energy_tracking.tools.comparison.work import Basis
+from energy_tracking.units import plural
 
 Facts: TypeAlias = dict[str, frozenset[str]]  # for each, the values that a side's runs have
 

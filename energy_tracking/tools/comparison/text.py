@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from energy_tracking.record.merge import SENSOR_GAIN_ERROR_PCT
-from energy_tracking.record.table import Table, call, plural
+from energy_tracking.record.table import Table, call
 from energy_tracking.record.text import MISSING, digits, number
 from energy_tracking.record.totals import UNTRACKED
 from energy_tracking.tools.comparison.difference import (
@@ -21,6 +21,7 @@ from energy_tracking.tools.comparison.difference import (
     SINGLE_RUNS,
 )
 from energy_tracking.tools.comparison.side import FIGURES, RUN, SAMPLE
+from energy_tracking.units import plural
 
 Row: TypeAlias = Mapping[str, Any]
 
