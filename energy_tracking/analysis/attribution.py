@@ -18,7 +18,6 @@ from energy_tracking.analysis.updates import SensorUpdates
 OFFSET_STEP_S = 0.001
 OFFSETS_S = OFFSET_STEP_S * np.arange(-30, 31)  # how late an update may show the work in it
 ANY_OFFSET = np.full(len(OFFSETS_S), 1 / len(OFFSETS_S))
-PARTS, MAX_SHAPE_SHIFT_S = 4, 0.007  # into which a state is cut to show its shape, and the shift that they may leave
 TELLING = 1.5  # log likelihood a term: three times what a needless one gains
 SOAKED_UP = 0.5  # of the scatter that misplaced updates cause: what parts can explain with no shape behind it
 DECISIVE = 0.7  # log likelihood an update: what halving the scatter gains
@@ -57,11 +56,10 @@ def attribute(
     free = fitted(
         states, updates.error_s
     )  # however sharply the fit picks an offset, each update is placed only so well
-    if (rivals := free.problem.terms.rivals()).any():
+    if parts := free.problem.terms.in_parts():
         # Between states that take turns, a shape within each would pass for a shift of the line between them. Parts
         # only approximate a shape, so some doubt about that line remains.
-        part_s = min(float(free.problem.terms.length_s[rivals].min()) / PARTS, MAX_SHAPE_SHIFT_S)
-        shaped = fitted(states.cut(rivals, PARTS), math.hypot(updates.error_s, part_s))
+        shaped = fitted(parts.states, math.hypot(updates.error_s, min(parts.doubt_s, OFFSETS_S[-1])))
         free = shaped if _shows_a_shape(free, shaped) else free
     fit, problem, terms = _with_gaps_judged(free, offset_chances, updates.period_s), free.problem, free.problem.terms
     variance_j2, bias_j = problem.errors(free)
@@ -72,7 +70,7 @@ def attribute(
             stretched = fitted(terms.states, free.blur_offsets * step_s, stretch_s)
             bias_j = np.maximum(bias_j, stretched.problem.errors(stretched)[1])
     return Attribution(
-        _curve(updates, shifted_s[fit.best], terms.states, terms.rate_w(fit.powers.power_w[fit.best])),
+        _curve(updates, shifted_s[fit.best], terms.states, terms.rate_w(fit.powers.power_w[fit.best]), floor_w),
         offset_chances=0.99 * fit.chances + 0.01 * ANY_OFFSET,
         variance_j2=variance_j2,
         bias_j=np.hypot(bias_j, (chosen_j - free_j) / 2),
@@ -129,8 +127,10 @@ def possible_offsets_s(updates: SensorUpdates) -> Floats:
     return np.asarray(OFFSETS_S * stretch, np.float64)
 
 
-def _curve(updates: SensorUpdates, update_s: Floats, states: States, rate_w: Floats) -> Curve:
+def _curve(updates: SensorUpdates, update_s: Floats, states: States, rate_w: Floats, floor_w: float) -> Curve:
     """The fitted powers put back what a counter's tail or a power reading's window has missed or smeared."""
     modelled_j = partial(states.integral, rate_w)
     unseen_j = np.diff(modelled_j(update_s)) - updates.seen(modelled_j, update_s)
-    return Curve(states, rate_w, update_s, updates.energy_j + np.r_[0, np.cumsum(unseen_j)])
+    # The tail holds some work back at the first update too. Without that, two windows' curves would not meet.
+    held_back_j = modelled_j(update_s[:1]) - modelled_j(update_s[:1], updates.tail_s) - updates.tail_s * floor_w
+    return Curve(states, rate_w, update_s, updates.energy_j + held_back_j + np.r_[0, np.cumsum(unseen_j)])

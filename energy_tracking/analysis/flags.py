@@ -28,6 +28,8 @@ SPOILING = {
     "too_few_readings": "The work took {busy_s:.2g} s and power could be read only every {period_s:.2g} s, so it may "
     "have been missed. Track more of it, or if a program is what reads the GPU, make NVML, amdsmi or sysfs "
     "available.",
+    "steps_in_graph": "An optimiser's step was captured in a CUDA graph, whose replays autolog cannot see. They are in "
+    "the total, and are not counted as steps. Put @track_energy around the replay.",
     "profiled": "{tool} was attached, and a profiler changes what it measures. Take energy from a run without one.",
 }
 

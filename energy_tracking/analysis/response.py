@@ -14,11 +14,11 @@ import numpy as np
 from scipy.ndimage import maximum_filter1d
 from scipy.special import logsumexp, softmax
 
-from energy_tracking.analysis.attribution import possible_offsets_s, states_near_work
+from energy_tracking.analysis.attribution import TELLING, possible_offsets_s, states_near_work
 from energy_tracking.analysis.data import Floats
 from energy_tracking.analysis.powers import fit_powers
 from energy_tracking.analysis.problem import Problem
-from energy_tracking.analysis.states import Pieces
+from energy_tracking.analysis.states import Pieces, States
 from energy_tracking.analysis.terms import Terms
 from energy_tracking.analysis.updates import SensorUpdates
 
@@ -59,12 +59,24 @@ def learn_tail(
     if np.ptp(updates.power_w) < LEAST_CHANGE * updates.power_w.mean():
         return Response(likeliest(tails), tails, 0.0)
     earlier = MEMORY * np.array(list(tails.values()))
-    plausible = np.flatnonzero(earlier > -RULED_OUT)
     contest = _Contest(updates, pieces, start_s, end_s, floor_w, 0.0)
-    if not (plausible.any() and contest.has_work):  # as when the counter is known to have no tail
+    if not ((earlier[1:] > -RULED_OUT).any() and contest.has_work):  # as when the counter is known to have no tail
         return Response(likeliest(tails), dict(zip(tails, earlier.tolist(), strict=True)), 0.0)
 
-    # Tails are tried coarsely over all that are plausible, and then one by one around the best.
+    response = _best_tail(contest, updates, earlier)
+    if not response.length_s:
+        return response
+    # A task whose power changes as it runs, as from a forward to a backward pass, can pass for a tail.
+    known_s = likeliest(tails)
+    rivals = [replace(updates, tail_s=tail_s) for tail_s in (response.length_s, known_s)]
+    if shaped := contest.weigh_with_shapes(rivals):
+        return Response(known_s, tails, np.ptp(shaped.task_j, axis=0) / 2)
+    return response
+
+
+def _best_tail(contest: _Contest, updates: SensorUpdates, earlier: Floats) -> Response:
+    """Try tails coarsely over all that are plausible, and then one by one around the best."""
+    plausible = np.flatnonzero(earlier > -RULED_OUT)
     seen: dict[int, float] = {}
     first, last = plausible[0] - 1, plausible[-1] + 1
     while True:
@@ -79,7 +91,7 @@ def learn_tail(
     evidence = earlier + np.interp(np.arange(len(TAILS_S)), sorted(seen), [seen[each] for each in sorted(seen)])
     neighbours_j = weighing.task_j[max(0, best - 1) : best + 2] - weighing.task_j[best]
     doubt_j = np.hypot(weighing.doubt_j, GRID_DOUBT * np.abs(neighbours_j).max(axis=0) * bool(tried[best]))
-    tails = dict(zip(tails, (evidence - evidence.max()).tolist(), strict=True))
+    tails = dict(zip(ANY_TAIL, (evidence - evidence.max()).tolist(), strict=True))
     return Response(float(TAILS_S[tried[best]]), tails, doubt_j)
 
 
@@ -123,10 +135,25 @@ class _Contest:
         self._states, self._near_work = states_near_work(updates, pieces, window_s)
         self.has_work = bool(self._near_work.any())
 
+    def weigh_with_shapes(self, rivals: Sequence[SensorUpdates]) -> _Weighing | None:
+        """Weigh them with shapes in the states that take turns, if that explains what the first rival leaves."""
+        flat_terms, offsets_s = Terms.of(self._states), possible_offsets_s(rivals[0])
+        if (parts := flat_terms.in_parts()) is None:
+            return None
+        flat = self.weigh(rivals[:1], offsets_s, [0.0], 1.0)
+        shaped = self.weigh(rivals, offsets_s[::COARSE], [0.0], 1.0, parts.states)
+        more_terms = len(Terms.of(parts.states).state) - len(flat_terms.state)
+        return shaped if shaped.joint.max() - flat.joint.max() > TELLING * more_terms else None
+
     def weigh(
-        self, rivals: Sequence[SensorUpdates], offsets_s: Floats, earlier: Sequence[float], caution: float
+        self,
+        rivals: Sequence[SensorUpdates],
+        offsets_s: Floats,
+        earlier: Sequence[float],
+        caution: float,
+        states: States | None = None,
     ) -> _Weighing:
-        updates, near_work, terms = self._updates, self._near_work, Terms.of(self._states)
+        updates, near_work, terms = self._updates, self._near_work, Terms.of(states or self._states)
         # A change shows the response only together with the levels on either side of it.
         change_w = np.where(near_work, maximum_filter1d(np.abs(np.gradient(updates.power_w)), AROUND_A_CHANGE), -1)
         chosen = near_work & (np.argsort(np.argsort(-change_w)) < CHOOSING_UPDATES)

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,15 @@ EMPTY_GAP_SPREAD = 0.15  # of the floor: about what raised clocks add to it
 OFTEN = 8  # occurrences in a block
 RIVAL_SHARE = 0.02  # of the time of the states that occur often
 SHAPELESS_S = 0.003  # no shape shows within less
+PART_S = 0.015  # into which a long state is cut to show its shape
+FEWEST_PARTS, MOST_PARTS = 4, 20  # of one state, and of all
+
+
+class Parts(NamedTuple):
+    """States that have been cut to show their shapes."""
+
+    states: States
+    doubt_s: float  # how far a shape may still move the line between two of them
 
 
 @dataclass(frozen=True)
@@ -66,12 +76,17 @@ class Terms:
             error_w=np.where(works, TASK_SPREAD * update_w.max(), gap_w),
         )
 
-    def rivals(self) -> Mask:
-        """The states that take turns often and hold much of the time, if there are two or more."""
+    def in_parts(self) -> Parts | None:
+        """Cut the states that take turns often and hold much of the time, if there are two or more."""
         occurrences = np.bincount(self.states.state)
         often_s = self.length_s * occurrences * (occurrences >= OFTEN)
         rivals = often_s > RIVAL_SHARE * often_s.sum()
-        return np.asarray(rivals & (rivals.sum() > 1) & (self.length_s > SHAPELESS_S) & (len(rivals) < MAX_STATES / 2))
+        rivals &= (rivals.sum() > 1) & (self.length_s > SHAPELESS_S) & (len(rivals) < MAX_STATES / 2)
+        if not rivals.any():
+            return None
+        length_s = self.length_s[rivals]
+        count = max(FEWEST_PARTS, min(round(length_s.max() / PART_S), MOST_PARTS // len(length_s)))
+        return Parts(self.states.cut(rivals, count), float(length_s.min()) / FEWEST_PARTS)
 
     def brief_gaps(self, period_s: float) -> Mask:
         """The terms of gaps too short to fill an update, whose power can only be inferred."""

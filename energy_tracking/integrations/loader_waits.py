@@ -1,4 +1,4 @@
-"""Times a Trainer's waits for its DataLoaders.
+"""Tells a Trainer's callback or a plain loop of its waits for DataLoaders.
 
 The time between two of a Trainer's hooks would not do: it also holds loggers, other callbacks and waits for other
 ranks. Torch has no hook around a fetch, so its iterators' `__next__` is wrapped for as long as somebody listens.
@@ -11,10 +11,13 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 from energy_tracking.integrations import compiling
 from energy_tracking.record.segment import LoaderSettings
+
+NO_BATCH = object()  # what a fetch gives that has ended its pass, or has failed
 
 
 class Listener(Protocol):
@@ -22,7 +25,7 @@ class Listener(Protocol):
 
     def start_loading(self) -> None: ...
 
-    def end_loading(self, loader: LoaderSettings) -> None: ...
+    def end_loading(self, iterator: Any, batch: Any) -> None: ...
 
 
 _threads: weakref.WeakKeyDictionary[Listener, int] = weakref.WeakKeyDictionary()  # on which each listens
@@ -46,6 +49,16 @@ def stop_listening(listener: Listener) -> None:
         _iterator_class().__next__, _wrapper = _wrapper.__wrapped__, None
 
 
+def settings_of(iterator: Any) -> LoaderSettings:
+    return LoaderSettings(getattr(iterator, "_num_workers", 0), getattr(iterator, "_persistent_workers", False))
+
+
+def loader_of(iterator: Any) -> Any:
+    """Give what an iterator has kept of its DataLoader, to which it has no reference."""
+    sampler, collate = iterator._index_sampler, iterator._collate_fn
+    return SimpleNamespace(dataset=iterator._dataset, batch_sampler=sampler, collate_fn=collate)
+
+
 def _iterator_class() -> Any:
     return getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", None)
 
@@ -56,16 +69,17 @@ def _timed(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         if thread in _fetching:  # one loader draws on another
             return fetch(iterator)
         listeners = [listener for listener, its_thread in list(_threads.items()) if its_thread == thread]
-        settings = LoaderSettings(getattr(iterator, "_num_workers", 0), getattr(iterator, "_persistent_workers", False))
         for listener in listeners:
             listener.start_loading()
         _fetching.add(thread)
+        batch = NO_BATCH
         try:
-            return fetch(iterator)
+            batch = fetch(iterator)
+            return batch
         finally:
             _fetching.discard(thread)
             for listener in listeners:
-                listener.end_loading(settings)
+                listener.end_loading(iterator, batch)
 
     @functools.wraps(fetch)
     def timed_fetch(iterator: Any) -> Any:

@@ -20,7 +20,7 @@ from energy_tracking.options import PowerLimitOptions, count_samples
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.resumes import Saved
-from energy_tracking.record.segment import Attempt, Checks, LoaderSettings
+from energy_tracking.record.segment import Attempt, Checks
 from energy_tracking.recorder.calls import Call
 from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
@@ -158,11 +158,11 @@ class Stage:
                 warn_and_continue(error, "ending a checkpoint")
         self._loading_since_s = self._session.clock.now()
 
-    def end_loading(self, loader: LoaderSettings) -> None:
+    def end_loading(self, iterator: Any, batch: Any) -> None:
         if self._call and self._loop and self._loop in self._begun:
             task = self._task(self._loop)
             task.loading_s += self._session.clock.now() - self._loading_since_s
-            task.loader = loader
+            task.loader = loader_waits.settings_of(iterator)
 
     def end_batch(self, batch: Any, samples: float, step: float = math.nan, epoch: float = math.nan) -> None:
         """End an invocation of that many samples, unless the user's `samples` says otherwise of `batch`."""

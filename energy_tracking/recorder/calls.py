@@ -6,11 +6,11 @@ import asyncio
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
-from energy_tracking.analysis.data import LABELS_PER_RUN, OUTERMOST
+from energy_tracking.analysis.data import LABELS_PER_RUN
 from energy_tracking.devices import cuda
 from energy_tracking.devices.selection import Target
 from energy_tracking.errors import warn_and_continue
@@ -21,6 +21,19 @@ from energy_tracking.recorder.timers import Mark
 # The call that began last in this thread or asyncio task. It may have ended since, and then its outer one is meant.
 _latest: ContextVar[Call | None] = ContextVar("energy_call", default=None)
 _running_loop = asyncio._get_running_loop
+
+
+class Moment(NamedTuple):
+    """A point in the job at which a call can be cut later. The host's time serves on a device that has no mark."""
+
+    host_s: float
+    marks: Mapping[Timeline, Mark]
+
+    def on(self, timeline: Timeline) -> Mark:
+        """Give its mark on that device, or the earliest time that has yet to be charged there."""
+        mark = self.marks.get(timeline) or Mark.at(self.host_s)
+        is_past = mark.device_s is not None and mark.device_s < timeline.settled_s
+        return Mark.at(timeline.settled_s) if is_past else mark
 
 
 class Calls:
@@ -46,6 +59,15 @@ class Calls:
     def in_flight(self) -> list[Call]:
         with self.lock:
             return list({span.call: None for timeline in self.timelines for span in timeline.open})  # type: ignore[misc]
+
+    def moment(self, timelines: Sequence[Timeline]) -> Moment:
+        """Mark the present on those devices. Only the job's own threads may."""
+        with self.lock:
+            if self.is_capturing():
+                return Moment(self.now(), {})
+            for timeline in timelines:
+                timeline.resolve_if_due()
+            return Moment(self.now(), {timeline: timeline.mark() for timeline in timelines})
 
     def resolve(self) -> None:
         """Learn the times of the marks that any device has reached. Only the job's own threads may."""
@@ -86,6 +108,8 @@ class CallFactory:
         calls, thread, outer = self.calls, threading.get_ident(), _latest.get()
         while outer and not outer.is_open:
             outer = outer.outer
+        if outer and outer.give_way and outer.thread == thread:
+            return self._start_in_place_of(outer.give_way)
         call = Call(self, outer, thread)
         is_main = thread == calls.main_thread
         if outer is None and not is_main:
@@ -109,6 +133,14 @@ class CallFactory:
             call.range = self.ranges.begin(self.name)
         return call
 
+    def _start_in_place_of(self, give_way: Callable[[], Callable[[], None]]) -> Call | None:
+        if self.calls.turn != self._turn:
+            return None
+        resume = give_way()
+        if call := self.start():
+            call.after_end = resume
+        return call
+
     def _worked_for(self, call: Call | None) -> Call | None:
         """Find the main thread's call that a worker is taken to be inside.
 
@@ -127,7 +159,9 @@ class CallFactory:
 class Call:
     """One tracked call, or a chain of them in which each begins where the last one ended."""
 
-    __slots__ = ("factory", "handle", "home", "is_open", "label", "outer", "range", "spans", "thread")
+    __slots__ = (
+        "after_end", "factory", "give_way", "handle", "home", "is_open", "label", "outer", "range", "spans", "thread",
+    )  # fmt: skip
 
     range: ranges.Range  # only under a profiler
 
@@ -137,6 +171,9 @@ class Call:
         self.spans: list[OpenSpan] = []
         self.is_open = True
         self.handle: Any = None  # the integration's
+        # If set, it ends this call when its thread starts another, and gives what to do once that one has ended.
+        self.give_way: Callable[[], Callable[[], None]] | None = None
+        self.after_end = factory.after_first_call
 
     def innermost_on(self, timeline: Timeline) -> Call | None:
         """Give this call if it is open on that device, or else the nearest one around it that is."""
@@ -160,9 +197,9 @@ class Call:
                 span.timeline.end(span, counts)
         if factory.ranges:
             factory.ranges.end(self.range)
-        if notify := factory.after_first_call:
+        if self.after_end:
             factory.after_first_call = None
-            notify()
+            self.after_end()
         if calls.is_resolve_due:
             calls.resolve()
 
@@ -183,6 +220,26 @@ class Call:
             self.range = factory.ranges.begin(factory.name)
         if calls.is_resolve_due and not is_capturing:
             calls.resolve()
+
+    def lap_at(self, moment: Moment, counts: Counts | None) -> None:
+        """End one invocation at an earlier moment, and begin another there. With no counts, it belongs to no task.
+
+        It makes no CUDA call, so any thread may do it.
+        """
+        with self.factory.calls.lock:
+            for span in self.spans:
+                if counts:
+                    span.timeline.lap(span, counts, moment.on(span.timeline), may_ask_cuda=False)
+                else:
+                    span.start = moment.on(span.timeline)
+
+    def relabel(self, factory: CallFactory) -> None:
+        """Give the invocation in flight to that factory's task, unless a part of it has already been charged."""
+        with factory.calls.lock:
+            if not any(span.is_partly_settled for span in self.spans):
+                self.factory, self.label = factory, factory.label
+                for span in self.spans:
+                    span.label = factory.label
 
     def cancel(self) -> None:
         with self.factory.calls.lock:

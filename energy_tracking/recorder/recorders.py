@@ -35,6 +35,7 @@ class Recorders:
     def __init__(self, gpus: Gpus, clock: Clock) -> None:
         self.lock = threading.RLock()  # for every recorder, and for the sums that their windows are added to
         self.calls = Calls(clock.now)
+        self.holds: set[Callable[[], float]] = set()  # each gives the time from which its spans may yet change
         self._gpus, self._clock = gpus, clock
         self._by_device: dict[object, Recorder] = {}
 
@@ -74,12 +75,13 @@ class Recorders:
 
     def advance(self, deliver: Callable[[Windows], None]) -> None:
         """Settle every window that is wholly known. `deliver` is given each, under the lock."""
+        held_s = min((hold() for hold in list(self.holds)), default=math.inf)
         self.collect()
 
         def next_end_s() -> float | None:
             end_s = min((each.settled_s for each in self.all), default=math.inf) + WINDOW_S
             known_s = min((each.known_until_s() for each in self.all), default=-math.inf)
-            return end_s if end_s + CONTEXT_S <= known_s else None
+            return end_s if end_s + CONTEXT_S <= min(known_s, held_s) else None
 
         self._settle(self.all, next_end_s, deliver, is_final=True)
 

@@ -58,6 +58,10 @@ class OpenSpan:
         self.is_repeated = False  # its call is counted on another device
         self.watcher: _WatcherRef = None
 
+    @property
+    def is_partly_settled(self) -> bool:
+        return self.start.device_s is not None and self.start.device_s < self.timeline.settled_s
+
 
 @dataclass(eq=False)
 class Wait:
@@ -166,6 +170,10 @@ class Timeline:
         self._flatten()
         if len(self._rows) > PACK_EVERY_BYTES:
             self._pack()
+
+    def resolve_if_due(self) -> None:
+        if self._now() > self._resolve_due_s:
+            self.resolve()
 
     def abandon(self) -> None:
         """Forget the spans that the device never finished."""

@@ -77,7 +77,7 @@ class Session:
         calls = self._calls
         if calls.is_capturing():  # a span would time the capture, not the work
             return None
-        key = self._key(task, run)
+        key = self.key_of(task, run)
         if (factory := calls.factories.get(key)) and (call := factory.start()):
             if task.has_updates and (ledger := self.ledgers.of_label(call.label)):
                 ledger.tasks.update(task)
@@ -104,12 +104,17 @@ class Session:
         if (provisional := self.router.provisional) and not self._has_calls(provisional.run):
             self._bind_provisional(force=True)  # no call is left that could open a run for it
 
+    def key_of(self, task: Task, run: Run | None) -> Hashable:
+        """Give all that decides a call's run and its GPUs, so that calls with one key can share a factory."""
+        where = run or (task.logs and (open_runs(), self.router.stage if self.router.stages else None))
+        return task.key, where, self.gpus.holds_several and (cuda.current_ordinal(),)
+
     def admits(self, task: Task) -> bool:
         return self._names.admit(task.name) and not self._calls.is_capturing() and not process.sigterm.has_come
 
     def preparer(self, task: Task) -> Callable[[], None]:
         """Give what another thread may call, so that this one's next call of the task need not wait."""
-        key, thread = self._key(task, None), threading.current_thread()
+        key, thread = self.key_of(task, None), threading.current_thread()
 
         def prepare() -> None:
             factory = self.prepare(task, thread=thread)
@@ -287,11 +292,6 @@ class Session:
         self.gpus.stop()
         self._queue.shutdown()
 
-    def _key(self, task: Task, run: Run | None) -> Hashable:
-        """Give all that decides a call's run and its GPUs, so that calls with one key can share a factory."""
-        where = run or (task.logs and (open_runs(), self.router.stage if self.router.stages else None))
-        return task.key, where, self.gpus.holds_several and (cuda.current_ordinal(),)
-
     def _placement_now(
         self, targets: list[Target], chosen: Sequence[Target], ledger: Ledger, home: int | None
     ) -> list[Target]:
@@ -401,7 +401,7 @@ class Session:
 
 
 clock = Clock()  # for the next session
-before_flush: list[Callable[[], None]] = []  # each cancels a call that only awaits a next step, which may not come
+before_flush: list[Callable[[], None]] = []  # each ends a call that only awaits a next step, which may not come
 _current: Session | None = None
 _creating = threading.Lock()
 

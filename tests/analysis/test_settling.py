@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from pytest import approx
 
@@ -99,6 +99,19 @@ def test_a_shape_within_tasks_is_not_taken_for_a_shift_between_them(second):
         held.append(abs(first.energy_j - true_j) < margin_j(first))
     assert np.median(errors) < 0.025
     assert sum(held) >= 13
+
+
+@pytest.mark.parametrize("tail_s", [0, 0.02])
+@pytest.mark.parametrize("forward_s", [0.06, 0.1, 0.13])
+def test_a_backward_pass_that_draws_more_than_the_forward_pass_is_not_taken_for_a_tail(forward_s, tail_s):
+    trace = Trace(tail_s=tail_s)
+    while trace.now_s < 20:
+        started_s = trace.now_s
+        trace.run(None, 170, forward_s).run(None, 230, 2.2 * forward_s)
+        trace.rows.append(span(0, started_s, trace.now_s))
+        trace.run(1, 170, forward_s)
+    evaluation = trace.settled().tasks[1]
+    assert abs(evaluation.energy_j - trace.true_task_j()[1]) < margin_j(evaluation)
 
 
 def test_a_nested_task_is_in_its_parent_and_once_in_the_total():
@@ -214,6 +227,7 @@ def test_with_no_readings_there_are_counts_and_no_energy():
 
 
 @given(seeds, loads, st.floats(0.5, 25))
+@example(seed=5624, loads=[(0, 195.0, 1.25), (1, 291.0, 1.5)], seconds=1.0)  # the second window opens under load
 def test_energy_is_conserved(seed, loads, seconds):
     """Tasks that tile the time from one update of a noisy counter to another add up to what the counter gained."""
     trace = Trace(seed, noise=0.02).cycle(loads, seconds)

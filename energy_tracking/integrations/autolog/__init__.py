@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import importlib
+import math
 import weakref
-from collections.abc import Callable
 from typing import Any
 
-import wrapt
 from typing_extensions import Unpack
 
 from energy_tracking.errors import warn_and_continue, warn_once
 from energy_tracking.integrations import compiling
+from energy_tracking.integrations.autolog.patches import Patches
 from energy_tracking.options import (
     Keywords,
     Options,
@@ -25,12 +25,18 @@ from energy_tracking.options import (
 from energy_tracking.runtime import process
 
 LIGHTNING_CALLS, HUGGING_FACE_CALLS = ("fit", "validate", "test", "predict"), ("train", "evaluate", "predict")
+# Each Trainer's module, its calls, and our module that has its callback.
+TRAINERS = {
+    "lightning.pytorch.trainer.trainer": (LIGHTNING_CALLS, "integrations.lightning"),
+    "pytorch_lightning.trainer.trainer": (LIGHTNING_CALLS, "integrations.lightning"),
+    "transformers.trainer": (HUGGING_FACE_CALLS, "transformers"),
+}
 # These optimisers break a compiled graph themselves, so our hook may too. Any other may be wanted in one piece.
 GRAPH_BREAKERS = ("adadelta", "adagrad", "adam", "adamax", "adamw", "asgd", "nadam", "radam", "rmsprop", "rprop", "sgd")
 
-_undo: list[Callable[[], object]] = []
+_patches = Patches()
 _added: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # each Trainer's callback, if it is ours
-_turn = 0  # an import hook cannot be taken back, so one from an earlier turn does nothing
+_trainers_at_work: list[Any] = []
 _missed_steps = False
 
 
@@ -46,72 +52,59 @@ def autolog(
 ) -> None:
     """From here on, track every Lightning and Hugging Face Trainer, and any plain PyTorch loop.
 
-    A plain loop is the task `train`, from one `optimizer.step()` to the next. What has a callback or a decorator of
-    its own is left to that. `disable=True` undoes it. The options are described in docs/options.md.
+    A plain loop has the tasks `train`, `validation` and `checkpoint`. What has a callback or a decorator of its own is
+    left to that. `disable=True` undoes it. The options are described in docs/options.md.
     """
+    global _patches
     if check_switch("disable", disable):
-        return _disable()
-    checked, _ = Options.checked(**options), PowerLimitOptions.checked(power_limit, max_slowdown)
-    every_n_steps = (
-        log_every_n_steps if log_every_n_steps is None else check_count("log_every_n_steps", log_every_n_steps)
-    )
-    keywords: dict[str, Any] = {"breakdown": check_switch("breakdown", breakdown), "log_every_n_steps": every_n_steps}
+        return _patches.undo()
+    checked, wish = Options.checked(**options), PowerLimitOptions.checked(power_limit, max_slowdown)
+    if log_every_n_steps is not None:
+        check_count("log_every_n_steps", log_every_n_steps)
+    keywords: dict[str, Any] = {
+        "breakdown": check_switch("breakdown", breakdown),
+        "log_every_n_steps": log_every_n_steps,
+    }
     keywords |= {"power_limit": power_limit, "max_slowdown": max_slowdown, **options}
-    _disable()
-    _undo.append(_take_callbacks_back)
-    for namespace in ("lightning.pytorch", "pytorch_lightning"):
-        _when_imported(f"{namespace}.trainer.trainer", _patch, LIGHTNING_CALLS, "integrations.lightning", keywords)
-    _when_imported("transformers.trainer", _patch, HUGGING_FACE_CALLS, "transformers", keywords)
-    _when_imported("torch.optim.optimizer", _hook_optimizers, checked)
-    _when_imported("torch", _start_reading, checked)
+    _patches.undo()
+    _patches = patches = Patches()
+    patches.on_undo(_take_callbacks_back)
+    for name, (calls, ours) in TRAINERS.items():
+        patches.when_imported(name, functools.partial(_patch_trainer, patches, calls, ours, keywords))
+    hook_optimizers = functools.partial(_hook_optimizers, patches, checked, wish, log_every_n_steps, breakdown)
+    patches.when_imported("torch.optim.optimizer", hook_optimizers)
+    patches.when_imported("torch", lambda torch: _start_reading(checked))
 
 
-def _disable() -> None:
-    global _turn
-    _turn += 1
-    while _undo:
-        _undo.pop()()
-
-
-def _when_imported(name: str, hook: Callable[..., None], *arguments: Any) -> None:
-    def hook_if_wanted(module: Any, turn: int = _turn) -> None:
-        try:
-            if turn == _turn:
-                hook(module, *arguments)
-        except Exception as error:
-            warn_and_continue(error, f"hooking {name}")
-
-    wrapt.register_post_import_hook(hook_if_wanted, name)
-
-
-def _start_reading(torch: Any, options: Options) -> None:
+def _start_reading(options: Options) -> None:
     """Read the job's GPUs from now on, so that the quiet before its first step costs no wait."""
     if not (is_disabled() or process.is_starting_as_child()):
         importlib.import_module("energy_tracking.runs.session").current().gpus.watch(options.devices)
 
 
-def _patch(module: Any, calls: tuple[str, ...], ours: str, keywords: dict[str, Any]) -> None:
-    def with_callback(original: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(original)
-        def call(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-            try:
-                kind, callbacks = importlib.import_module(f"energy_tracking.{ours}").EnergyCallback, _callbacks(trainer)
-                if not any(isinstance(each, kind) for each in callbacks):
-                    _added[trainer] = kind(**keywords)
-                    # Lightning's checkpoints must come after it, and Hugging Face's flow and trackers before it.
-                    callbacks.insert(0 if calls is LIGHTNING_CALLS else len(callbacks), _added[trainer])
-                    if calls is HUGGING_FACE_CALLS:  # which has missed that hook
-                        _added[trainer].on_init_end(trainer.args, trainer.state, trainer.control)
-            except Exception as error:
-                warn_and_continue(error, "adding the callback")
-            return original(trainer, *args, **kwargs)
+def _patch_trainer(patches: Patches, calls: tuple[str, ...], ours: str, keywords: dict[str, Any], module: Any) -> None:
+    def add_callback(trainer: Any) -> None:
+        kind, callbacks = importlib.import_module(f"energy_tracking.{ours}").EnergyCallback, _callbacks(trainer)
+        if not any(isinstance(each, kind) for each in callbacks):
+            _added[trainer] = kind(**keywords)
+            # Lightning's checkpoints must come after it, and Hugging Face's flow and trackers before it.
+            callbacks.insert(0 if calls is LIGHTNING_CALLS else len(callbacks), _added[trainer])
+            if calls is HUGGING_FACE_CALLS:  # which has missed that hook
+                _added[trainer].on_init_end(trainer.args, trainer.state, trainer.control)
 
-        return call
+    def with_callback(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            add_callback(trainer)
+        except Exception as error:
+            warn_and_continue(error, "adding the callback")
+        _trainers_at_work.append(trainer)
+        try:
+            return original(trainer, *args, **kwargs)
+        finally:
+            _trainers_at_work.remove(trainer)
 
     for name in calls:
-        original = getattr(module.Trainer, name)
-        setattr(module.Trainer, name, with_callback(original))
-        _undo.append(functools.partial(setattr, module.Trainer, name, original))
+        patches.wrap(module.Trainer, name, with_callback, is_brief=False)
 
 
 def _callbacks(trainer: Any) -> list[Any]:
@@ -124,15 +117,21 @@ def _take_callbacks_back() -> None:
         _callbacks(trainer)[:] = [each for each in _callbacks(trainer) if each is not callback]
 
 
-def _hook_optimizers(module: Any, options: Options) -> None:
+def _hook_optimizers(
+    patches: Patches, options: Options, wish: PowerLimitOptions, every_n_steps: int | None, breakdown: bool, module: Any
+) -> None:
     @functools.cache
-    def loop() -> Any:  # made at the first step, as torch is still being imported now
-        made = importlib.import_module(f"{__name__}.loop").Loop(options)
-        _undo.append(made.close)
-        return made
+    def hooks() -> Any:  # not made at once, as torch is still being imported
+        kind = importlib.import_module(f"{__name__}.hooks").Hooks
+        return kind(options, wish, every_n_steps, breakdown, patches)
+
+    def around_making(original: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(optimizer, *args, **kwargs)
+        if not _trainers_at_work:
+            hooks().made(optimizer)
 
     def follow(optimizer: Any) -> None:
-        loop().after_step(optimizer)
+        hooks().stepped(optimizer)
 
     def after_step(optimizer: Any, *_: object) -> None:
         global _missed_steps
@@ -141,12 +140,14 @@ def _hook_optimizers(module: Any, options: Options) -> None:
         else:
             compiling.unwatched(follow)(optimizer)
 
-    _undo.append(module.register_optimizer_step_post_hook(after_step).remove)
+    patches.wrap(module.Optimizer, "__init__", around_making)
+    patches.on_undo(module.register_optimizer_step_post_hook(after_step).remove)
 
 
 def _warn_of_missed_steps() -> None:
     current = importlib.import_module("energy_tracking.runs.session").existing() if _missed_steps else None
-    if _missed_steps and not (current and current.recorders.all):
+    timelines = current.recorders.calls.timelines if current else ()
+    if _missed_steps and not any(math.isfinite(each.ended_s) for each in timelines):
         warn_once(
             "autolog tracked nothing, as the optimiser's step ran inside torch.compile, where it cannot be timed. "
             "Put @track_energy outside the compiled step."

@@ -1,82 +1,289 @@
-"""A plain PyTorch loop, as a chain of calls from one optimiser step to the next."""
+"""Follows one thread's plain PyTorch loop, and cuts its time into stretches wherever it turns to something else."""
 
 from __future__ import annotations
 
+import math
 import sys
 import threading
 import weakref
-from collections import Counter
+from collections.abc import Callable, Hashable
 from typing import Any
 
-from energy_tracking.errors import warn_and_continue
-from energy_tracking.options import Options, count_samples, is_disabled
-from energy_tracking.recorder.calls import Call, enclosing_calls
-from energy_tracking.recorder.timeline import Counts
-from energy_tracking.runs import session
-from energy_tracking.runs.task import Task
+from energy_tracking.analysis.flags import flag
+from energy_tracking.devices import cuda
+from energy_tracking.errors import warn_once
+from energy_tracking.integrations.autolog.backlog import Backlog
+from energy_tracking.integrations.autolog.chain import Chain, Settings
+from energy_tracking.integrations.autolog.steps import StepCounter, first_parameter_id
+from energy_tracking.integrations.autolog.stretches import Block, Pass, Stretch
+from energy_tracking.integrations.batches import samples_in
+from energy_tracking.integrations.loader_waits import loader_of, settings_of
+from energy_tracking.options import count_samples
+from energy_tracking.record.provenance import environment
+from energy_tracking.recorder.calls import Moment, enclosing_calls
+from energy_tracking.runs.session import Session
 
-MAX_OTHER_STEPS = 3  # by one other optimiser, after which the one that was followed is taken to be done
+MAX_TIMED_OPTIMIZERS = 4  # in one step. Some loops have one for each parameter
 
 
 class Loop:
-    """The plain loop of one process. It follows one optimiser, as a loop with several still goes round once."""
+    """One thread's loop. Each public method is something that the thread has done, and the caller holds `lock`."""
 
-    def __init__(self, options: Options) -> None:
-        self._task = Task("train", options)
-        self._followed: weakref.ref[Any] | None = None
-        self._other_steps: Counter[int] = Counter()  # since its last, by their ids
-        self._call: Call | None = None
-        self._lock = threading.Lock()
-        session.before_flush.append(self.stop)
+    def __init__(self, current: Session, settings: Settings) -> None:
+        self.session, self.thread, self.lock = current, threading.current_thread(), threading.RLock()
+        self._settings, self._options = settings, settings.train.options
+        self._parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # that are trained
+        self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()  # by iterator
+        self._latest_pass: Pass | None = None
+        self._sites: dict[Hashable, tuple[int, Block | None]] = {}  # the step in which each line last began a block
+        self._step = 0
+        self._samples = 0.0  # fetched for the step that is under way
+        self._has_seen_idle = False
+        self.is_fetching = False  # meanwhile, what turns gradients off is the data set
+        self.no_gradients: object = None  # the outermost context that has turned them off
+        self._begin_again()
 
-    def after_step(self, optimizer: Any) -> None:
+    @property
+    def is_left_to_others(self) -> bool:
+        """Whether a callback, a decorator or a block of the user's is tracking what the thread does now."""
+        return bool(self.session.router.stage) or any(not call.give_way for call in enclosing_calls())
+
+    def made(self, optimizer: Any) -> None:
+        """Begin a training, unless the optimiser has only been made anew."""
+        if not self._note_parameters(optimizer) or self.is_left_to_others:
+            return
+        if self._is_running:
+            self._current.is_spare = not self._current.data
+            self._cut()
+        else:
+            self._get_ready()
+            self._backlog.open[:] = [Stretch(self._now())]
+        self._backlog.is_first = self._backlog.is_start_known = True
+        self._counter = StepCounter()
+
+    def stepped(self, optimizer: Any) -> None:
+        if self.is_left_to_others:
+            return self.stop(is_total_up_to_now=False)
+        if self.session.recorders.calls.is_capturing():
+            return self._give_up_on_graph()
+        if self._backlog.chain and self._backlog.chain.has_left_its_run:
+            self._change_run()
+        if first_parameter_id(optimizer) not in self._parameters:
+            self._note_parameters(optimizer)
+        steps = self._counter.count(optimizer)
+        if not steps and len(self._counter.round) > MAX_TIMED_OPTIMIZERS:
+            return
+        self._dismiss_blocks()
+        self._current.steps = steps
+        is_start_seen = self._has_seen_idle
+        chain = self._backlog.chain or self._new_chain()
+        end = following = chain.moment()
+        if not (chain.call and chain.call.is_open):
+            following = chain.start(self._give_way)
+            self._has_seen_idle = True
+        if not is_start_seen:  # the opening wait has only just been made, so this step cannot be measured
+            self._backlog.open[:] = [Stretch(end, is_spare=True)]
+        self._backlog.end_round(end, following, self._step)
+        if steps:
+            self._step += 1
+            chain.steer(self._samples)
+            self._samples = 0.0
+            chain.phases.end_step(has_loader=self._latest_pass is not None)
+
+    def fetched(self, iterator: Any, batch: Any, seconds: float) -> None:
+        if self.is_left_to_others:
+            return
+        loader, index = loader_of(iterator), iterator._num_yielded - 1
+        if index == 0 or iterator not in self._passes:  # persistent workers have one iterator for every pass
+            self._passes[iterator] = Pass(loader.dataset, weakref.ref(iterator))
+        data, options, current = self._passes[iterator], self._options, self._current
+        samples = (
+            count_samples(options, (batch,), {}) if callable(options.samples) else samples_in(batch, loader, index)
+        )
+        data.batches, self._latest_pass = data.batches + 1, data
+        data.has_blocks |= bool(self._blocks or self.no_gradients)
+        is_start = self._backlog.is_first and not self._blocks and (data.batches == 1 or not current.data)
+        if is_start:
+            self._end_start_up()
+        else:
+            current.loading_s += seconds
+            current.loader = settings_of(iterator)
+        if is_start or self._blocks or not data.trains or (current.data and not current.data.trains):
+            self._cut()
+        self._current.data = data
+        self._current.samples += samples
+        if not self._blocks:
+            self._samples += samples
+            self.enter_phase("forward")
+
+    def enter_phase(self, phase: str) -> None:
+        if self._backlog.chain:
+            self._backlog.chain.phases.enter(phase)
+
+    def ended_pass(self, iterator: Any) -> None:
+        if (data := self._passes.pop(iterator, None)) and not self.is_left_to_others:
+            data.is_exhausted = True
+            if not data.trains:
+                self._cut()
+
+    def set_mode(self, module: Any, is_training: bool, site: Hashable) -> None:
+        """Note a call of `train` or `eval`. A model that is not being trained, such as a teacher, tells nothing."""
+        block = next((each for each in self._blocks if each.is_eval_mode), None)
+        if is_training:
+            if block:
+                self._close(block)
+        elif not block and any(id(each) in self._parameters for each in module.parameters()):
+            has_batch = any(each.data and each.data.trains for each in self._backlog.open)
+            self._open(site, is_eval_mode=True, is_certain=not has_batch)
+
+    def turned_gradients_off(self, context: object, site: Hashable) -> None:
+        self.no_gradients = context
+        self._open(site, is_eval_mode=False, is_certain=False)
+
+    def turned_gradients_on(self) -> None:
+        self.no_gradients = None
+        if block := next((each for each in self._blocks if not each.is_eval_mode), None):
+            self._close(block)
+
+    def began_saving(self) -> None:
+        if not self.is_left_to_others:
+            self._cut(is_save=True)
+
+    def ended_saving(self) -> None:
+        if self._current.is_save:
+            self._cut()
+
+    def stop(self, is_total_up_to_now: bool = True) -> None:
+        """End the loop's call, as its run, its cell or its process is ending. A later step begins another."""
+        if chain := self._backlog.chain:
+            try:
+                if chain.call:
+                    self._end_eval_mode()
+                    self._backlog.charge_all(chain.moment(is_awaited=self._backlog.has_blocks))
+            finally:
+                chain.stop(is_total_up_to_now and not chain.has_left_its_run)
+        self._begin_again()
+
+    def hold(self) -> float:
+        """Give the time from which the loop's stretches are undecided. The settling thread asks, and must not wait."""
+        if not self.lock.acquire(blocking=False):
+            return -math.inf
         try:
-            if not (is_disabled() or _is_inner_step()) and self._follows(optimizer):
-                self._step()
-        except Exception as error:
-            warn_and_continue(error, "tracking an optimiser step", strict=self._task.options.strict)
+            return self._backlog.charge_overdue(self.session.clock.now())
+        finally:
+            self.lock.release()
 
-    def stop(self) -> None:
-        """What has run since the last step is part of no step."""
-        if call := self._take_call():
-            call.cancel()
+    @property
+    def _current(self) -> Stretch:
+        return self._backlog.open[-1]
 
-    def close(self) -> None:
+    @property
+    def _is_running(self) -> bool:
+        return bool(self._backlog.chain and self._backlog.chain.call)
+
+    def _begin_again(self) -> None:
+        self._backlog, self._counter = Backlog(Moment(self.session.clock.now(), {})), StepCounter()
+        self._blocks: tuple[Block, ...] = ()
+        self.no_gradients = None
+
+    def _now(self) -> Moment:
+        chain = self._backlog.chain
+        return chain.moment() if chain else Moment(self.session.clock.now(), {})
+
+    def _cut(self, is_save: bool = False, is_lent: bool = False) -> None:
+        if self._backlog.chain and (self._blocks or is_save or is_lent):
+            self._backlog.chain.phases.stop()
+        self._backlog.open.append(Stretch(self._now(), self._blocks, is_save=is_save, is_lent=is_lent))
+
+    def _open(self, site: Hashable, is_eval_mode: bool, is_certain: bool) -> None:
+        """Begin a block, unless its line also began one in the last step, which makes it a part of every step."""
+        if self._latest_pass and not self._latest_pass.is_over:
+            self._latest_pass.has_blocks = True
+        step, block = self._sites.get(site, (-math.inf, None))
+        if is_certain or step < self._step - 1:
+            block = Block(is_eval_mode, is_certain)
+        elif step < self._step and block:
+            block.evaluates, block = block.evaluates and block.is_certain, None
+        self._sites[site] = self._step, block
+        if self._blocks and not block:  # it may yet be the only sign of where an evaluation ended
+            block = Block(is_eval_mode, evaluates=False)
+        if block and not self.is_left_to_others:
+            self._blocks += (block,)
+            self._cut()
+
+    def _close(self, block: Block) -> None:
+        self._current.closes = block
+        self._blocks = tuple(each for each in self._blocks if each is not block)
+        if not self._current.is_lent:
+            self._cut()
+
+    def _dismiss_blocks(self) -> None:
+        """Take the open blocks for no evaluation, as when a model is left in eval mode and trained on."""
+        for block in self._blocks:
+            block.evaluates = False
+        self._blocks = ()
+
+    def _end_eval_mode(self) -> None:
+        """Take a model that is left in eval mode to have been evaluated only where something else shows that too."""
+        if self._blocks:
+            for stretch in self._backlog.open:
+                for inner in stretch.blocks[1:] if self._blocks[0] in stretch.blocks else ():
+                    inner.evaluates = inner.is_certain = True
+        self._dismiss_blocks()
+
+    def _end_start_up(self) -> None:
+        """Begin the first step at a loader's first batch. What a pass that is over has given was not for it."""
+        for stretch in self._backlog.open:
+            stretch.is_spare = not stretch.data or (stretch.data.is_over and not stretch.data.has_blocks)
+        if not self._is_running:
+            self._get_ready()
+
+    def _get_ready(self) -> None:
+        """Wait for idle power before the first step, if the job has its CUDA context or will never have one."""
+        if cuda.started() or not sys.modules["torch"].backends.cuda.is_built():
+            environment.describe()  # slow the first time
+            self.session.see_idle(self.session.gpus.select(self._options.devices), self._options)
+            self._has_seen_idle = True
+            self._backlog.chain = self._backlog.chain or self._new_chain()
+
+    def _new_chain(self) -> Chain:
+        self._backlog.chain = Chain(self.session, self._settings)
+        return self._backlog.chain
+
+    def _change_run(self) -> None:
+        """End the old run's call at the last thing that was its own, and keep the step under way for the new run."""
+        under_way = self._current
+        self._backlog.open[-1] = Stretch(under_way.start)
         self.stop()
-        session.before_flush.remove(self.stop)
+        self._backlog.open[:] = [under_way]
 
-    def _follows(self, optimizer: Any) -> bool:
-        followed = self._followed() if self._followed else None
-        self._other_steps[id(optimizer)] += 1
-        if followed is not optimizer:
-            if followed is not None and self._other_steps[id(optimizer)] <= MAX_OTHER_STEPS:
-                return False
-            self._followed = weakref.ref(optimizer)
-            self.stop()
-        self._other_steps.clear()
-        return True
+    def _note_parameters(self, optimizer: Any) -> bool:
+        """Remember what an optimiser trains, and say whether that is new."""
+        is_new = first_parameter_id(optimizer) not in self._parameters
+        if is_new:
+            self._parameters |= {id(each): each for group in optimizer.param_groups for each in group["params"]}
+        return is_new
 
-    def _step(self) -> None:
-        current = session.current()
-        if current.router.stage or any(call.handle is not self for call in enclosing_calls()):
-            return self.stop()  # a callback or a decorator is tracking this already
-        if call := self._take_call():
-            current.end_call(call, Counts(samples=count_samples(self._task.options, (), {})))
-        if call := current.start_call(self._task):
-            call.handle, self._call = self, call
+    def _give_way(self) -> Callable[[], None]:
+        """Leave the GPU to a tracked call of the user's, and give what takes it back."""
+        with self.lock:
+            chain, backlog = self._backlog.chain, self._backlog
+            if not (chain and chain.call):  # another thread has just stopped the loop
+                return lambda: None
+            self._dismiss_blocks()
+            self._cut(is_lent=True)
+            backlog.charge_overdue(self.session.clock.now())
+            chain.call.cancel()
 
-    def _take_call(self) -> Call | None:
-        with self._lock:
-            call, self._call = self._call, None
-        return call
+        def resume() -> None:
+            with self.lock:
+                if self._backlog is backlog and threading.current_thread() is self.thread:
+                    backlog.open.append(Stretch(chain.start(self._give_way)))
 
+        return resume
 
-def _is_inner_step() -> bool:
-    """An optimiser that calls its base class's `step`, or another optimiser's, passes torch's hooks twice."""
-    frame, steps = sys._getframe(), 0
-    for _ in range(12):
-        steps += frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
-        if (outer := frame.f_back) is None:
-            break
-        frame = outer
-    return steps > 1
+    def _give_up_on_graph(self) -> None:
+        flags = flag("steps_in_graph")
+        warn_once(flags["steps_in_graph"])
+        if self._backlog.chain:
+            self._backlog.chain.flag(flags)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from energy_tracking.record.findings import evidence, remedies
 from energy_tracking.record.findings.chores import CHECKPOINTS, EVALUATION, chore_shares
-from energy_tracking.record.names import shown_name
+from energy_tracking.record.names import NO_GRADIENTS_SCOPE, shown_name
 from energy_tracking.record.ranks import gpu_of, grouped
 from energy_tracking.record.resumes import successors
 from energy_tracking.record.segment import Segment
@@ -93,6 +93,8 @@ def _chores(record: _Record, used: Sequence[Segment], names: Mapping[str, str]) 
                 own_j *= min(1.0, evidence.task_j(used, names[name]) / (tasks[name]["energy_j"] or 1))
             energy_j += share * own_j
         if (part := energy_j / record["total_j"]) >= large:
+            if kind == EVALUATION and NO_GRADIENTS_SCOPE in (record["scope"] or ""):
+                continue  # it may be work that the training needs
             if kind == EVALUATION:
                 yield Finding(kind, f"Evaluation took {part:.0%} of the energy.", energy_j, remedies.evaluation(used))
             else:
