@@ -1,7 +1,7 @@
 """The CPU time that autolog's hooks add to a plain loop's step: `python benchmarks/autolog_cost.py`
 
-Steps with the hooks and without take turns, on a simulated A100 with CUDA's events. Each fetches a batch, runs a teacher
-without gradients, clips the gradients and steps. It exits with 1 if the hooks add more than 1% of a 10 ms step.
+Steps with the hooks and without take turns, on a simulated A100 with CUDA's events. Each fetches a batch, runs a
+teacher without gradients, clips the gradients and steps. It exits with 1 if the hooks add over 1% of a 10 ms step.
 """
 
 import statistics
@@ -46,5 +46,6 @@ if __name__ == "__main__":
         added_us.append(step_us() - plain_us)
         autolog(disable=True)
     flush()
-    print(f"Simulated: the hooks add {statistics.median(added_us):.0f} us to a step ({min(added_us):.0f} to {max(added_us):.0f}).")
-    sys.exit(statistics.median(added_us) > LIMIT_US)
+    median_us = statistics.median(added_us)
+    print(f"Simulated: the hooks add {median_us:.0f} us to a step ({min(added_us):.0f} to {max(added_us):.0f}).")
+    sys.exit(median_us > LIMIT_US)

@@ -387,3 +387,17 @@ def long_test_after_the_training(truth):
     truth(None)
     rig.boards()[0].launch(100, 2)
     return {"train": (100, 3200), "validation": (1500, 48_000)}
+
+
+@script
+def adversarial_training(truth):
+    model, train = Net(0.01), loader(1600)
+    optimizer = adam(model)
+    truth("train")
+    for _ in range(3):
+        for inputs, targets in train:
+            model.eval()
+            (gradient,) = torch.autograd.grad(loss_of(model, inputs.requires_grad_(), targets), inputs)
+            model.train()
+            train_step(model, optimizer, inputs.detach() + 0.1 * gradient.sign(), targets)
+    return {"train": (150, 4800)}

@@ -12,6 +12,7 @@ import numpy as np
 
 from energy_tracking.analysis.data import Floats, Indices, Mask, Rows
 
+UNCUT_S = 1e-6  # parts of less could round to nothing
 MAX_STATES = 64  # the rarest beyond these are pooled, which bounds the cost of a fit
 
 
@@ -82,7 +83,7 @@ class States:
 
     def cut(self, chosen: Mask, parts: int) -> States:
         """Each occurrence of the chosen states in equal parts, which are states of their own."""
-        count = np.where(chosen[self.state], parts, 1)
+        count = np.where(chosen[self.state] & (np.diff(self.knot_s) > UNCUT_S), parts, 1)
         whole = np.repeat(np.arange(len(count)), count)
         part = np.arange(len(whole)) - np.repeat(np.cumsum(count) - count, count)
         knot_s = np.r_[self.knot_s[whole] + np.diff(self.knot_s)[whole] * part / parts, self.knot_s[-1]]

@@ -46,6 +46,13 @@ def full_batch_size(loader: Any) -> int | None:
     return _ask_loader(loader, 0).full_size
 
 
+def full_batches(loader: Any) -> int:
+    """Count the batches at the start of a pass that the loader knows to be full."""
+    count = (length_of(getattr(loader, "batch_sampler", ())) or 1) - 1
+    samples, full_size = _ask_loader(loader, max(0, count - 1))
+    return count if samples is not None and samples == full_size else 0
+
+
 def length_of(items: Any) -> int | None:
     """Give the length of a loader, a sampler or a data set, or None if it has none."""
     try:

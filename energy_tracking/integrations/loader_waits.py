@@ -28,7 +28,7 @@ class Listener(Protocol):
     def end_loading(self, iterator: Any, batch: Any) -> None: ...
 
 
-_threads: weakref.WeakKeyDictionary[Listener, int] = weakref.WeakKeyDictionary()  # on which each listens
+_listeners: dict[int, list[weakref.ref[Listener]]] = {}  # by thread
 _fetching: set[int] = set()  # the threads that are in a fetch
 _wrapper: Any = None
 
@@ -36,7 +36,7 @@ _wrapper: Any = None
 def listen(listener: Listener) -> None:
     """Tell the listener of this thread's fetches. Those of a thread that loads ahead keep nobody waiting."""
     global _wrapper
-    _threads[listener] = threading.get_ident()
+    _listeners.setdefault(threading.get_ident(), []).append(weakref.ref(listener))
     if _wrapper is None and (iterator_class := _iterator_class()):
         _wrapper = iterator_class.__next__ = _timed(iterator_class.__next__)
 
@@ -44,8 +44,9 @@ def listen(listener: Listener) -> None:
 def stop_listening(listener: Listener) -> None:
     """Take the wrapper away with the last listener, unless somebody else has wrapped it since."""
     global _wrapper
-    _threads.pop(listener, None)
-    if _wrapper and not _threads and _iterator_class().__next__ is _wrapper:
+    for references in list(_listeners.values()):
+        references[:] = [each for each in references if each() not in (listener, None)]
+    if _wrapper and not any(_listeners.values()) and _iterator_class().__next__ is _wrapper:
         _iterator_class().__next__, _wrapper = _wrapper.__wrapped__, None
 
 
@@ -68,7 +69,7 @@ def _timed(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         thread = threading.get_ident()
         if thread in _fetching:  # one loader draws on another
             return fetch(iterator)
-        listeners = [listener for listener, its_thread in list(_threads.items()) if its_thread == thread]
+        listeners = [listener for each in _listeners.get(thread, ()) if (listener := each())]
         for listener in listeners:
             listener.start_loading()
         _fetching.add(thread)

@@ -65,9 +65,11 @@ class Calls:
         with self.lock:
             if self.is_capturing():
                 return Moment(self.now(), {})
+            marks = {}
             for timeline in timelines:
                 timeline.resolve_if_due()
-            return Moment(self.now(), {timeline: timeline.mark() for timeline in timelines})
+                marks[timeline] = timeline.mark()
+            return Moment(self.now(), marks)
 
     def resolve(self) -> None:
         """Learn the times of the marks that any device has reached. Only the job's own threads may."""
@@ -275,6 +277,13 @@ def enclosing_calls() -> Iterator[Call]:
         if call.is_open:
             yield call
         call = call.outer
+
+
+def innermost_call() -> Call | None:
+    call = _latest.get()
+    while call and not call.is_open:
+        call = call.outer
+    return call
 
 
 def own_calls() -> set[Call]:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from energy_tracking.integrations.autolog.chain import Chain
 from energy_tracking.integrations.autolog.stretches import (
+    TRAIN,
     Stretch,
     assign,
     dismiss_brief_blocks,
@@ -53,7 +54,7 @@ class Backlog:
         self.is_first = True  # no step has been taken since the training began
         self.is_start_known = False  # or else the time before the first step may hold a pause of any length
         self._rounds: deque[Round] = deque()
-        self._last: Round | None = None  # that was charged
+        self._last_step: tuple[Moment, Moment] | None = None  # the start and the end of the last that was charged
 
     @property
     def has_blocks(self) -> bool:
@@ -61,6 +62,12 @@ class Backlog:
         return any(each.blocks for each in stretches)
 
     def end_round(self, end: Moment, following: Moment, step: int) -> None:
+        if self.chain and self._is_plain_step():
+            step_stretch = self.open[0]
+            step_stretch.invocations = step_stretch.steps or 0
+            self.chain.charge(step_stretch, end)
+            self._last_step, self.open = (step_stretch.start, end), [Stretch(following)]
+            return
         judge_passes(self.open, has_stepped=True)
         self._rounds.append(Round(self.open, end, step, self.is_first))
         self.open, self.is_first = [Stretch(following)], False
@@ -73,8 +80,8 @@ class Backlog:
             self._charge_round()
         for stretch in self.open:
             stretch.is_spare = not (stretch.data and stretch is not self.open[-1])
-        if self._last:
-            dismiss_brief_blocks(self.open, end, self._last.seconds)
+        if self._last_step:
+            dismiss_brief_blocks(self.open, end, seconds_between(*self._last_step))
         judge_passes(self.open, has_stepped=False)
         self._charge(self.open, end)
 
@@ -104,14 +111,22 @@ class Backlog:
                 self.chain.charge(stretch, following.start)
         del self.open[:count]
 
+    def _is_plain_step(self) -> bool:
+        """Say whether the round holds nothing to decide. Nearly all are such, and they must cost the loop little."""
+        stretch = self.open[0]
+        if len(self.open) > 1 or self._rounds or self.is_first or stretch.blocks or stretch.task != TRAIN:
+            return False
+        return stretch.data is None or stretch.data.trains
+
     def _is_decided(self, oldest: Round, step: int) -> bool:
         if not oldest.is_doubtful:
             return True
         return step > oldest.step and self._rounds[1].seconds < math.inf
 
     def _charge_round(self) -> None:
-        oldest = self._last = self._rounds.popleft()
+        oldest = self._rounds.popleft()
         stretches = oldest.stretches
+        self._last_step = stretches[0].start, oldest.end
         if oldest.is_doubtful:
             dismiss_brief_blocks(stretches, oldest.end, oldest.seconds)
             if oldest.has_unknown_start and self._rounds:

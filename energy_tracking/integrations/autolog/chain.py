@@ -90,25 +90,28 @@ class Chain:
     def label(self, stretch: Stretch) -> None:
         """Name the span in flight for a stretch that is too long to wait for."""
         if self.call and stretch.task and stretch.start is self._span_start:
-            self.call.relabel(self._factories[stretch.task])
+            self._relabel(self.call, stretch.task)
 
     def charge(self, stretch: Stretch, end: Moment) -> None:
         """Make a span of a stretch that is over. Any thread may do it."""
         if not (call := self.call) or not self._resumed:
             return
         with self._calls.lock:
-            if stretch.task and (end.host_s >= self._not_before_s or stretch.steps):
+            is_charged = stretch.task and (end.host_s >= self._not_before_s or stretch.steps)
+            if stretch.task and is_charged:
                 if stretch.start is not self._span_start:
                     is_early = stretch.start.host_s < self._not_before_s
                     call.lap_at(Moment(self._not_before_s, {}) if is_early else stretch.start, None)
-                call.relabel(self._factories[stretch.task])
-                call.charge_to(self._limiting.account if stretch.task == TRAIN else None)
+                self._relabel(call, stretch.task)
+                if self._train.has_power_limit:
+                    call.charge_to(self._limiting.account if stretch.task == TRAIN else None)
                 call.lap_at(end, self._counts(stretch))
                 self._note(stretch, self._tasks[stretch.task])
             # The span in flight must not reach back over a call that it gave way to.
             self._span_start = end if end.host_s >= self._resumed.host_s else self._resumed
-            call.lap_at(self._span_start, None)
-            call.relabel(self._factories[TRAIN])
+            if not is_charged or self._span_start is not end:
+                call.lap_at(self._span_start, None)
+            self._relabel(call, TRAIN)
 
     def steer(self, samples: float) -> None:
         """Take a search for a power limit one step on."""
@@ -128,6 +131,10 @@ class Chain:
                 self._session.end_call(self.call, NOTHING)
             else:
                 self.call.cancel()
+
+    def _relabel(self, call: Call, task: str) -> None:
+        if call.label != self._factories[task].label:
+            call.relabel(self._factories[task])
 
     def _counts(self, stretch: Stretch) -> Counts:
         if stretch.task != TRAIN:
@@ -153,8 +160,9 @@ class Chain:
         if stretch.loading_s:
             task.loading_s += stretch.loading_s
             task.loader = stretch.loader
-        is_inferred = stretch.invocations and not (stretch.data or any(each.is_eval_mode for each in stretch.blocks))
-        if task.name == VALIDATION and is_inferred and not task.options.scope and self.call:
+        if task.name != VALIDATION or not stretch.invocations or stretch.data or task.options.scope:
+            return
+        if self.call and not any(each.is_eval_mode for each in stretch.blocks):
             task.options = replace(task.options, scope=NO_GRADIENTS_SCOPE)
             if ledger := self._session.ledgers.of_label(self.call.label):
                 ledger.tasks.update(task)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import io
-import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from types import FrameType
@@ -15,6 +15,7 @@ from typing import Any
 from energy_tracking.errors import LimitError, warn_and_continue
 from energy_tracking.integrations import loader_waits
 from energy_tracking.integrations.autolog.chain import Settings
+from energy_tracking.integrations.autolog.gradients import site_of, watch_gradients
 from energy_tracking.integrations.autolog.loop import Loop
 from energy_tracking.integrations.autolog.patches import Patches
 from energy_tracking.integrations.autolog.stretches import TRAIN
@@ -37,17 +38,15 @@ class Hooks:
         train = Task(TRAIN, options, every_n_steps=every_n_steps or 1, tracked_by="autolog")
         train.has_power_limit = wish.power_limit is not None
         self._settings, self._patches = Settings(train, wish, breakdown), patches
-        self._torch = torch = sys.modules["torch"]
-        self._torch_folder = os.path.dirname(str(torch.__file__)) + os.sep
+        torch = sys.modules["torch"]
         self._loops: dict[Loop, _Fetches] = {}
         self._own = _OwnLoop()
+        self._has_inner_steps: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
 
         wrap = patches.wrap
         wrap(torch.nn.Module, "train", self._around_train)
         wrap(torch, "save", self._around_save)
-        for context in (torch.no_grad, torch.inference_mode, torch.set_grad_enabled):
-            wrap(context, "__enter__", self._around_enter)
-            wrap(context, "__exit__", self._around_exit)
+        watch_gradients(patches, self._turned_gradients_off, self._turned_gradients_on)
         if breakdown:
             wrap(torch.autograd, "backward", self._around_backward)
         patches.when_imported("mlflow.tracking.client", self._follow_runs)
@@ -64,8 +63,13 @@ class Hooks:
         self._tell(self._loop(), Loop.made, optimizer)
 
     def stepped(self, optimizer: Any) -> None:
-        if not _is_inner_step():
-            self._tell(self._loop(), Loop.stepped, optimizer)
+        may_be_inner = self._has_inner_steps.get(optimizer, True)
+        if may_be_inner:  # which is slow to find out, and shows at an optimiser's first step
+            is_inner = _is_inner_step()
+            self._has_inner_steps.setdefault(optimizer, is_inner)
+            if is_inner:
+                return
+        self._tell(self._loop(), Loop.stepped, optimizer)
 
     def stop(self, *_: object) -> None:
         """End this thread's loop."""
@@ -73,10 +77,10 @@ class Hooks:
 
     def _loop(self) -> Loop | None:
         """Give this thread's loop, which is made if it has none."""
-        if is_disabled() or self._torch.utils.data.get_worker_info():
-            return None
         if (loop := self._own.loop) and not loop.session.is_over:
             return loop
+        if is_disabled() or sys.modules["torch"].utils.data.get_worker_info():
+            return None
         if threading.current_thread().name.startswith("Dummy-") and self._loops:
             return next(reversed(self._loops))  # on autograd's thread, a backward hook takes the step
         for ended in [each for each in list(self._loops) if not each.thread.is_alive() or each.session.is_over]:
@@ -106,7 +110,7 @@ class Hooks:
             result = original(module, *args, **kwargs)
         finally:
             self._own.is_in_train = False
-        self._tell(self._own.loop, Loop.set_mode, module, module.training, _site(_caller()))
+        self._tell(self._own.loop, Loop.set_mode, module, module.training, site_of(_caller()))
         return result
 
     def _around_backward(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -124,23 +128,15 @@ class Hooks:
         finally:
             self._tell(loop, Loop.ended_saving)
 
-    def _around_enter(self, original: Any, context: object) -> Any:
-        result, loop = original(context), self._own.loop
-        is_outermost = loop and not (loop.no_gradients or loop.is_fetching)
-        if is_outermost and not self._torch.is_grad_enabled() and not self._is_torchs(frame := _caller()):
-            self._tell(loop, Loop.turned_gradients_off, context, _site(frame))
-        return result
+    def _turned_gradients_off(self, site: Hashable) -> bool:
+        """Tell the thread's loop, and say whether that must also hear when they are turned on again."""
+        if (loop := self._own.loop) is None or loop.is_fetching:
+            return False
+        self._tell(loop, Loop.turned_gradients_off, site)
+        return loop.is_in_block
 
-    def _around_exit(self, original: Any, context: object, *error: Any) -> Any:
-        if (loop := self._own.loop) and loop.no_gradients is context:
-            self._tell(loop, Loop.turned_gradients_on)
-        return original(context, *error)
-
-    def _is_torchs(self, frame: FrameType) -> bool:
-        """Say whether torch has turned gradients off for its own ends, as it does in an optimiser."""
-        if frame.f_code.co_name == "decorate_context":
-            return str(getattr(frame.f_locals.get("func"), "__module__", "")).startswith("torch.")
-        return frame.f_code.co_filename.startswith(self._torch_folder)
+    def _turned_gradients_on(self) -> None:
+        self._tell(self._own.loop, Loop.turned_gradients_on)
 
     def _follow_runs(self, client: Any) -> None:
         def around_ending(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -211,19 +207,13 @@ def _caller() -> FrameType:
     return frame.f_back or frame
 
 
-def _site(frame: FrameType) -> Hashable:
-    """Name the user's line that led to a frame, which may be that of `eval` or of the decorator `no_grad`."""
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch."):
-        frame = frame.f_back
-    return frame.f_code, frame.f_lasti
-
-
 def _is_inner_step() -> bool:
     """An optimiser that calls its base class's `step`, or another optimiser's, passes torch's hooks twice."""
-    frame, steps = sys._getframe(), 0
+    frame: FrameType | None = sys._getframe()
+    steps = 0
     for _ in range(FRAMES_SEARCHED):
-        steps += frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
-        if (outer := frame.f_back) is None:
+        if frame is None:
             break
-        frame = outer
+        steps += frame.f_code.co_name == "wrapper" and frame.f_globals.get("__name__") == "torch.optim.optimizer"
+        frame = frame.f_back
     return steps > 1

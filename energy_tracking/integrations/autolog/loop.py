@@ -13,14 +13,14 @@ from energy_tracking.analysis.flags import flag
 from energy_tracking.devices import cuda
 from energy_tracking.errors import warn_once
 from energy_tracking.integrations.autolog.backlog import Backlog
+from energy_tracking.integrations.autolog.blocks import Block, Sites
 from energy_tracking.integrations.autolog.chain import Chain, Settings
 from energy_tracking.integrations.autolog.steps import StepCounter, first_parameter_id
-from energy_tracking.integrations.autolog.stretches import Block, Pass, Stretch
-from energy_tracking.integrations.batches import samples_in
+from energy_tracking.integrations.autolog.stretches import Pass, Stretch
 from energy_tracking.integrations.loader_waits import loader_of, settings_of
 from energy_tracking.options import count_samples
 from energy_tracking.record.provenance import environment
-from energy_tracking.recorder.calls import Moment, enclosing_calls
+from energy_tracking.recorder.calls import Moment, innermost_call
 from energy_tracking.runs.session import Session
 
 MAX_TIMED_OPTIMIZERS = 4  # in one step. Some loops have one for each parameter
@@ -35,18 +35,23 @@ class Loop:
         self._parameters: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # that are trained
         self._passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()  # by iterator
         self._latest_pass: Pass | None = None
-        self._sites: dict[Hashable, tuple[int, Block | None]] = {}  # the step in which each line last began a block
+        self._sites = Sites()
         self._step = 0
         self._samples = 0.0  # fetched for the step that is under way
         self._has_seen_idle = False
         self.is_fetching = False  # meanwhile, what turns gradients off is the data set
-        self.no_gradients: object = None  # the outermost context that has turned them off
         self._begin_again()
 
     @property
     def is_left_to_others(self) -> bool:
         """Whether a callback, a decorator or a block of the user's is tracking what the thread does now."""
-        return bool(self.session.router.stage) or any(not call.give_way for call in enclosing_calls())
+        if (call := innermost_call()) and not call.give_way:
+            return True
+        return bool(self.session.router.stages and self.session.router.stage)
+
+    @property
+    def is_in_block(self) -> bool:
+        return bool(self._blocks)
 
     def made(self, optimizer: Any) -> None:
         """Begin a training, unless the optimiser has only been made anew."""
@@ -68,53 +73,56 @@ class Loop:
             return self._give_up_on_graph()
         if self._backlog.chain and self._backlog.chain.has_left_its_run:
             self._change_run()
-        if first_parameter_id(optimizer) not in self._parameters:
+        if (key := first_parameter_id(optimizer)) not in self._counter.round:
             self._note_parameters(optimizer)
-        steps = self._counter.count(optimizer)
+        steps = self._counter.count(key)
         if not steps and len(self._counter.round) > MAX_TIMED_OPTIMIZERS:
             return
-        self._dismiss_blocks()
-        self._current.steps = steps
-        is_start_seen = self._has_seen_idle
+        if self._blocks:
+            self._dismiss_blocks()
+        self._backlog.open[-1].steps = steps
         chain = self._backlog.chain or self._new_chain()
         end = following = chain.moment()
         if not (chain.call and chain.call.is_open):
             following = chain.start(self._give_way)
+            if not self._has_seen_idle:  # the opening wait has only just been made, so this step cannot be measured
+                self._backlog.open[:] = [Stretch(end, is_spare=True)]
             self._has_seen_idle = True
-        if not is_start_seen:  # the opening wait has only just been made, so this step cannot be measured
-            self._backlog.open[:] = [Stretch(end, is_spare=True)]
         self._backlog.end_round(end, following, self._step)
         if steps:
             self._step += 1
-            chain.steer(self._samples)
+            if self._settings.wish.power_limit:
+                chain.steer(self._samples)
             self._samples = 0.0
-            chain.phases.end_step(has_loader=self._latest_pass is not None)
+            if self._settings.breakdown:
+                chain.phases.end_step(has_loader=self._latest_pass is not None)
 
     def fetched(self, iterator: Any, batch: Any, seconds: float) -> None:
         if self.is_left_to_others:
             return
-        loader, index = loader_of(iterator), iterator._num_yielded - 1
-        if index == 0 or iterator not in self._passes:  # persistent workers have one iterator for every pass
-            self._passes[iterator] = Pass(loader.dataset, weakref.ref(iterator))
-        data, options, current = self._passes[iterator], self._options, self._current
-        samples = (
-            count_samples(options, (batch,), {}) if callable(options.samples) else samples_in(batch, loader, index)
-        )
+        index, data = iterator._num_yielded - 1, self._passes.get(iterator)
+        if data is None or index == 0:  # persistent workers have one iterator for every pass
+            data = self._passes[iterator] = Pass(loader_of(iterator), settings_of(iterator), weakref.ref(iterator))
+        options, current = self._options, self._backlog.open[-1]
+        samples = count_samples(options, (batch,), {}) if callable(options.samples) else data.samples_in(batch, index)
         data.batches, self._latest_pass = data.batches + 1, data
-        data.has_blocks |= bool(self._blocks or self.no_gradients)
+        if not data.trains and (self._blocks or not sys.modules["torch"].is_grad_enabled()):
+            data.has_blocks = True
         is_start = self._backlog.is_first and not self._blocks and (data.batches == 1 or not current.data)
         if is_start:
             self._end_start_up()
         else:
             current.loading_s += seconds
-            current.loader = settings_of(iterator)
+            current.loader = data.settings
         if is_start or self._blocks or not data.trains or (current.data and not current.data.trains):
             self._cut()
-        self._current.data = data
-        self._current.samples += samples
+            current = self._current
+        current.data = data
+        current.samples += samples
         if not self._blocks:
             self._samples += samples
-            self.enter_phase("forward")
+            if self._settings.breakdown:
+                self.enter_phase("forward")
 
     def enter_phase(self, phase: str) -> None:
         if self._backlog.chain:
@@ -133,17 +141,16 @@ class Loop:
             if block:
                 self._close(block)
         elif not block and any(id(each) in self._parameters for each in module.parameters()):
-            has_batch = any(each.data and each.data.trains for each in self._backlog.open)
+            has_batch = any(each.data and (each.data.trains or not each.data.is_over) for each in self._backlog.open)
             self._open(site, is_eval_mode=True, is_certain=not has_batch)
 
-    def turned_gradients_off(self, context: object, site: Hashable) -> None:
-        self.no_gradients = context
+    def turned_gradients_off(self, site: Hashable) -> None:
         self._open(site, is_eval_mode=False, is_certain=False)
 
     def turned_gradients_on(self) -> None:
-        self.no_gradients = None
-        if block := next((each for each in self._blocks if not each.is_eval_mode), None):
-            self._close(block)
+        for block in self._blocks:
+            if not block.is_eval_mode:
+                self._close(block)
 
     def began_saving(self) -> None:
         if not self.is_left_to_others:
@@ -184,7 +191,6 @@ class Loop:
     def _begin_again(self) -> None:
         self._backlog, self._counter = Backlog(Moment(self.session.clock.now(), {})), StepCounter()
         self._blocks: tuple[Block, ...] = ()
-        self.no_gradients = None
 
     def _now(self) -> Moment:
         chain = self._backlog.chain
@@ -196,15 +202,9 @@ class Loop:
         self._backlog.open.append(Stretch(self._now(), self._blocks, is_save=is_save, is_lent=is_lent))
 
     def _open(self, site: Hashable, is_eval_mode: bool, is_certain: bool) -> None:
-        """Begin a block, unless its line also began one in the last step, which makes it a part of every step."""
-        if self._latest_pass and not self._latest_pass.is_over:
-            self._latest_pass.has_blocks = True
-        step, block = self._sites.get(site, (-math.inf, None))
-        if is_certain or step < self._step - 1:
-            block = Block(is_eval_mode, is_certain)
-        elif step < self._step and block:
-            block.evaluates, block = block.evaluates and block.is_certain, None
-        self._sites[site] = self._step, block
+        if (data := self._latest_pass) and not (data.trains or data.is_over):
+            data.has_blocks = True
+        block = self._sites.block_at(site, self._step, is_eval_mode, is_certain)
         if self._blocks and not block:  # it may yet be the only sign of where an evaluation ended
             block = Block(is_eval_mode, evaluates=False)
         if block and not self.is_left_to_others:

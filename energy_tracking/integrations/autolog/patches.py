@@ -44,14 +44,20 @@ class Patches:
                 return original(*args, **kwargs)
             return (compiling.unwatched(around) if is_brief else around)(original, *args, **kwargs)
 
-        def unwrap() -> None:
-            if getattr(owner, name) is wrapper:  # or else another library has wrapped ours, which now does nothing
+        self.replace(owner, name, wrapper)
+
+    def replace(self, owner: Any, name: str, wrapper: Any) -> None:
+        """Put a function in the place of another, which it calls. Once undone, it must do no more than that."""
+        original = getattr(owner, name)
+
+        def put_back() -> None:
+            if getattr(owner, name) is wrapper:  # or else another library has wrapped ours
                 setattr(owner, name, original)
 
         if "torch._dynamo.eval_frame" in sys.modules:  # or it would compile the wrapper, as it does a user's function
             sys.modules["torch._dynamo.eval_frame"].skip_code(wrapper.__code__)
         setattr(owner, name, functools.update_wrapper(wrapper, original))
-        self.on_undo(unwrap)
+        self.on_undo(put_back)
 
     def on_undo(self, undo: Callable[[], object]) -> None:
         self._undo.append(undo)

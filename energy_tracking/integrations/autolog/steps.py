@@ -16,9 +16,9 @@ class StepCounter:
         self.round: set[int] = set()
         self._joined: int | None = None  # the latest optimiser, if it has joined another's step
 
-    def count(self, optimizer: Any) -> int:
-        """Give the number of the loop's steps that this step of an optimiser adds."""
-        key, joined, self._joined = first_parameter_id(optimizer), self._joined, None
+    def count(self, key: int) -> int:
+        """Give the number of the loop's steps that a step adds, of the optimiser with that `first_parameter_id`."""
+        joined, self._joined = self._joined, None
         if self.round and key not in self.round:
             self.round.add(key)
             self._joined = key

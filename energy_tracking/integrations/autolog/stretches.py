@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from energy_tracking.integrations.autolog.blocks import Block
+from energy_tracking.integrations.batches import full_batch_size, full_batches, samples_in
 from energy_tracking.record.names import CHECKPOINT
 from energy_tracking.record.segment import LoaderSettings
 from energy_tracking.recorder.calls import Moment
@@ -19,25 +21,23 @@ BRIEF_SHARE = 0.1  # of the time from one step to the next
 
 
 @dataclass(eq=False)
-class Block:
-    """A time in eval mode or without gradients. That is evaluation, unless it turns out to be a part of every step."""
-
-    is_eval_mode: bool
-    is_certain: bool = False  # if not, the next step shows whether it recurs
-    evaluates: bool = True
-
-
-@dataclass(eq=False)
 class Pass:
     """One pass over a DataLoader."""
 
-    dataset: Any
+    loader: Any
+    settings: LoaderSettings
     iterator: weakref.ref[Any]
     batches: int = 0
     is_exhausted: bool = False
     has_blocks: bool = False  # some of it ran in eval mode or without gradients
     task: str | None = TRAIN
     trains: bool = False  # a step has been taken on its batches, so its task is known
+
+    def __post_init__(self) -> None:
+        self._full_batches, self._full_size = full_batches(self.loader), full_batch_size(self.loader) or 0
+
+    def samples_in(self, batch: Any, index: int) -> float:
+        return self._full_size if index < self._full_batches else samples_in(batch, self.loader, index)
 
     @property
     def is_over(self) -> bool:
@@ -72,7 +72,7 @@ def judge_passes(stretches: Sequence[Stretch], has_stepped: bool) -> None:
         was_one_look = data.batches == 1 and not data.is_exhausted  # as by next(iter(loader))
         if data.has_blocks and ((data.is_over and not was_one_look) or not has_stepped):
             data.task = VALIDATION
-        elif data.is_exhausted and (data.dataset is not fed[-1][1].dataset or not has_stepped):
+        elif data.is_exhausted and (data.loader.dataset is not fed[-1][1].loader.dataset or not has_stepped):
             data.task = None
         else:
             data.task = TRAIN
