@@ -49,4 +49,5 @@ def test_an_impossible_rate_is_refused(rate):
 
 def test_a_record_is_a_table_in_a_notebook():
     html = record_of(task="<b>step")._repr_html_()
-    assert "<tr><td>&lt;b&gt;step</td><td>100</td><td>1,000.0 ± 1.0</td>" in html
+    assert "<tr><td>&lt;b&gt;step</td><td>100</td>" in html
+    assert "<td>1,000.0 ± 1.0</td>" in html

@@ -90,7 +90,7 @@ class Chain:
     def label(self, stretch: Stretch) -> None:
         """Name the span in flight for a stretch that is too long to wait for."""
         if self.call and stretch.task and stretch.start is self._span_start:
-            self._relabel(self.call, stretch.task)
+            self.call.relabel(self._factories[stretch.task])
 
     def charge(self, stretch: Stretch, end: Moment) -> None:
         """Make a span of a stretch that is over. Any thread may do it."""
@@ -102,7 +102,8 @@ class Chain:
                 if stretch.start is not self._span_start:
                     is_early = stretch.start.host_s < self._not_before_s
                     call.lap_at(Moment(self._not_before_s, {}) if is_early else stretch.start, None)
-                self._relabel(call, stretch.task)
+                if stretch.task != TRAIN:
+                    call.relabel(self._factories[stretch.task])
                 if self._train.has_power_limit:
                     call.charge_to(self._limiting.account if stretch.task == TRAIN else None)
                 call.lap_at(end, self._counts(stretch))
@@ -111,7 +112,8 @@ class Chain:
             self._span_start = end if end.host_s >= self._resumed.host_s else self._resumed
             if not is_charged or self._span_start is not end:
                 call.lap_at(self._span_start, None)
-            self._relabel(call, TRAIN)
+            if call.factory is not self._factories[TRAIN]:
+                call.relabel(self._factories[TRAIN])
 
     def steer(self, samples: float) -> None:
         """Take a search for a power limit one step on."""
@@ -131,10 +133,6 @@ class Chain:
                 self._session.end_call(self.call, NOTHING)
             else:
                 self.call.cancel()
-
-    def _relabel(self, call: Call, task: str) -> None:
-        if call.label != self._factories[task].label:
-            call.relabel(self._factories[task])
 
     def _counts(self, stretch: Stretch) -> Counts:
         if stretch.task != TRAIN:

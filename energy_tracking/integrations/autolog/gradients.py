@@ -17,7 +17,7 @@ def watch_gradients(patches: Patches, turned_off: Callable[[Hashable], bool], tu
     """Call `turned_off` with the line that does so. If it returns True, `turned_on` follows as that context ends."""
     torch = sys.modules["torch"]
     is_tracing = torch.compiler.is_dynamo_compiling
-    is_torchs: dict[Hashable, bool] = {}  # by line
+    sites: dict[Hashable, Hashable] = {}  # the user's, for each line. It is None for a line of torch's own
     awaited: set[object] = set()
 
     def watch(kind: Any) -> None:
@@ -27,16 +27,16 @@ def watch_gradients(patches: Patches, turned_off: Callable[[Hashable], bool], tu
             # Unlike the other two, set_grad_enabled acts as it is made.
             were_on = context.prev if kind is torch.set_grad_enabled else torch.is_grad_enabled()
             result = enter(context)
-            if not were_on or is_tracing() or patches.is_undone or torch.is_grad_enabled():
+            if not were_on or is_tracing() or torch.is_grad_enabled():
                 return result
             frame = sys._getframe(1)
             caller = frame.f_back or frame  # a decorator's own frame is the same for every function
             line = id(frame.f_code), frame.f_lasti, id(caller.f_code), caller.f_lasti
-            if line not in is_torchs:
-                if len(is_torchs) >= MAX_LINES:
-                    is_torchs.clear()
-                is_torchs[line] = _is_torchs(frame)
-            if not is_torchs[line] and compiling.unwatched(turned_off)(site_of(frame)):
+            if line not in sites:
+                if len(sites) >= MAX_LINES:
+                    sites.clear()
+                sites[line] = None if _is_torchs(frame) else site_of(frame)
+            if (site := sites[line]) and compiling.unwatched(turned_off)(site):
                 awaited.add(context)
             return result
 
