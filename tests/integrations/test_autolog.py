@@ -85,11 +85,15 @@ def test_a_resumed_optimiser_that_is_compiled_whole_stays_so(optimizers, recwarn
     assert any("torch.compile" in warning for warning in energy_warnings(recwarn)) != decorated
 
 
-def test_a_decorated_step_is_counted_once(board, optimizers):
-    step = track_energy(name="step", trackers=[])(lambda: (board.run(200, 0.1), optimizers[0].step()))
-    for _ in range(5):
-        step()
-    assert counts() == {"step": 5}
+def test_a_decorated_step_is_counted_once_and_its_loader_sets_nothing_going(cuda, monkeypatch):
+    autolog(trackers=[])
+    model, chains = Net(), []
+    optimizer = adam(model)
+    step = track_energy(name="step", trackers=[])(train_step)
+    monkeypatch.setattr("energy_tracking.integrations.autolog.loop.Chain", lambda *arguments: chains.append(arguments))
+    for batch in loader(32 * 20):
+        step(model, optimizer, *batch)
+    assert (counts(), chains) == ({"step": 20}, [])
 
 
 @pytest.mark.parametrize("explicit", [False, True])
@@ -211,6 +215,18 @@ def test_each_thread_has_a_loop_of_its_own(board, optimizers):
         rig.sleep(20)
     train = flush()["tasks"]["train"]
     assert (train["invocations"], train[ADJUSTED]) == (50, approx(10_000, rel=0.03))
+
+
+def test_the_loop_of_a_thread_that_has_ended_takes_nothing_from_later_work(board, optimizers):
+    thread = threading.Thread(target=steps, args=(board, optimizers[0], 20))
+    thread.start()
+    while thread.is_alive():
+        rig.sleep(0.1)
+    rig.sleep(2)
+    with track_energy(name="later", trackers=[]):
+        board.run(100, 60)
+    record = flush()
+    assert (record["tasks"]["later"][ADJUSTED], record["quality"]) == (approx(6_000_000, rel=0.01), "ok")
 
 
 def test_steps_in_a_graph_are_said_to_be_missed_and_are_in_the_total(board, cuda, optimizers, recwarn):

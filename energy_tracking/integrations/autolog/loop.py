@@ -39,15 +39,9 @@ class Loop:
         self._step = 0
         self._samples = 0.0  # fetched for the step that is under way
         self._has_seen_idle = False
+        self._stands_aside = False  # as something else has tracked the last step
         self.is_fetching = False  # meanwhile, what turns gradients off is the data set
         self._begin_again()
-
-    @property
-    def is_left_to_others(self) -> bool:
-        """Whether a callback, a decorator or a block of the user's is tracking what the thread does now."""
-        if (call := innermost_call()) and not call.give_way:
-            return True
-        return bool(self.session.router.stages and self.session.router.stage)
 
     @property
     def is_in_block(self) -> bool:
@@ -55,8 +49,9 @@ class Loop:
 
     def made(self, optimizer: Any) -> None:
         """Begin a training, unless the optimiser has only been made anew."""
-        if not self._note_parameters(optimizer) or self.is_left_to_others:
+        if not self._note_parameters(optimizer) or self._is_tracked_by_others:
             return
+        self._stands_aside = False
         if self._is_running:
             self._current.is_spare = not self._current.data
             self._cut()
@@ -67,7 +62,8 @@ class Loop:
         self._counter = StepCounter()
 
     def stepped(self, optimizer: Any) -> None:
-        if self.is_left_to_others:
+        self._stands_aside = self._is_tracked_by_others
+        if self._stands_aside:
             return self.stop(is_total_up_to_now=False)
         if self.session.recorders.calls.is_capturing():
             return self._give_up_on_graph()
@@ -98,7 +94,7 @@ class Loop:
                 chain.phases.end_step(has_loader=self._latest_pass is not None)
 
     def fetched(self, iterator: Any, batch: Any, seconds: float) -> None:
-        if self.is_left_to_others:
+        if self._stands_aside or self._is_tracked_by_others:
             return
         index, data = iterator._num_yielded - 1, self._passes.get(iterator)
         if data is None or index == 0:  # persistent workers have one iterator for every pass
@@ -129,7 +125,7 @@ class Loop:
             self._backlog.chain.phases.enter(phase)
 
     def ended_pass(self, iterator: Any) -> None:
-        if (data := self._passes.pop(iterator, None)) and not self.is_left_to_others:
+        if (data := self._passes.pop(iterator, None)) and not self._is_tracked_by_others:
             data.is_exhausted = True
             if not data.trains:
                 self._cut()
@@ -153,7 +149,7 @@ class Loop:
                 self._close(block)
 
     def began_saving(self) -> None:
-        if not self.is_left_to_others:
+        if not self._is_tracked_by_others:
             self._cut(is_save=True)
 
     def ended_saving(self) -> None:
@@ -166,7 +162,7 @@ class Loop:
             try:
                 if chain.call:
                     self._end_eval_mode()
-                    self._backlog.charge_all(chain.moment(is_awaited=self._backlog.has_blocks))
+                    self._backlog.charge_all(self._now(is_awaited=self._backlog.has_blocks))
             finally:
                 chain.stop(is_total_up_to_now and not chain.has_left_its_run)
         self._begin_again()
@@ -176,9 +172,18 @@ class Loop:
         if not self.lock.acquire(blocking=False):
             return -math.inf
         try:
+            if self._backlog.chain and not self.thread.is_alive():
+                self.stop(is_total_up_to_now=False)
             return self._backlog.charge_overdue(self.session.clock.now())
         finally:
             self.lock.release()
+
+    @property
+    def _is_tracked_by_others(self) -> bool:
+        """Whether a callback, a decorator or a block of the user's is tracking what the thread does now."""
+        if (call := innermost_call()) and not call.give_way:
+            return True
+        return bool(self.session.router.stages and self.session.router.stage)
 
     @property
     def _current(self) -> Stretch:
@@ -192,9 +197,10 @@ class Loop:
         self._backlog, self._counter = Backlog(Moment(self.session.clock.now(), {})), StepCounter()
         self._blocks: tuple[Block, ...] = ()
 
-    def _now(self) -> Moment:
-        chain = self._backlog.chain
-        return chain.moment() if chain else Moment(self.session.clock.now(), {})
+    def _now(self, is_awaited: bool = False) -> Moment:
+        if self._backlog.chain and threading.current_thread() is self.thread:  # another's stream is not the loop's
+            return self._backlog.chain.moment(is_awaited)
+        return Moment(self.session.clock.now(), {})
 
     def _cut(self, is_save: bool = False, is_lent: bool = False) -> None:
         if self._backlog.chain and (self._blocks or is_save or is_lent):
@@ -207,7 +213,7 @@ class Loop:
         block = self._sites.block_at(site, self._step, is_eval_mode, is_certain)
         if self._blocks and not block:  # it may yet be the only sign of where an evaluation ended
             block = Block(is_eval_mode, evaluates=False)
-        if block and not self.is_left_to_others:
+        if block and not self._is_tracked_by_others:
             self._blocks += (block,)
             self._cut()
 
