@@ -106,6 +106,52 @@ def test_a_board_with_another_jobs_work_is_left_alone(board, recwarn):
     assert (board["setter_calls"], "another job" in energy_warnings(recwarn)[0]) == (0, True)
 
 
+def limits_seen(board, steps=4, **options):
+    """The limits under which a short fit's steps ran, and its record."""
+    seen_w = set()
+
+    def step():
+        seen_w.add(board["chosen_limit_w"])
+        board.run(200, 0.1)
+
+    record = fit(EnergyCallback(devices="all", trackers=[], **options), step, steps, accelerator="cpu")
+    return seen_w, record
+
+
+@pytest.mark.parametrize(("busy_s", "limit_w"), [(60, 380), (0.1, 200)], ids=["another job's", "its own last"])
+def test_work_of_no_listed_process_keeps_the_limit_off_only_if_it_goes_on(board, recwarn, busy_s, limit_w):
+    board.launch(250, busy_s)
+    rig.sleep(0.1)
+    assert limits_seen(board, power_limit=200, idle_s=0)[0] == {limit_w}
+    assert any("another job is at work" in each for each in energy_warnings(recwarn)) == (limit_w == 380)
+
+
+def test_a_limit_that_a_resting_neighbour_may_have_set_is_left_alone(board, recwarn):
+    for pid in (os.getpid(), 4_000_001):
+        board.add_process(pid, 2**30)
+    assert limits_seen(board, power_limit=200)[0] == {380}
+    assert "may have set the limit" in energy_warnings(recwarn)[0]
+
+
+@pytest.mark.parametrize("searches_on", [False, True])
+def test_the_limit_of_an_unseen_job_that_has_ended_is_not_put_back(board, searches_on):
+    board.set(chosen_limit_w=150)
+    (limiter := limits.Limiter([board.uuid])).set(300)
+    board.set(chosen_limit_w=380)  # as that job does when it ends
+    if searches_on:
+        limiter.set(250)
+    limiter.put_back()
+    assert board["chosen_limit_w"] == 380
+
+
+def test_doctor_leaves_the_note_of_another_nodes_job(board):
+    elsewhere = limits.Note("GPU-00000000-0000-0000-0000-00000000beef", 400, 4_000_004, psutil.Process().create_time())
+    elsewhere.write()
+    elsewhere._replace(uuid=board.uuid).write()
+    assert CliRunner().invoke(main, ["doctor", "--restore"]).exit_code == 0
+    assert (board["chosen_limit_w"], limits.notes()) == (400, [elsewhere])
+
+
 def test_the_callback_searches_with_no_pause_keeps_the_best_limit_and_logs_the_saving(board, cuda, store):
     work, bursts, limits_w = (230, 0.1, 1), [], []
     step = lambda: (bursts.append(board.launch(*work)), limits_w.append(board["chosen_limit_w"]))  # noqa: E731

@@ -49,6 +49,13 @@ class Note(NamedTuple):
             return abs(owner.create_time() - self.started_s) > 2 or owner.status() == psutil.STATUS_ZOMBIE
         return True
 
+    def write(self) -> None:
+        """Store the note in one move, as the watchdog may read it at any moment."""
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        partial = self.path.with_suffix(".partial")
+        partial.write_text(json.dumps(self._asdict()))
+        partial.replace(self.path)
+
     def put_back(self) -> None:
         _set(self.uuid, self.found_w)
         self.path.unlink(missing_ok=True)
@@ -61,13 +68,14 @@ class Limiter:
         put_all_back()  # what a Trainer call has left that failed, and told no callback
         earlier, us = {note.uuid: note for note in notes()}, psutil.Process()
         self._notes, self._is_noted = list[Note](), False
+        self._left_w: dict[str, float] = {}  # each GPU's limit, as this process last saw it
         self.lowest_w, self.highest_w = 0.0, float("inf")
         for uuid in uuids:
             if uuid in earlier and not earlier[uuid].is_orphaned:
                 raise DeviceError(f"process {earlier[uuid].pid} is already setting the GPU's limit")
             with _gpu(uuid) as handle:
                 lowest_mw, highest_mw = pynvml.nvmlDeviceGetPowerManagementLimitConstraints(handle)
-                found_w = pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000
+            found_w = self._left_w[uuid] = _get(uuid)
             self.lowest_w, self.highest_w = max(self.lowest_w, lowest_mw / 1000), min(self.highest_w, highest_mw / 1000)
             self._notes.append(
                 Note(uuid, earlier[uuid].found_w if uuid in earlier else found_w, us.pid, us.create_time())
@@ -90,9 +98,13 @@ class Limiter:
         """None is the limit that each GPU had. A search must not take a GPU above that."""
         if not self._is_noted and limit_w is not None:
             self._note()
-        for note in self._notes if self._is_noted else ():
+        if not self._is_noted:
+            return
+        self._notes = [self._revised(note) for note in self._notes]
+        for note in self._notes:
             wanted_w = note.found_w if limit_w is None else limit_w
             _set(note.uuid, wanted_w if may_raise else min(wanted_w, note.found_w))
+            self._left_w[note.uuid] = _get(note.uuid)
 
     def put_back(self) -> None:
         if self._is_noted:
@@ -100,15 +112,27 @@ class Limiter:
             _held.remove(self)
             for note in self._notes:
                 with contextlib.suppress(DeviceError):  # the note stays, for the watchdog and for `doctor`
-                    note.put_back()
+                    self._revised(note).put_back()
+
+    def _revised(self, note: Note) -> Note:
+        """Take up a higher limit that another process has set since.
+
+        What this one found was then the limit of a job that it could not see, which has now put back the GPU's own.
+        """
+        present_w = _get(note.uuid)
+        if present_w == self._left_w[note.uuid] or present_w <= note.found_w:
+            return note
+        note = note._replace(found_w=present_w)
+        with contextlib.suppress(OSError):  # only the watchdog would miss it
+            note.write()
+        return note
 
     def _note(self) -> None:
         try:
             for note in self._notes:
-                note.path.parent.mkdir(parents=True, exist_ok=True)
-                note.path.write_text(json.dumps(note._asdict()))
+                note.write()
             subprocess.Popen(
-                [sys.executable, "-m", __name__, str(os.getpid())],
+                [sys.executable, "-m", __name__, str(os.getpid()), *self._left_w],
                 cwd=Path(__file__).parents[2],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 stdin=subprocess.DEVNULL,
@@ -125,14 +149,36 @@ class Limiter:
 def notes() -> list[Note]:
     found = []
     for path in sorted((process.state_folder() / "limits").glob("*.json")):
-        with contextlib.suppress(OSError, ValueError, TypeError):  # one that is half written has changed nothing
+        with contextlib.suppress(OSError, ValueError, TypeError):  # it may just have been put back
             found.append(Note(**json.loads(path.read_text())))
     return [note for note in found if note.started_s > psutil.boot_time()]  # a restart resets every limit
+
+
+def left_by_killed_jobs() -> list[Note]:
+    """Give the notes of this machine's GPUs whose jobs are gone. A cluster's nodes may all share one folder."""
+    return [note for note in notes() if _is_here(note.uuid) and note.is_orphaned]
+
+
+def has_default_limit(uuid: str) -> bool:
+    with _gpu(uuid) as handle:
+        default_mw = pynvml.nvmlDeviceGetPowerManagementDefaultLimit(handle)
+        return bool(pynvml.nvmlDeviceGetPowerManagementLimit(handle) == default_mw)
 
 
 def put_all_back() -> None:
     for limiter in list(_held):
         limiter.put_back()
+
+
+def _is_here(uuid: str) -> bool:
+    with contextlib.suppress(DeviceError), _gpu(uuid):
+        return True
+    return False
+
+
+def _get(uuid: str) -> float:
+    with _gpu(uuid) as handle:
+        return float(pynvml.nvmlDeviceGetPowerManagementLimit(handle)) / 1000
 
 
 def _set(uuid: str, limit_w: float) -> None:
@@ -151,9 +197,12 @@ def _gpu(uuid: str) -> Iterator[Any]:
         raise DeviceError(f"the driver does not let {uuid} be limited ({error})") from error
 
 
-def _watch(pid: int) -> None:
+def _watch(pid: int, uuids: Sequence[str]) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler sends it to all of a job's processes
-    while (watched := [note for note in notes() if note.pid == pid]) and not watched[0].is_orphaned:
+    while True:
+        watched = [note for note in notes() if note.pid == pid and note.uuid in uuids]
+        if not watched or watched[0].is_orphaned:
+            break
         time.sleep(WATCH_S)
     for note in watched:
         with contextlib.suppress(DeviceError):  # one GPU that is lost must not keep the others limited
@@ -164,4 +213,4 @@ process.at_exit(put_all_back)
 process.around_fork(after_in_child=_held.clear)
 
 if __name__ == "__main__":
-    _watch(int(sys.argv[1]))
+    _watch(int(sys.argv[1]), sys.argv[2:])

@@ -10,10 +10,11 @@ from typing import Any
 
 from energy_tracking import console
 from energy_tracking.analysis.search import Cost, Limits, Search, Setting, verdict_text
+from energy_tracking.devices import cuda
 from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.gpu import Gpu
-from energy_tracking.devices.limits import Limiter
-from energy_tracking.devices.processes import has_other_work
+from energy_tracking.devices.limits import Limiter, has_default_limit
+from energy_tracking.devices.processes import WORKING_PCT, contexts, has_other_work
 from energy_tracking.devices.selection import Target
 from energy_tracking.errors import warn_and_continue, warn_once
 from energy_tracking.options import AUTO, PowerLimitOptions
@@ -23,6 +24,7 @@ from energy_tracking.runs.accounts import Account
 LEAD_IN_S, TRIAL_S = 0.25, 1.0  # of each trial: for the GPU to take up its limit, and to be measured
 MIN_STEPS = 2
 STRIDE_S = 0.25  # between the steps at which a job's ranks confer
+QUIET_WITHIN_S, QUIET_POLL_S = 2.5, 0.5  # the driver's figures of use look back up to 2 s
 
 
 @dataclass
@@ -39,24 +41,43 @@ class Trial:
 
 
 def limiter_for(targets: Sequence[Target], limits_w: Sequence[float]) -> Limiter | None:
-    """None, with a warning, if those GPUs may not be limited. A limit outside their range raises ValueError.
-
-    The job must be at rest, as in a container its own work would pass for another's.
-    """
-    gpus = [each.device for each in targets if each.device and each.device.info.kind == "gpu"]
+    """Give None, with a warning, if those GPUs may not be limited. A limit outside their range raises ValueError."""
+    devices = [each.device for each in targets if each.device and each.device.info.kind == "gpu"]
+    gpus = [device for device in devices if isinstance(device, Gpu) and device.backend == "nvml"]
     try:
-        if not gpus or not all(isinstance(gpu, Gpu) and gpu.backend == "nvml" for gpu in gpus):
+        if not gpus or gpus != devices:
             raise DeviceError("only NVIDIA GPUs that are read through NVML can be limited")
         limiter = Limiter([gpu.info.uuid for gpu in gpus])
         for limit_w in limits_w:
             limiter.check(limit_w)
-        if any(isinstance(gpu, Gpu) and (gpu.info.mig or has_other_work(gpu.processes() or ())) for gpu in gpus):
-            raise DeviceError("another job may be at work on the GPU, and would be slowed too")
+        cuda.synchronize(each.ordinal for each in targets if each.ordinal is not None)
+        _check_alone(gpus)
         limiter.try_permission()
     except DeviceError as error:
         warn_once(f"The power limit is left as it is: {error}. The job runs on.", key="power limit")
         return None
     return limiter
+
+
+def _check_alone(gpus: Sequence[Gpu]) -> None:
+    """Raise DeviceError if a limit would reach another job. This job must have no work queued."""
+    for gpu in gpus:
+        if gpu.info.mig:
+            raise DeviceError("another job may be at work on a MIG slice of the GPU, and would be slowed too")
+        # A job in another container leaves its note where this one cannot see it.
+        if contexts(gpu.processes() or ()) > 1 and not has_default_limit(gpu.info.uuid):
+            raise DeviceError("another job is on the GPU, and may have set the limit that it has now")
+    clock = session.current().clock
+    deadline_s = clock.now() + QUIET_WITHIN_S
+    while any(map(_is_busy, gpus)):  # this job's own last work still shows for a while
+        if clock.now() >= deadline_s:
+            raise DeviceError("another job is at work on the GPU, and would be slowed too")
+        clock.sleep_until(clock.now() + QUIET_POLL_S)
+
+
+def _is_busy(gpu: Gpu) -> bool:
+    """Tell whether anything works on the GPU. From a container, only the whole GPU's utilisation may show that."""
+    return has_other_work(gpu.processes() or ()) or gpu.readings().get("utilization_pct", 0) >= WORKING_PCT
 
 
 class Limiting:

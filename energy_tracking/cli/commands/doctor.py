@@ -23,7 +23,7 @@ def command(device: str | None, as_json: bool, restore: bool) -> None:
     from energy_tracking.devices.base import DeviceError
     from energy_tracking.tools.doctor import examine
 
-    left = [note for note in limits.notes() if note.is_orphaned]
+    left = limits.left_by_killed_jobs()
     for note in left:
         if not restore:
             cause = f"A job that was killed has left the power limit of {note.uuid} changed from {note.found_w:g} W."
