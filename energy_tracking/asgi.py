@@ -1,9 +1,7 @@
-"""`EnergyMiddleware`, for FastAPI, Starlette and other ASGI servers."""
+"""`EnergyMiddleware`, for FastAPI, Starlette, Django and other ASGI apps."""
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -11,24 +9,23 @@ from typing import Any, TypeAlias
 from typing_extensions import Unpack
 
 from energy_tracking.errors import warn_and_continue
-from energy_tracking.integrations.decorator import flush
-from energy_tracking.integrations.function import RAISED, TrackedFunction
+from energy_tracking.integrations.function import TrackedFunction
+from energy_tracking.integrations.routes import Routes
+from energy_tracking.integrations.server_life import flush_in_background, stop_watcher
 from energy_tracking.options import Keywords, Options, check_switch, lists_options
-from energy_tracking.runtime import background
 
 __all__ = ["EnergyMiddleware"]
 
 _Scope: TypeAlias = MutableMapping[str, Any]
 
-ANY_ROUTE = "request"  # for an app that shows no routes
 MAX_REMEMBERED = 4096  # paths
 
 
 class EnergyMiddleware:
     """Tracks each HTTP request, to the end of its reply, as a call of a task that is named for its route's template.
 
-    `exclude` lists the templates to leave out, such as "/health". A handler gives its count of tokens with
-    `current_call().samples = n`. See docs/serving.md and docs/options.md.
+    `exclude` gives the routes to leave out, as a list or as "/health,/metrics". A handler gives its count of tokens
+    with `current_call().samples = n`. See docs/serving.md and docs/options.md.
     """
 
     @lists_options
@@ -36,7 +33,7 @@ class EnergyMiddleware:
         self,
         app: Callable[..., Awaitable[None]],
         *,
-        exclude: Iterable[str] = (),
+        exclude: str | Iterable[str] | None = (),
         wait: bool = False,
         **options: Unpack[Keywords],
     ) -> None:
@@ -44,16 +41,37 @@ class EnergyMiddleware:
         idle = replace(checked.idle, waits=check_switch("wait", wait))
         # A request that gives no count, such as one that is refused, has made no tokens.
         self._options = replace(checked, idle=idle, samples=checked.samples or 0)
-        self._excluded = {exclude} if isinstance(exclude, str) else set(exclude)
+        self._excluded = _check_exclude(exclude)
+        self._routes = Routes(app)
         self._sites: dict[str, TrackedFunction] = {}
-        self._templates: dict[tuple[str, str], str | None] = {}
+        self._site_by_request: dict[tuple[str, ...], TrackedFunction | None] = {}
+        self._has_lifespan = False
         self.app = app
 
     async def __call__(self, scope: _Scope, receive: Any, send: Any) -> None:
         if scope["type"] == "lifespan":
-            return await self.app(scope, receive, functools.partial(_flush_at_shutdown, send))
-        if scope["type"] != "http" or (site := self._site(scope)) is None:
-            return await self.app(scope, receive, send)
+            await self._follow_lifespan(scope, receive, send)
+        elif scope["type"] != "http" or (site := self._site(scope)) is None:
+            await self.app(scope, receive, send)
+        elif self._has_lifespan:
+            await self._track(site, scope, receive, send)
+        else:
+            stop_watcher.begin_request()
+            try:
+                await self._track(site, scope, receive, send)
+            finally:
+                await stop_watcher.end_request()
+
+    async def _follow_lifespan(self, scope: _Scope, receive: Any, send: Any) -> None:
+        async def flush_and_send(message: _Scope) -> None:
+            self._has_lifespan = message["type"] == "lifespan.startup.complete"
+            if message["type"].startswith("lifespan.shutdown"):
+                await flush_in_background()
+            await send(message)
+
+        await self.app(scope, receive, flush_and_send)
+
+    async def _track(self, site: TrackedFunction, scope: _Scope, receive: Any, send: Any) -> None:
         await site.begin_async(handle := site.new((scope,)))
 
         async def send_and_end(message: _Scope) -> None:
@@ -61,45 +79,40 @@ class EnergyMiddleware:
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 site.end(handle, None)  # background tasks are no part of the request
 
-        result = RAISED
         try:
             await self.app(scope, receive, send_and_end)
-            result = None
         finally:
-            site.end(handle, result)
+            site.end(handle, None)  # a server outlives a request's error, so that is no failure of its run
 
     def _site(self, scope: _Scope) -> TrackedFunction | None:
-        if (key := (scope["method"], scope["path"])) not in self._templates:
-            if len(self._templates) >= MAX_REMEMBERED:
-                self._templates.clear()
+        key = scope["method"], scope.get("root_path", ""), scope["path"]
+        if key not in self._site_by_request:
+            if len(self._site_by_request) >= MAX_REMEMBERED:
+                self._site_by_request.clear()
             try:
-                routes = getattr(scope.get("app", self.app), "routes", None)
-                self._templates[key] = ANY_ROUTE if routes is None else _template(routes, scope)
+                self._site_by_request[key] = self._find_site(scope)
             except Exception as error:
                 warn_and_continue(error, "finding a request's route")
                 return None
-        if (template := self._templates[key]) is None or not self._excluded.isdisjoint((template, scope["path"])):
+        return self._site_by_request[key]
+
+    def _find_site(self, scope: _Scope) -> TrackedFunction | None:
+        route = self._routes.find(scope)
+        if route is None or any(_bare(alias) in self._excluded for alias in route.aliases):
             return None
-        if template not in self._sites:
-            self._sites[template] = TrackedFunction(template, self._options, None)
-        return self._sites[template]
+        if route.task not in self._sites:
+            self._sites[route.task] = TrackedFunction(route.task, self._options, None)
+        return self._sites[route.task]
 
 
-async def _flush_at_shutdown(send: Any, message: _Scope) -> None:
-    """uvicorn ends by raising its signal again, so no exit hook runs."""
-    if message["type"].startswith("lifespan.shutdown"):
-        await background.run(flush)
-    await send(message)
+def _check_exclude(exclude: object) -> set[str]:
+    given = exclude.split(",") if isinstance(exclude, str) else exclude or ()
+    routes = list(given) if isinstance(given, Iterable) else [given]
+    if not all(isinstance(route, str) for route in routes):
+        raise TypeError(f'exclude={exclude!r} is not valid. Give routes as text, such as ["/health", "/metrics"].')
+    return {_bare(route) for route in routes if route.strip()}
 
 
-def _template(routes: Iterable[Any], scope: _Scope) -> str | None:
-    """As Starlette's router will find it. None if no route takes the request."""
-    flattened = getattr(sys.modules.get("fastapi.routing"), "iter_route_contexts", iter)  # for included routers
-    for route in flattened(routes):
-        match, found = route.matches(scope)
-        if match.name == "FULL":
-            path, inner = getattr(route, "path", None) or "", getattr(route, "routes", None)
-            if not inner:
-                return path or "/"
-            return (rest := _template(inner, {**scope, **found})) and path + rest
-    return None
+def _bare(route: str) -> str:
+    """Take off the spaces and slashes at a route's ends, which people write or leave out as they please."""
+    return route.strip(" /")

@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -18,6 +19,7 @@ from fastapi.testclient import TestClient
 from prometheus_client import CollectorRegistry
 from pytest import approx
 from starlette.background import BackgroundTask
+from starlette.middleware.gzip import GZipMiddleware
 
 import rig
 from energy_tracking import current_call, flush, track_energy
@@ -86,6 +88,64 @@ def test_the_run_is_logged_when_the_server_shuts_down(board, store):
     assert (store.only_run().info.status, store.record()["total_j"]) == ("FINISHED", approx(268, rel=0.02))
 
 
+def calls_by_task():
+    return {task: figures["invocations"] for task, figures in flush()["tasks"].items()}
+
+
+def test_the_methods_of_one_path_are_different_tasks(board):
+    (app := FastAPI()).add_middleware(EnergyMiddleware, exclude=["DELETE /notes"], trackers=[])
+    app.get("/notes")(lambda: "read")
+    app.api_route("/notes", methods=["POST", "PUT", "DELETE"])(lambda: "written")
+    app.post("/generate")(lambda: "text")
+    client = TestClient(app)
+    for method in ("GET", "POST", "POST", "PUT", "DELETE", "PATCH"):
+        client.request(method, "/notes")
+    client.post("/generate")
+    assert calls_by_task() == {"/notes": 1, "POST /notes": 2, "PUT /notes": 1, "/generate": 1}
+
+
+@pytest.mark.parametrize("exclude", ["/health,/metrics", "health, /metrics/,", ("/health", "/metrics")])
+@pytest.mark.parametrize("root_is_the_apps", [True, False])
+def test_routes_are_found_and_excluded_behind_a_root_path(board, exclude, root_is_the_apps):
+    app = FastAPI()
+    app.root_path = "/api" if root_is_the_apps else ""
+    for path in ("/", "/health", "/metrics", "/work"):
+        app.get(path)(lambda: "ok")
+    wrapped = EnergyMiddleware(GZipMiddleware(app), exclude=exclude, trackers=[])
+    client = TestClient(wrapped, root_path="" if root_is_the_apps else "/api")
+    assert {client.get(f"/api/{name}").status_code for name in ("", "health", "metrics", "work")} == {200}
+    assert calls_by_task() == {"/": 1, "/work": 1}
+
+
+def test_an_exclude_that_is_no_text_is_refused():
+    with pytest.raises(TypeError, match="Give routes as text"):
+        EnergyMiddleware(FastAPI(), exclude=[Path("/health")])
+
+
+def test_mounted_apps_keep_their_routes_apart(board):
+    app = FastAPI()
+    for version in ("/v1", "/v2"):
+        (inner := FastAPI()).add_middleware(EnergyMiddleware, exclude="/health", trackers=[])
+        inner.get("/work")(lambda: "ok")
+        inner.get("/health")(lambda: "ok")
+        app.mount(version, inner)
+    get(app, "/v1/work", "/v2/work", "/v2/work", "/v1/health")
+    assert calls_by_task() == {"/v1/work": 1, "/v2/work": 2}
+
+
+@pytest.mark.parametrize("has_tracked_part", [False, True])
+def test_a_request_that_raises_does_not_fail_the_servers_run(board, store, has_tracked_part):
+    def decode():
+        board.run(200, 1)
+        raise ZeroDivisionError
+
+    (app := FastAPI()).add_middleware(EnergyMiddleware)
+    app.get("/work")(track_energy(name="decode", wait=False)(decode) if has_tracked_part else decode)
+    with TestClient(app, raise_server_exceptions=False) as client:
+        assert client.get("/work").status_code == 500
+    assert (store.only_run().info.status, store.record()["total_j"]) == ("FINISHED", approx(268, rel=0.02))
+
+
 def test_the_counters_follow_the_finished_calls_and_outlast_a_flush(app, board):
     (registry := CollectorRegistry()).register(EnergyCollector())
     for requests in (1, 2):
@@ -140,7 +200,7 @@ def small_model(folder):
 def running(*command, **environment):
     with subprocess.Popen(command, env=os.environ | environment) as process:
         try:
-            yield
+            yield process
         finally:
             process.kill()
 
@@ -155,6 +215,30 @@ def answer(url, **params):
                     return found
             time.sleep(0.1)
     raise TimeoutError(url)
+
+
+def uvicorn(app, port, *options):
+    command = [sys.executable, "-m", "uvicorn", "--app-dir", ROOT / "tests/jobs", "--port", str(port), *options]
+    return running(*command, "--log-level=warning", "--factory", f"web_apps:{app}", ENERGY_TRACKING_DEVICES="simulated")
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize(
+    ("app", "task", "is_busy"), [("mounted", "/v1/work/{ms}", False), ("django", "/v1/work/<int:ms>", True)]
+)
+def test_a_server_that_gives_no_lifespan_events_logs_its_run_at_sigterm(store, app, task, is_busy):
+    with uvicorn(app, port := free_port()) as server:
+        for _ in range(3):
+            answer(f"http://127.0.0.1:{port}/v1/work/20")
+        if is_busy:
+            with httpx.stream("GET", f"http://127.0.0.1:{port}/v1/work/1500", trust_env=False, timeout=90) as reply:
+                server.terminate()
+                assert json.loads(reply.read()) == {"ms": 1500}
+        else:
+            server.terminate()
+        assert server.wait(90) == -signal.SIGTERM
+    figures, calls = store.record()["tasks"][task], 4 if is_busy else 3
+    assert (store.only_run().info.status, figures["invocations"], figures["samples"]) == ("FINISHED", calls, 5 * calls)
 
 
 @pytest.mark.real_time

@@ -11,6 +11,7 @@ from energy_tracking.errors import warn_and_continue
 from energy_tracking.integrations.handle import TrackedCall
 from energy_tracking.options import Options, count_samples, is_disabled
 from energy_tracking.record.names import stored_name
+from energy_tracking.recorder.calls import Call, enclosing_calls
 from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
 from energy_tracking.runs.task import Task
@@ -77,9 +78,15 @@ class TrackedFunction:
                 if self._synchronize and not raised:
                     self._synchronize(result)
             finally:
-                current.end_call(call, counts, raised and process.is_failure(sys.exc_info()[1]))
+                current.end_call(call, counts, raised and _may_fail_the_run(call))
         except Exception as error:
             warn_and_continue(error, f"ending {self.name!r}", strict=self._task.options.strict and not raised)
+
+
+def _may_fail_the_run(call: Call) -> bool:
+    """Judge the error that ends a call. Inside another tracked call, such as a request, that one has the last word."""
+    is_enclosed = any(each is not call and isinstance(each.handle, TrackedCall) for each in enclosing_calls())
+    return not is_enclosed and process.is_failure(sys.exc_info()[1])
 
 
 def _new_session() -> session.Session | None:
