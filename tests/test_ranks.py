@@ -9,7 +9,6 @@ from pytest import approx
 import rig
 from energy_tracking.export import journal
 from energy_tracking.record.folder import read_segments, read_trace
-from energy_tracking.runs.ranks.link import is_one_node
 from jobs import Job, free_port, loop, notes, ranks, trainer, true_total_j
 from support import ADJUSTED
 
@@ -114,17 +113,10 @@ def test_rank_0_may_flush_alone_while_the_others_wait_for_it(boards):
 
 
 @pytest.mark.parametrize(
-    ("variables", "nodes", "one_node"),
-    [
-        ({"LOCAL_WORLD_SIZE": "4", "MASTER_ADDR": "node-1"}, None, True),
-        ({"LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "localhost"}, None, False),
-        ({"MASTER_ADDR": "node-1"}, 1, True),
-        ({"MASTER_ADDR": "127.0.0.1"}, 2, False),  # as it may be on the first of two
-        ({"MASTER_ADDR": "node-1", "SLURM_JOB_NUM_NODES": "1"}, None, True),
-        ({"MASTER_ADDR": "127.0.0.1"}, None, True),
-        ({"MASTER_ADDR": "node-1"}, None, False),
-    ],
+    ("other_host", "addresses"), [(loop.FIRST_HOST, {"127.0.0.1"}), ("second", {"127.0.0.1", loop.FIRST_HOST})]
 )
-def test_rank_0_keeps_to_loopback_on_one_node(monkeypatch, variables, nodes, one_node):
-    monkeypatch.setattr("os.environ", variables)
-    assert is_one_node(4, nodes) == one_node
+def test_rank_0_listens_only_where_another_rank_looks_for_it(boards, other_host, addresses):
+    all_end_well([Job(loop.meets_in_a_file, rank, host) for rank, host in enumerate([loop.FIRST_HOST, other_host])])
+    (record,), (listening,) = notes("record"), notes("listening")
+    assert set(listening) == addresses
+    assert (len(record["hardware"]), "partial" in record["flags"]) == (2, False)

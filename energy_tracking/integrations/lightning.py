@@ -292,7 +292,6 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
             every_n_steps=self._every_n_steps or trainer.log_every_n_steps or 1,
             precision=str(trainer.precision),
             ranks=trainer.world_size,
-            nodes=trainer.num_nodes,
             tracked_by=LIGHTNING,
         )
 

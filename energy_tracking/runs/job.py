@@ -25,7 +25,7 @@ class Job:
         if task.is_joint and stage in (None, run) and run is not self._run:
             if self._coordinator.size == 1 and (size := environment.world_size()) > 1:
                 rank = environment.global_rank()
-                self._coordinator = Follower(rank, size, task.nodes) if rank else Leader(size, task.nodes)
+                self._coordinator = Follower(rank, size) if rank else Leader(size)
             if self._coordinator.size > 1:
                 self._share(run, ledgers)
         return self._coordinator if run is self._run else Coordinator()

@@ -29,7 +29,6 @@ class Task:
     every_n_steps: int = 1
     precision: str | None = None
     ranks: int | None = None  # that run it together; by default, what the launcher says
-    nodes: int | None = None  # likewise
     attempt: Attempt | None = None  # at a training
     tuning: dict[str, Any] | None = None  # what its search for a power limit found
     # Findings fit their remedies to these three.

@@ -1,7 +1,10 @@
 """Plain loops, each run by several ranks."""
 
+import os
+import socket
 import time
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -13,6 +16,8 @@ from energy_tracking import flush, track_energy
 from energy_tracking.record.provenance.hashing import hash_state
 from energy_tracking.runs.ranks import rank as barriers
 from jobs import note, use_virtual_clock
+
+FIRST_HOST = "127.0.0.2"  # a name that resolves to an address of its own, and stays on this machine
 
 
 def steps(count, **options):
@@ -81,3 +86,16 @@ def flushes_alone():
     dist.barrier()
     step()
     note("record" if dist.get_rank() == 0 else "own", flush())
+
+
+def meets_in_a_file(rank, host):
+    """No variable says which hosts the ranks are on."""
+    socket.gethostname = lambda: host
+    dist.init_process_group("gloo", init_method=f"file://{os.path.abspath('meeting')}", rank=rank, world_size=2)
+    steps(3, trackers=[], idle_w=67)
+    record = flush()
+    if rank == 0:
+        note("record", record)
+        sockets = psutil.Process().net_connections()
+        note("listening", [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN])
+    dist.barrier()

@@ -16,8 +16,8 @@ from energy_tracking.runs.ranks.report import Report
 class Follower(Rank):
     """Any rank but the first. It sends its sums to rank 0, and waits when that says so."""
 
-    def __init__(self, rank: int, size: int, nodes: int | None) -> None:
-        super().__init__(rank, size, nodes)
+    def __init__(self, rank: int, size: int) -> None:
+        super().__init__(rank, size)
         self._link: Link | None = None
         self._leader_gone = False
         self._phases = {CLOSED}

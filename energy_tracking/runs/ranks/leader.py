@@ -34,8 +34,8 @@ class _Peer:
 class Leader(Rank):
     """Rank 0, which gathers the other ranks' sums and tells them when to go on."""
 
-    def __init__(self, size: int, nodes: int | None) -> None:
-        super().__init__(0, size, nodes)
+    def __init__(self, size: int) -> None:
+        super().__init__(0, size)
         self._peers: dict[int, _Peer] = {}  # the living
         self._phase_counts = Counter({CLOSED: size - 1})  # a rank that has not come yet is closed
         self._dead: dict[int, _Peer] = {}

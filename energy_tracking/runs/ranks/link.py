@@ -9,10 +9,12 @@ from __future__ import annotations
 import contextlib
 import datetime
 import importlib
+import ipaddress
 import json
 import logging
 import os
 import secrets
+import selectors
 import socket
 import sys
 import threading
@@ -25,6 +27,7 @@ from energy_tracking.runtime import process
 KEY = "energy_tracking/rank_0"
 LOOPBACK = "127.0.0.1"
 CONNECT_S = 5.0
+GAP_GROWTH_S, MAX_GAP_S = 0.02, 1.0  # between looks at the store
 MAX_GREETING_BYTES = 1000
 
 log = logging.getLogger(__name__)
@@ -67,10 +70,14 @@ class Link:
 
 
 class Rendezvous:
-    """Only `is_possible` and `stop` are for the job's threads."""
+    """Connects the ranks to rank 0. Only `is_possible` and `stop` are for the job's threads.
 
-    def __init__(self, ranks: int, nodes: int | None) -> None:
-        self._one_node = is_one_node(ranks, nodes)
+    Rank 0 listens on loopback, and leaves a notice of that in the store. A rank that cannot reach it there asks, also
+    through the store, for the address by which it knows rank 0's host. Rank 0 then listens on that one too.
+    """
+
+    def __init__(self, ranks: int) -> None:
+        self._awaited = set(range(1, ranks))  # the ranks that have not greeted rank 0 yet
         # torchrun's store is there from the start, whether or not the job makes a process group.
         self._has_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         self._agent_store: Any = None
@@ -86,48 +93,46 @@ class Rendezvous:
         return self._has_agent or bool(distributed and distributed.is_available() and distributed.is_initialized())
 
     def arrivals(self) -> Iterator[Link]:
-        """For rank 0: each connection that is made to it."""
-        with contextlib.suppress(OSError), self._listener() as listener:
-            _sockets.add(listener)
-            log.debug("Rank 0 listens at %s", listener.getsockname()[:2])
-            host = LOOPBACK if self._one_node else None
-            notice = {
-                "host": host,
-                "name": socket.gethostname(),
-                "port": listener.getsockname()[1],
-                "token": self._token,
-            }
-            for _ in self._tries():
-                with self._store() as store:
-                    if store is not None:
-                        store.set(KEY, json.dumps(notice))
-                        break
+        """Listen as rank 0, and yield each connection that is made."""
+        ports: dict[str, int] = {}  # by address
+        with contextlib.suppress(OSError), selectors.DefaultSelector() as listeners:
+            gap_s = 0.0
             while not self._stopped.is_set():
-                yield Link(listener.accept()[0])
+                self._listen_where_wanted(listeners, ports)
+                gap_s = min(MAX_GAP_S, gap_s + GAP_GROWTH_S)
+                if not ports:
+                    self._stopped.wait(gap_s)
+                    continue
+                for ready, _ in listeners.select(gap_s if self._awaited else None):
+                    yield Link(ready.data.accept()[0])
 
     def rank_of(self, link: Link) -> int | None:
-        """None unless the other end has read the store."""
+        """Give the rank at the other end, or None if that has not read the store."""
         match link.greeting():
             case {"token": str(token), "rank": int(rank)} if secrets.compare_digest(
                 token.encode(), self._token.encode()
             ):
+                self._awaited.discard(rank)
                 return rank
         return None
 
     def connect(self, rank: int) -> tuple[Link, Any] | None:
-        """For the other ranks: the link, and rank 0's greeting. Tries for as long as the job runs."""
+        """Give another rank its link, and rank 0's greeting. It tries for as long as the job runs."""
         for _ in self._tries():
             with self._store() as store:
                 if store is None or not store.check([KEY]):
                     continue
                 notice = json.loads(store.get(KEY))
-                host = notice["host"] or _host_of(store) or notice["name"]
-            with contextlib.suppress(OSError):  # the notice may be from before a restart
-                link = Link(socket.create_connection((host, notice["port"]), CONNECT_S))
-                link.send({"token": notice["token"], "rank": rank})
-                if (greeting := link.greeting()) is not None:
-                    return link, greeting
-                link.close()
+                host = _host_of(store) or notice["name"]
+            if notice["name"] == socket.gethostname() and (connected := _greet(LOOPBACK, notice, rank)):
+                return connected
+            addresses = _addresses_of(host)
+            for address in addresses:
+                if connected := _greet(address, notice, rank):
+                    return connected
+            with self._store() as store:
+                if store is not None:  # under the notice's token, as the notice may be from before a restart
+                    store.set(f"{KEY}/{notice['token']}", json.dumps(addresses))
         return None
 
     def stop(self) -> None:
@@ -139,14 +144,20 @@ class Rendezvous:
         gap_s = 0.0
         while not self._stopped.wait(gap_s):
             yield
-            gap_s = min(1.0, gap_s + 0.02)
+            gap_s = min(MAX_GAP_S, gap_s + GAP_GROWTH_S)
 
-    def _listener(self) -> socket.socket:
-        if self._one_node:
-            return socket.create_server((LOOPBACK, 0), backlog=socket.SOMAXCONN)
-        both = socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both else socket.AF_INET
-        return socket.create_server(("", 0), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
+    def _listen_where_wanted(self, listeners: selectors.BaseSelector, ports: dict[str, int]) -> None:
+        """Add a listener for each address that is newly asked for, and bring the notice up to date."""
+        with self._store() as store:
+            if store is None or not self._awaited:
+                return
+            request = f"{KEY}/{self._token}"
+            wanted = [LOOPBACK, *(json.loads(store.get(request)) if store.check([request]) else [])]
+            for address in wanted:
+                if address not in ports and (listener := _listen_on(address)):
+                    listeners.register(listener, selectors.EVENT_READ, data=listener)
+                    ports[address] = listener.getsockname()[1]
+                    store.set(KEY, json.dumps({"name": socket.gethostname(), "ports": ports, "token": self._token}))
 
     @contextlib.contextmanager
     def _store(self) -> Iterator[Any]:
@@ -162,13 +173,40 @@ class Rendezvous:
             yield self._agent_store if self._has_agent else distributed.distributed_c10d._get_default_store()
 
 
-def is_one_node(ranks: int, nodes: int | None) -> bool:
-    """As torchrun, a Trainer or Slurm says. Fabric and `torch.multiprocessing` do not, but meet on loopback."""
-    if local_ranks := os.environ.get("LOCAL_WORLD_SIZE"):
-        return local_ranks == str(ranks)
-    if known := nodes or os.environ.get("SLURM_JOB_NUM_NODES"):
-        return str(known) == "1"
-    return os.environ.get("MASTER_ADDR") in (LOOPBACK, "localhost", "::1")
+def _listen_on(address: str) -> socket.socket | None:
+    """Open a port on that one address, or return None if it is not this host's."""
+    parsed = ipaddress.ip_address(address)
+    if parsed.is_unspecified:  # which would stand for every interface
+        return None
+    family = socket.AF_INET6 if parsed.version == 6 else socket.AF_INET
+    try:
+        listener = socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        log.debug("Rank 0 cannot listen on %s (%s)", address, error)
+        return None
+    _sockets.add(listener)
+    log.debug("Rank 0 listens at %s", listener.getsockname()[:2])
+    return listener
+
+
+def _greet(address: str, notice: dict[str, Any], rank: int) -> tuple[Link, Any] | None:
+    """Connect to rank 0 at that address, or return None if it does not answer there."""
+    if address in notice["ports"]:
+        with contextlib.suppress(OSError):
+            link = Link(socket.create_connection((address, notice["ports"][address]), CONNECT_S))
+            link.send({"token": notice["token"], "rank": rank})
+            if (greeting := link.greeting()) is not None:
+                return link, greeting
+            link.close()
+    return None
+
+
+def _addresses_of(host: str) -> list[str]:
+    """Resolve the name on this rank, since rank 0's own resolver may give a loopback address for it."""
+    try:
+        return [str(address[0]) for *_, address in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)]
+    except OSError:
+        return []
 
 
 def _host_of(store: Any) -> str | None:

@@ -29,10 +29,10 @@ log = logging.getLogger(__name__)
 class Rank(Coordinator, ABC):
     """What rank 0 and the others have in common: their phase, and the way in which they meet."""
 
-    def __init__(self, rank: int, size: int, nodes: int | None) -> None:
+    def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
         self._phase = CLOSED
-        self._rendezvous = Rendezvous(size, nodes)
+        self._rendezvous = Rendezvous(size)
         self._changed = threading.Condition()
         self._missed: set[str] = set()
         self._last_worked_s = 0.0  # when another rank was last known to end a call
