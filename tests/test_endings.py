@@ -250,3 +250,17 @@ def test_one_long_call_that_is_killed_before_it_has_a_run_still_gets_one(store):
     sync()
     assert store.only_run().data.tags["energy.quality"] == "killed"
     assert 210 * 90 < store.only_run().data.metrics["energy/total_j"] < 210 * 100
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "status"),
+    [
+        ("sys.exit('the loss is NaN')", 1, "FAILED"),
+        ("with open(sys.executable): exit(2)", 2, "FAILED"),
+        ("try: sys.exit(1)\nexcept SystemExit: pass\nraise SystemExit", 0, "FINISHED"),
+        ("sys.exit(0)", 0, "FINISHED"),
+    ],
+)
+def test_a_main_scripts_exit_code_decides_its_runs_status(store, ending, code, status):
+    Job("-c", SCRIPT.format(inside="pass", after=ending)).ends_with(code)
+    assert store.only_run().info.status == status

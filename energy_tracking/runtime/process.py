@@ -7,18 +7,21 @@ import concurrent.futures.thread  # noqa: F401 (registers the pools' exit hook n
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import logging
 import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import threading
 import traceback
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from energy_tracking.errors import warn_and_continue
+from energy_tracking.errors import warn_and_continue, warn_once
+from energy_tracking.runtime import exit_code
 
 SIGTERM_GRACE_S = 30.0  # after which the process dies, whether or not its figures are logged
 _STOP = b"\0"
@@ -52,17 +55,31 @@ def at_exit(hook: Callable[[], object]) -> None:
 
 
 def state_folder() -> Path:
-    """For what must outlast the process."""
-    state = os.environ.get("XDG_STATE_HOME", "")
-    return Path(state if os.path.isabs(state) else os.path.expanduser("~/.local/state"), "energy-tracking")
+    """Give the folder for what must outlast the process."""
+    state = Path(os.environ.get("XDG_STATE_HOME", ""))
+    try:
+        return (state if state.is_absolute() else Path.home() / ".local/state") / "energy-tracking"
+    except RuntimeError:  # as in a container that is run under a user id which it does not know
+        return _temporary_state_folder()
+
+
+@functools.cache
+def _temporary_state_folder() -> Path:
+    """Make a private one. Under a name that could be guessed, another user could plant a journal for `sync`."""
+    folder = Path(tempfile.mkdtemp(prefix="energy-tracking-"))
+    warn_once(
+        f"This user has no home folder, so unsent figures and notes of power limits are kept in {folder}, where no "
+        "other process looks for them. Set XDG_STATE_HOME to a folder that lasts."
+    )
+    return folder
 
 
 def is_failing() -> bool:
-    """For an exit hook. The main script's `sys.exit(1)` leaves no trace, but that of multiprocessing's child does."""
+    """Tell an exit hook whether the process is ending with an error, or with an exit code other than 0."""
     for frame, _ in traceback.walk_stack(None):
         if (frame.f_globals.get("__name__"), frame.f_code.co_name) == ("multiprocessing.process", "_bootstrap"):
             return bool(frame.f_locals.get("exitcode"))
-    return _uncaught_error() is not None
+    return exit_code.has_failed() or _uncaught_error() is not None
 
 
 def is_failure(error: BaseException | None) -> bool:
@@ -182,6 +199,7 @@ def _die() -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
+exit_code.watch()
 sigterm = _SigtermWatcher()
 # A child that is terminated at once must not write to its parent's pipe.
 around_fork(before=sigterm.pause, after_in_parent=sigterm.listen, after_in_child=sigterm.stop)

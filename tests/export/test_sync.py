@@ -258,3 +258,16 @@ def test_with_no_disk_memory_is_bounded_and_the_newest_points_stay(monkeypatch):
     for step in range(9):
         held.write(Batch([Metric("key", 1.0, step, 0)]))
     assert [metric.step for metric in held.points()[0].metrics] == [6, 7, 8]
+
+
+def test_with_no_home_folder_the_journal_is_in_a_private_temporary_one(monkeypatch, tmp_path):
+    def unknown_user(uid):
+        raise KeyError(uid)
+
+    monkeypatch.delenv("XDG_STATE_HOME")
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr("pwd.getpwuid", unknown_user)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with pytest.warns(UserWarning, match="no home folder.*XDG_STATE_HOME"):
+        folder = journal.home().parent
+    assert (folder.parent, folder.stat().st_mode & 0o777) == (tmp_path, 0o700)
