@@ -133,3 +133,17 @@ def test_where_torch_can_say_a_function_on_the_cpu_makes_no_context(boards, cuda
 def test_without_torch_the_driver_says_where_the_job_holds_memory(boards):
     track_energy(name="jax", trackers=[])(boards[1].run)(200, 5)
     check(flush(), "jax", boards, [1], 1_000_000)
+
+
+@pytest.mark.parametrize("devices", [None, 1])
+def test_an_allocator_that_keeps_no_statistics_leaves_the_current_or_named_board(boards, cuda, monkeypatch, devices):
+    def refuse(device=None):
+        raise RuntimeError("a pluggable allocator keeps no statistics")
+
+    torch.cuda.set_device(1)
+    cuda.place_model(1)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", refuse)
+    step = track_energy(name="step", devices=devices, trackers=[])(step_on(boards[1]))
+    for _ in range(150):
+        step()
+    check(flush(), "step", boards, [1], 4000)
