@@ -26,6 +26,11 @@ class DeviceInfo:
     kind: str = "gpu"  # or "cpu" or "dram", whose energy is never added to a GPU's
     caveat: str | None = None  # the flag that says what else its sensor covers
 
+    @property
+    def shown_name(self) -> str:
+        """Its name for a message, which it has even if the driver gives none."""
+        return self.name or f"an unnamed {self.kind.upper()}"
+
 
 class Device(Protocol):
     """A GPU, a CPU or its memory, as far as its energy can be read."""

@@ -13,7 +13,7 @@ import pynvml
 from energy_tracking.devices import nvidia
 from energy_tracking.devices.base import DeviceError, DeviceInfo
 from energy_tracking.devices.gpu import CHARTED, Gpu
-from energy_tracking.devices.processes import Process
+from energy_tracking.devices.processes import Process, name_of
 from energy_tracking.devices.values import Readings
 from energy_tracking.errors import warn_once
 
@@ -23,8 +23,11 @@ _RESTING_SHARE = (
 )
 _MODULE_SCOPE = 1
 _PROCESS_SAMPLES_S = 2.0  # how far back a process's utilisation may be from
+_MPS_SERVER_MAX_BYTES = 64 * 2**20  # it holds about 30 MiB, and a CUDA context holds hundreds
 _REOPEN_S = 5.0  # between tries to get a working handle
 _LASTING = (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION)  # no new handle mends these
+# What newer bindings raise, in place of an NVMLError, for a list of processes that the driver lacks.
+_MISMATCH = getattr(pynvml, "NVMLLibraryMismatchError", pynvml.NVMLError)
 
 _Calls = Mapping[str, Callable[[Any], Any]]
 
@@ -57,6 +60,27 @@ def _power_limit_w(handle: Any) -> float:
         return float(pynvml.nvmlDeviceGetPowerManagementLimit(handle)) / 1000
 
 
+def _current_or_older(current: str, older: str, *arguments: Any) -> int:
+    """Make NVML's current call. Older bindings and drivers have only the one that CUDA 14 is to remove."""
+    if hasattr(pynvml, current):
+        try:
+            return int(getattr(pynvml, current)(*arguments))
+        except pynvml.NVMLError as error:
+            if error.value != pynvml.NVML_ERROR_FUNCTION_NOT_FOUND or not hasattr(pynvml, older):
+                raise
+    return int(getattr(pynvml, older)(*arguments))
+
+
+def _temperature_c(handle: Any) -> int:
+    calls = "nvmlDeviceGetTemperatureV", "nvmlDeviceGetTemperature"
+    return _current_or_older(*calls, handle, pynvml.NVML_TEMPERATURE_GPU)
+
+
+def _clock_reasons(handle: Any) -> int:
+    calls = "nvmlDeviceGetCurrentClocksEventReasons", "nvmlDeviceGetCurrentClocksThrottleReasons"
+    return _current_or_older(*calls, handle)
+
+
 def _pstate(handle: Any) -> int:
     if (pstate := int(pynvml.nvmlDeviceGetPerformanceState(handle))) == pynvml.NVML_PSTATE_UNKNOWN:
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
@@ -64,16 +88,14 @@ def _pstate(handle: Any) -> int:
 
 
 _READINGS: _Calls = {
-    "temperature_c": lambda handle: pynvml.nvmlDeviceGetTemperature(handle, pynvml.NVML_TEMPERATURE_GPU),
+    "temperature_c": _temperature_c,
     "graphics_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_GRAPHICS),
     "memory_clock_mhz": lambda handle: pynvml.nvmlDeviceGetClockInfo(handle, pynvml.NVML_CLOCK_MEM),
     "utilization_pct": lambda handle: pynvml.nvmlDeviceGetUtilizationRates(handle).gpu,
     "memory_used_bytes": lambda handle: _memory(handle).used,
     "pstate": _pstate,
     "power_limit_w": _power_limit_w,
-    "throttle_reasons": lambda handle: nvidia.throttle_reasons(
-        pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)
-    ),
+    "throttle_reasons": lambda handle: nvidia.throttle_reasons(_clock_reasons(handle)),
 }
 _STATUS: _Calls = {
     **_READINGS,
@@ -129,7 +151,8 @@ class NvmlDevice(Gpu):
         readings, unsupported = self._read(_READINGS)
         if missed := [name for name in unsupported if name in CHARTED]:
             warn_once(
-                f"{self.info.name} does not support reading {', '.join(missed)}, so the telemetry leaves that out."
+                f"{self.info.shown_name} does not support reading {', '.join(missed)}, "
+                "so the telemetry leaves that out."
             )
         return readings
 
@@ -139,6 +162,10 @@ class NvmlDevice(Gpu):
     def processes(self) -> list[Process] | None:
         if (compute := _optional(lambda: pynvml.nvmlDeviceGetComputeRunningProcesses(self._handle))) is None:
             return None
+        clients = _optional(lambda: pynvml.nvmlDeviceGetMPSComputeRunningProcesses(self._handle)) or []
+        client_pids = {each.pid for each in clients}
+        if clients:  # the server only carries their work, and is no program beside them
+            compute = [*clients, *(each for each in compute if not (each.pid in client_pids or _is_mps_server(each)))]
         graphics = _optional(lambda: pynvml.nvmlDeviceGetGraphicsRunningProcesses(self._handle)) or []
         compute_pids, graphics_pids = {each.pid for each in compute}, {each.pid for each in graphics}
         # Not a dict by id: in some containers every process has the same one.
@@ -151,6 +178,7 @@ class NvmlDevice(Gpu):
                 memory_bytes=each.usedGpuMemory,
                 sm_pct=samples[each.pid].smUtil if each.pid in samples else None,
                 memory_controller_pct=samples[each.pid].memUtil if each.pid in samples else None,
+                is_mps_client=each.pid in client_pids,
             )
             for each in listed
         ]
@@ -177,7 +205,7 @@ class NvmlDevice(Gpu):
         except pynvml.NVMLError as error:
             if error.value not in _LASTING and time.monotonic() >= self._reopen_s:
                 self._reopen()
-            raise DeviceError(f"the {sensor} of {self.info.name} cannot be read ({error})") from error
+            raise DeviceError(f"the {sensor} of {self.info.shown_name} cannot be read ({error})") from error
 
     def _reopen(self) -> None:
         """For the next read: the GPU may have been reset, or another library may have shut NVML down."""
@@ -195,6 +223,13 @@ def open_gpus() -> list[NvmlDevice | None]:
     except pynvml.NVMLError as error:
         raise DeviceError(f"NVIDIA's driver is missing or did not start ({error})") from error
     return [_optional(lambda at=at: NvmlDevice(pynvml.nvmlDeviceGetHandleByIndex(at))) for at in range(count)]
+
+
+def _is_mps_server(process: Any) -> bool:
+    """Tell it by its name, or else by its size, since a container shows no other process's name."""
+    if (name_of(process.pid) or "").startswith("nvidia-cuda-mps"):
+        return True
+    return process.usedGpuMemory is not None and process.usedGpuMemory < _MPS_SERVER_MAX_BYTES
 
 
 def _memory(handle: Any) -> Any:
@@ -218,6 +253,6 @@ def _resting_mhz(handle: Any) -> float:
 
 
 def _optional(read: Callable[..., Any]) -> Any:
-    with contextlib.suppress(pynvml.NVMLError, UnicodeDecodeError):  # some drivers under WSL garble the name
+    with contextlib.suppress(pynvml.NVMLError, _MISMATCH, UnicodeDecodeError):  # some drivers under WSL garble the name
         return read()
     return None

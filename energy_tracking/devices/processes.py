@@ -24,6 +24,7 @@ class Process:
     memory_bytes: float | None = None
     sm_pct: float | None = None
     memory_controller_pct: float | None = None
+    is_mps_client: bool = False  # whose work the driver may put down to the MPS server
 
 
 def own_use(processes: Sequence[Process], busy: bool) -> dict[str, float]:
@@ -48,7 +49,11 @@ def others_working(processes: Sequence[Process], utilization_pct: float | None) 
     """How many other programs are seen to work on the GPU. None if some are there whose work is not shown."""
     if any(process.sm_pct is not None for process in processes):
         # By id, as that is how samples are matched, and in some containers every process has the same one.
-        return _others(processes, {process.pid for process in processes if (process.sm_pct or 0) >= WORKING_PCT})
+        working = _others(processes, {process.pid for process in processes if (process.sm_pct or 0) >= WORKING_PCT})
+        clients = [process for process in processes if process.is_mps_client]
+        if working or not clients or any(process.sm_pct is not None for process in clients):
+            return working
+        processes = clients  # their work is not shown, though others' is
     # Under MIG, on AMD's GPUs and often under Windows, only the whole GPU's utilisation is known, if that.
     at_rest = utilization_pct is not None and utilization_pct < WORKING_PCT
     return 0 if at_rest or not _others(processes, [process.pid for process in processes]) else None

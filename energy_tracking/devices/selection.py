@@ -23,7 +23,9 @@ class Target:
     no_sensor: str | None = None  # why its energy cannot be had
 
     def __str__(self) -> str:
-        return f"{self.device.info.name} ({self.device.info.uuid})" if self.device else f"no device ({self.no_sensor})"
+        if self.device is None:
+            return f"no device ({self.no_sensor})"
+        return f"{self.device.info.shown_name} ({self.device.info.uuid})"
 
 
 def select(devices: tuple[int | str, ...] | None, gpus: Gpus, home: Sequence[int] = ()) -> list[Target]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from energy_tracking.console import printable
 from energy_tracking.errors import InputError
 from energy_tracking.export import mlflow_runs, mlflow_store
 from energy_tracking.export.keys import FOLDER, RECORD, charted_series
@@ -44,7 +45,7 @@ class StoredRun:
         params: Mapping[str, str] | None = None,
         status: str | None = None,
     ) -> None:
-        self.name, self.record, self.store, self.run_id = name, record, store, run_id
+        self.name, self.record, self.store, self.run_id = printable(name), record, store, run_id
         self.params, self.status = dict(params or {}), status
         self._folder = folder
 
@@ -81,7 +82,7 @@ def record_file(source: str | os.PathLike[str]) -> Path | None:
 class Store:
     """An MLflow store. Whatever goes wrong with it is an InputError."""
 
-    def __init__(self, tracking_uri: str | None = None, create: bool = False) -> None:
+    def __init__(self, tracking_uri: str | os.PathLike[str] | None = None, create: bool = False) -> None:
         self.uri = mlflow_store.absolute(tracking_uri or mlflow_runs.tracking_uri())
         if (file := database_file(self.uri)) and not (create or file.is_file()):
             raise InputError(
@@ -124,8 +125,9 @@ class Store:
             raise InputError(f"{len(runs)} runs are named {id_or_name!r}. Give an id. The newest come first: {ids}.")
         return runs[0]
 
-    def runs_of(self, experiment: str) -> list[Run]:
+    def runs_of(self, experiment: str | int) -> list[Run]:
         """The oldest first, of which at least one was tracked. `experiment` is a name, or else an id."""
+        experiment = str(experiment)
         with self.asking(f"list the runs of {experiment!r}"):
             known = _all_pages(self.client.search_experiments)
             ids = {each.experiment_id: each.experiment_id for each in known}

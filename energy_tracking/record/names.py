@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Container
+
+from energy_tracking.console import printable
 
 CHECKPOINT = "checkpoint"
 STAGES = ("train", "validation", "sanity_check", "test", "predict", CHECKPOINT)
@@ -24,9 +27,10 @@ _DATA_WORDS = {"data", "dataset", "loader", "dataloader"}
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 
 
+@functools.lru_cache(maxsize=1024)  # a `with` block in a loop asks on every pass
 def stored_name(name: str) -> str:
-    """The name in segments of a task that is not a Lightning stage."""
-    return _FUNCTION + name if name in STAGES else name
+    """Give the name in segments of a task that is not a Lightning stage. It is safe to print and to encode."""
+    return _FUNCTION + name if name in STAGES else printable(name)
 
 
 def shown_name(stored: str, run_tasks: Container[str]) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from energy_tracking.analysis.flags import spoiling
 from energy_tracking.analysis.search import verdict_text
+from energy_tracking.console import printable
 from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import HOST_KINDS
 from energy_tracking.record.table import Table, call, invocation
@@ -44,7 +45,8 @@ def heading(source: str, gpus: list[str | None], kind: str = "gpu") -> str:
     if source == "none":
         return "No energy sensor: times only"
     how = ", from power readings" if source == "power_samples" else ""
-    return f"{kind.upper()} energy on {', '.join(map(str, gpus))}{how}"
+    names = ", ".join(printable(name or f"an unnamed {kind.upper()}") for name in gpus)
+    return f"{kind.upper()} energy on {names}{how}"
 
 
 def quality_note(record: Mapping[str, Any]) -> str:

@@ -204,8 +204,8 @@ class SegmentBuilder:
             return flag("no_sensor", cause=self.target.no_sensor or "the sensor could not be read as the run began")
         if self._source == POWER_SAMPLES and not sensor.flags:
             warn_once(
-                f"{device.info.name} has no energy counter to read, so its power readings are integrated. They are "
-                "coarser: track long tasks, or many calls."
+                f"{device.info.shown_name} has no energy counter to read, so its power readings are integrated. "
+                "They are coarser: track long tasks, or many calls."
             )
         flags = dict(sensor.flags)
         if device.info.mig:

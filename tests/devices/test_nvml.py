@@ -1,6 +1,7 @@
 import contextlib
 import os
 import subprocess
+from types import SimpleNamespace
 
 import pynvml
 import pytest
@@ -209,3 +210,43 @@ def test_nor_does_it_on_a_board_that_is_busy(board, monkeypatch):
     board.launch(100, 30)
     rig.sleep(0.1)
     assert own_use() == {}
+
+
+OLDER_CALLS = ("nvmlDeviceGetTemperature", "nvmlDeviceGetCurrentClocksThrottleReasons")
+CURRENT_CALLS = ("nvmlDeviceGetTemperatureV", "nvmlDeviceGetCurrentClocksEventReasons")
+
+
+@pytest.mark.parametrize("missing", [OLDER_CALLS, CURRENT_CALLS])
+@pytest.mark.parametrize("from_bindings", [True, False])
+def test_either_generation_of_calls_may_be_missing(board, monkeypatch, missing, from_bindings):
+    def not_in_the_driver(*arguments):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+
+    if not all(hasattr(pynvml, name) for name in CURRENT_CALLS):
+        pytest.skip("these bindings have only the older calls")
+    for name in missing:
+        if from_bindings:
+            monkeypatch.delattr(pynvml, name)
+        else:
+            monkeypatch.setattr(pynvml, name, not_in_the_driver)
+    (device,) = nvml.open_gpus()
+    assert (device.telemetry()["temperature_c"], device.telemetry()["power_throttled"]) == (32, 0)
+
+
+@pytest.mark.parametrize("desktop", [False, True])
+@pytest.mark.parametrize(("neighbours", "flags"), [([], []), ([4_000_003], ["maybe_shared"])])
+def test_another_mps_client_is_a_neighbour_and_the_server_is_not(board, monkeypatch, desktop, neighbours, flags):
+    board.add_process(4_000_009, 30 * 2**20, sm_percent=95)  # the server, to which all the work is put down
+    if desktop:
+        board.add_desktop()
+    clients = [SimpleNamespace(pid=pid, usedGpuMemory=2**30) for pid in (os.getpid(), *neighbours)]
+    samples = pynvml.nvmlDeviceGetProcessUtilization
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMPSComputeRunningProcesses", lambda handle: clients)
+    monkeypatch.setattr(
+        pynvml,
+        "nvmlDeviceGetProcessUtilization",
+        lambda *arguments: [sample for sample in samples(*arguments) if sample.pid != os.getpid()],
+    )
+    with track_energy(trackers=[]):
+        board.run(200, 6)
+    assert list(flush()["flags"]) == flags

@@ -104,7 +104,7 @@ class Side:
 
     @cached_property
     def models(self) -> set[tuple[str, ...]]:
-        return {tuple(sorted(str(gpu["name"]) for gpu in record["hardware"])) for record in self.records}
+        return {tuple(sorted(gpu["name"] or "an unnamed GPU" for gpu in record["hardware"])) for record in self.records}
 
     @cached_property
     def idle_w(self) -> float | None:

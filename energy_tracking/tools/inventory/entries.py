@@ -92,7 +92,7 @@ def _described(processes: Sequence[Process], power_w: float | None) -> list[dict
     # No sensor sees a process. This shares the GPU's power, idle and all, by use of the cores.
     busy_pct = sum(process.sm_pct or 0 for process in processes)
     return [
-        asdict(process)
+        {key: value for key, value in asdict(process).items() if key != "is_mps_client"}
         | {
             "name": process.name or name_of(process.pid),
             "estimated_power_w": round(power_w * process.sm_pct / busy_pct, 1) if power_w and process.sm_pct else None,
