@@ -1,11 +1,13 @@
 """Exports a run's figures to Weights & Biases.
 
-W&B has one step counter a run. Committing a row moves it, and the user's own rows below it are then dropped. So in a
-user's run nothing here commits: a point joins the row that the user is filling, with its own axis beside it.
+W&B has one step counter a run. Committing a row moves it, and the user's own rows below it are then dropped. So while a
+user's run is going nothing here commits: a point joins the row that the user is filling, with its own axis beside it.
+A row holds one point of a series, so the charts are filled in as the run finishes, after the user's last row.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import importlib
 import sys
@@ -35,6 +37,8 @@ class WandbExporter(RunExporter):
         self._name = run.name or run.id
         self._latest: dict[str, float] = {}
         self._points: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
+        # The rows that the charts of a user's run are still owed, by axis and then by position on it.
+        self._owed: defaultdict[str, dict[float, dict[str, float]]] = defaultdict(dict)
         self._first_reading_ms: int | None = None
 
     def __str__(self) -> str:
@@ -56,9 +60,16 @@ class WandbExporter(RunExporter):
         return _if_enabled(next((each.experiment for each in trainer.loggers if is_a(each, "WandbLogger")), None))
 
     def before_finish(self, call: Callable[[], None]) -> None:
+        def finish() -> None:
+            call()
+            self._fill_charts()
+            atexit.unregister(self._fill_charts)
+
+        # W&B runs no hook for a run that it finishes at exit, which it does after this.
+        atexit.register(self._fill_charts)
         with contextlib.suppress(ImportError, AttributeError):  # W&B has no public hook for that moment
             hooks = importlib.import_module("wandb.sdk.wandb_run")
-            self.run._teardown_hooks.insert(0, hooks.TeardownHook(call, hooks.TeardownStage.EARLY))
+            self.run._teardown_hooks.insert(0, hooks.TeardownHook(finish, hooks.TeardownStage.EARLY))
 
     def export(self, batch: Batch) -> None:
         summary: dict[str, float | str] = {key: batch.tags[key] for key in LABELS if key in batch.tags}
@@ -88,6 +99,23 @@ class WandbExporter(RunExporter):
             self.run.define_metric(key, step_metric=axis)
         self._latest[key] = value
         self.run.log({key: value, axis: position}, commit=self.ours)
+        if not self.ours:
+            rows = self._owed[axis]
+            rows.setdefault(position, {axis: position})[key] = value
+            if len(rows) > MAX_KEPT_POINTS:
+                self._owed[axis] = dict(list(rows.items())[::2])
+
+    def _fill_charts(self) -> None:
+        """Give each point a row of its own, now that the user logs no more."""
+        owed, self._owed = self._owed, defaultdict(dict)
+        try:
+            # A job that numbers its rows would, once resumed, find their numbers taken, and lose those rows.
+            if owed and not self.run._telemetry_obj.feature.set_step_log:
+                for rows in owed.values():
+                    for row in rows.values():
+                        self.run.log(row)
+        except Exception as error:
+            warn_and_continue(error, "filling in the charts of W&B")
 
     def _log_reading(self, metric: Metric) -> None:
         self._first_reading_ms = self._first_reading_ms or metric.timestamp_ms

@@ -130,7 +130,20 @@ def test_the_users_steps_are_neither_moved_nor_dropped(numbered):
             flush()
     (run,) = stored_runs()
     assert run.column("loss", "_step") == [(step, step) for step in range(12)]
-    assert len(run.column(SERIES, AXIS)) == 2
+    if numbered:  # so a resumed job finds its next numbers free
+        assert max(row["_step"] for row in run.rows) <= 12
+
+
+def test_a_job_that_logs_once_gets_every_point_in_its_chart():
+    with wandb.init() as mine:
+        steps(700)
+        mine.log({"loss": 1})
+    (run,) = stored_runs()
+    table = json.loads((run.files / run.summary["energy/points"]["path"]).read_text())
+    points = {(value, step) for series, step, value in table["data"] if series == SERIES}
+    assert len(points) > 10
+    assert set(run.column(SERIES, AXIS)) == points
+    assert run.column("loss", "_step") == [(1, 0)]
 
 
 def test_each_run_of_a_sweep_gets_its_own_figures_as_it_finishes(recwarn):
