@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import importlib.util
 import inspect
 import math
@@ -29,6 +30,8 @@ _DEVICE_CHOICES = (
     'a CUDA ordinal (0, "cuda:0"), a UUID ("GPU-..."), a PCI address ("0000:1A:00.0"), a list of those, "all" or '
     '"simulated", and with or in place of any of them "cpu"'
 )
+
+_ways_in_by_option: dict[str, set[str]] = {}  # of the options that only some take, as `lists_options` has seen them
 
 
 class SharedKeywords(TypedDict, total=False):
@@ -145,7 +148,10 @@ class Options:
         grams_co2_per_kwh: float | None = None,
         price_per_kwh: float | None = None,
         pue: float | None = None,
+        **unknown: object,
     ) -> Options:
+        if unknown:
+            raise TypeError(_no_such_option(next(iter(unknown))))
         if devices is None:
             devices = setting("ENERGY_TRACKING_DEVICES") or None
         if samples is not None and not callable(samples):
@@ -190,7 +196,9 @@ def lists_options(function: F) -> F:
     """Spell out `**options` in the signature, with the defaults, for `help` and for parsers such as LightningCLI's."""
     shared, signature = inspect.signature(Options.checked).parameters, inspect.signature(function)
     own = {name: each for name, each in signature.parameters.items() if each.kind is not each.VAR_KEYWORD}
-    added = [each for name, each in shared.items() if name not in own]
+    added = [each for name, each in shared.items() if name not in own and each.kind is each.KEYWORD_ONLY]
+    for name in own.keys() - shared.keys() - {"self"}:
+        _ways_in_by_option.setdefault(name, set()).add(function.__qualname__.removesuffix(".__init__"))
     types = get_type_hints(Keywords)  # resolved here, as the function's module need not import them
     function.__annotations__ = {
         name: hint for name, hint in function.__annotations__.items() if name in (*own, "return")
@@ -268,6 +276,20 @@ def check_slowdown(share: object) -> float:
     if (checked := check_amount("max_slowdown", share)) >= 1:
         raise ValueError(f"max_slowdown={share!r} is not valid. Give a share under 1, such as 0.05 for 5%.")
     return checked
+
+
+def _no_such_option(name: str) -> str:
+    """Word the refusal of a keyword, with the real option that is nearest to it."""
+    shared = list(Keywords.__annotations__)
+    refusal = f"Got an unexpected keyword argument {name!r}."
+    if name in _ways_in_by_option:
+        return f"{refusal} It is an option of {', '.join(sorted(_ways_in_by_option[name]))}, and not of this."
+    if nearest := difflib.get_close_matches(name.lower(), shared, n=1):
+        return f"{refusal} Did you mean {nearest[0]!r}?"
+    if nearest := difflib.get_close_matches(name.lower(), list(_ways_in_by_option), n=1):
+        ways_in = ", ".join(sorted(_ways_in_by_option[nearest[0]]))
+        return f"{refusal} Did you mean {nearest[0]!r}, an option of {ways_in}?"
+    return f"{refusal} The options that all share are {', '.join(shared)}."
 
 
 def _entries(choice: object) -> list[str]:

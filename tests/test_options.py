@@ -37,7 +37,10 @@ WAYS_IN = [EnergyCallback, track_energy, lambda **options: measure(never_run, **
         ({"scope": 3}, "text"),
         ({"unit": " "}, "text"),
         ({"trackers": ""}, "mlflow"),
-        ({"idle_seconds": 3}, "unexpected keyword argument 'idle_seconds'"),
+        ({"idle_seconds": 3}, "unexpected keyword argument 'idle_seconds'. Did you mean 'idle_s'"),
+        ({"device": 0}, "Did you mean 'devices'"),
+        ({"break_down": True}, "Did you mean 'breakdown', an option of EnergyCallback"),
+        ({"xyz": 1}, "share are devices, "),
     ],
 )
 def test_a_wrong_option_is_refused_with_the_valid_choices(way_in, options, valid):
@@ -72,7 +75,11 @@ def test_the_devices_variable_is_checked_and_the_argument_beats_it(monkeypatch):
 @pytest.mark.parametrize("way_in", [EnergyCallback, track_energy, measure])
 def test_a_signature_lists_every_keyword_with_its_default(way_in):
     defaults = {name: each.default for name, each in inspect.signature(way_in).parameters.items()}
-    assert set(inspect.signature(Options.checked).parameters) == set(Keywords.__annotations__) <= set(defaults)
+    assert (
+        set(inspect.signature(Options.checked).parameters) - {"unknown"}
+        == set(Keywords.__annotations__)
+        <= set(defaults)
+    )
     assert (defaults["settle_s"], defaults["unit"], defaults["strict"]) == (None, None, way_in is measure)
 
 

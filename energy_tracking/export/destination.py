@@ -56,6 +56,8 @@ class Destination:
 
     def submit(self, batch: Batch) -> None:
         self._submitted += 1
+        if self.mlflow and batch.status:  # as the run begins and ends, which the job's own threads mostly say
+            self.mlflow.note_active_model()
         if batch.segments:
             self._closed = latest([*self._closed, *batch.segments])
         batch = replace(batch, artifacts={path: functools.cache(render) for path, render in batch.artifacts.items()})

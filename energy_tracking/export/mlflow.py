@@ -14,11 +14,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from energy_tracking.errors import InputError
+from energy_tracking.errors import InputError, warn_once
 from energy_tracking.export import mlflow_runs, mlflow_store
 from energy_tracking.export.base import RUNNING, Address, Batch, Exporter, ExportError, Logged
 from energy_tracking.export.enclosing import enclosing
-from energy_tracking.export.keys import FOLDER
+from energy_tracking.export.keys import FOLDER, SERIES
 from energy_tracking.export.presentation import present
 from energy_tracking.export.stored import no_progress_bar
 from energy_tracking.export.uris import public_uri, without_secrets
@@ -29,7 +29,7 @@ from energy_tracking.recorder import handoff
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-KEY_TAG = "energy.run_key"
+KEY_TAG, SOURCE_TAG, QUALITY_TAG = "energy.run_key", "energy.source", "energy.quality"
 
 
 class MlflowExporter(Exporter):
@@ -54,6 +54,7 @@ class MlflowExporter(Exporter):
                 started_ms=round(1000 * time.time()),
             )
         self._client: MlflowClient | None = None
+        self._model_ids: set[str] = set()  # of the LoggedModels that were active in the run
 
     def __str__(self) -> str:
         run = f" run {self.run_id}" if self.run_id else ""
@@ -86,8 +87,17 @@ class MlflowExporter(Exporter):
             elif self._address.key and batch.status:
                 client.set_terminated(run_id, batch.status, batch.status_ms)
 
+    def note_active_model(self) -> None:
+        """Remember this thread's active LoggedModel, which gets the run's figures when that ends."""
+        if model_id := mlflow_runs.active_model_id():
+            self._model_ids = self._model_ids | {model_id}
+
     def conclude(self) -> None:
         if self.run_id:
+            try:
+                self._attach_to_model()
+            except ExportError as error:
+                warn_once(f"The run has its energy figures, but its LoggedModel has not ({error.cause}).")
             present(self.uri, self.run_id)
 
     def logged(self) -> Logged:
@@ -110,6 +120,31 @@ class MlflowExporter(Exporter):
                 if file.stem in known:
                     file.unlink()
             return read_segments(Path(download))
+
+    def _attach_to_model(self) -> None:
+        """Copy the whole-run figures to the run's LoggedModel, so that models can be searched by them."""
+        if not self._model_ids:
+            return
+        with self._connected() as (client, run_id):
+            run = client.get_run(run_id)
+            # MLflow lists as inputs the models that the job's own metrics went to.
+            inputs = run.inputs.model_inputs if run.inputs else []
+            model_ids = self._model_ids | {each.model_id for each in inputs}
+            if len(model_ids) > 1:
+                warn_once(
+                    f"{self} has used several LoggedModels. Its energy is that of them all, so it is attached to none "
+                    "from now on. Give each model a run of its own."
+                )
+                return
+            (model_id,) = model_ids
+            metrics = [
+                self._mlflow.entities.Metric(each.key, each.value, each.timestamp, each.step, model_id=model_id)
+                for each in run.data.to_proto().metrics
+                if each.key.startswith(("energy/", "energy_")) and not SERIES.fullmatch(each.key)
+            ]
+            client.log_batch(run_id, metrics=metrics, synchronous=True)
+            if source := run.data.tags.get(SOURCE_TAG):  # a simulated or doubtful figure must say so there too
+                client.set_logged_model_tags(model_id, {SOURCE_TAG: source, QUALITY_TAG: run.data.tags[QUALITY_TAG]})
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[tuple[MlflowClient, str]]:

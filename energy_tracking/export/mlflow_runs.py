@@ -56,6 +56,11 @@ def active_run() -> Any:
     return run
 
 
+def active_model_id() -> str | None:
+    """Give the LoggedModel to which MLflow would attach a metric that this thread logs."""
+    return getattr(sys.modules.get(_FLUENT), "get_active_model_id", lambda: None)()
+
+
 def has_own_run() -> bool:
     """Say whether this very thread has started a run that is still active."""
     return bool(getattr(sys.modules.get(_FLUENT), "active_run", bool)())

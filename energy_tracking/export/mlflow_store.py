@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 import socket
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from energy_tracking.export import mlflow_runs
 from energy_tracking.export.locking import locked
-from energy_tracking.export.uris import database_file, without_secrets
+from energy_tracking.export.uris import as_uri, database_file, without_secrets
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -24,8 +26,12 @@ OUTAGE_LIBRARIES = ("requests", "sqlalchemy", "urllib3")
 _NETWORK_ERRORS = (ConnectionError, TimeoutError, socket.gaierror)
 
 
-def absolute(uri: str) -> str:
-    """A relative SQLite URI means the file that MLflow first opened by it, wherever the job has moved since."""
+def absolute(given: str | os.PathLike[str]) -> str:
+    """Give the URI of that store which holds in any folder. The path of a SQLite file does for its URI.
+
+    A relative SQLite URI means the file that MLflow first opened by it, wherever the job has moved since.
+    """
+    uri = as_uri(given)
     if (file := database_file(uri)) is None or file.is_absolute():
         return uri
     path = str(file.absolute())
@@ -38,14 +44,26 @@ def absolute(uri: str) -> str:
 
 
 def connect(uri: str) -> MlflowClient:
-    """Makes a SQLite store if there is none. Processes that do so at once would leave it unusable for good."""
-    lock = Path(f"{file}.lock") if (file := database_file(uri)) else None
-    with locked(lock) if lock else contextlib.nullcontext():
-        client: MlflowClient = mlflow_runs.load().MlflowClient(uri)
-    if lock:
+    """Open the store, and make it first if it is a SQLite file that is not there."""
+    if (file := database_file(uri)) and not file.exists():
+        lock = Path(f"{file}.lock")
+        with locked(lock):  # so that one of the jobs that start together does the work
+            if not file.exists():
+                _make_store(file)
         with contextlib.suppress(OSError):
             lock.unlink()  # safe, as the store is whole by now
+    client: MlflowClient = mlflow_runs.load().MlflowClient(uri)
     return client
+
+
+def _make_store(file: Path) -> None:
+    """Make it aside and then move it into place. MLflow can never open one whose making was cut short."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{file.name}-", dir=file.parent, ignore_cleanup_errors=True) as folder:
+        draft = Path(folder, file.name)
+        mlflow_runs.load().MlflowClient(f"sqlite:///{draft}")._tracking_client.store.engine.dispose()
+        if not file.exists():  # the job's own use of MLflow takes no lock
+            draft.rename(file)
 
 
 def files_of(client: MlflowClient, run_id: str) -> ArtifactRepository:

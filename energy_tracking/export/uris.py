@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import os
 import re
 from pathlib import Path
 from urllib.parse import urlsplit
 
 _DATABASE = re.compile(r"(postgres|mysql|mssql)[\w+]*://")
+_SQLITE_SUFFIXES = (".db", ".sqlite", ".sqlite3")
 _SECRET_OPTION = re.compile(r"pass|pwd|token|secret|key|odbc_connect", re.IGNORECASE)
+
+
+def as_uri(given: str | os.PathLike[str]) -> str:
+    """Turn the path of a SQLite file into its URI. MLflow would take it for a folder."""
+    text = os.fspath(given)
+    if "://" in text or text.startswith("file:"):
+        return text
+    path = os.path.expanduser(text)
+    is_database = os.path.isfile(path) or (path.lower().endswith(_SQLITE_SUFFIXES) and not os.path.isdir(path))
+    return f"sqlite:///{path}" if is_database else path
 
 
 def public_uri(uri: str) -> str:

@@ -109,6 +109,8 @@ class Router:
         with self._lock:
             run, reason = self._choose(options, caller, self.stage if is_function else None)
         if caller.rank == 0 and not caller.dry_run and not run.provisional:
+            if run.destination.mlflow:
+                run.destination.mlflow.note_active_model()
             self._add_exporters(run, options, caller.trainer)
             if caller.starts != "if_named":  # the figures of `measure` are shown on the spot
                 self._hand_back(run)

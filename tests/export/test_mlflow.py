@@ -11,16 +11,17 @@ from types import SimpleNamespace
 import mlflow
 import numpy as np
 import pytest
+import sqlalchemy
 import torch
 from pytest import approx
 
 import rig
-from energy_tracking import flush, track_energy
+from energy_tracking import flush, load_runs, track_energy
 from energy_tracking.export import channel, journal, mlflow_store
 from energy_tracking.export.base import Batch, Metric
 from energy_tracking.export.mlflow import MlflowExporter
 from energy_tracking.runs import session
-from jobs import wait_until
+from jobs import Job, wait_until
 from support import ADJUSTED, NO_WAIT, QUICK, ROOT, Store, energy_warnings, true_mj
 from traces import settled
 
@@ -299,3 +300,58 @@ def test_a_count_that_is_not_known_yet_is_not_logged_as_zero(board, store):
         board.run(200, 40)
     flush()
     assert not [key for key in store.only_run().data.metrics if key.endswith("/samples")]
+
+
+def dies_while_the_store_is_made():
+    @sqlalchemy.event.listens_for(sqlalchemy.engine.Engine, "after_cursor_execute")
+    def die(connection, cursor, statement, *_):
+        if statement.lstrip().startswith("CREATE TABLE _alembic_tmp"):  # half way through a migration
+            os._exit(9)
+
+    mlflow_store.connect(f"sqlite:///{Path('new/mlflow.db').absolute()}")
+
+
+def test_a_job_that_dies_while_a_new_store_is_made_leaves_it_usable():
+    Job(dies_while_the_store_is_made).ends_with(9)
+    client = mlflow_store.connect(f"sqlite:///{Path('new/mlflow.db').absolute()}")
+    assert client.create_run("0").info.artifact_uri.startswith(str(Path("mlruns").absolute()))
+
+
+@pytest.mark.parametrize("typed", ["mlflow.db", Path("mlflow.db"), "~/mlflow.db"])
+def test_a_stores_path_does_for_its_uri_and_a_number_for_an_experiments_id(store, monkeypatch, tmp_path, typed):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", str(typed))
+    with track_energy(name="step", **NO_WAIT):
+        rig.sleep(1)
+    flush()
+    assert store.only_run().data.metrics["energy_step/invocations"] == 1
+    assert list(load_runs(0, tracking_uri=typed)["task"]) == ["step"]
+    with pytest.raises(ValueError, match=r"no MLflow store at .*other\.db"):
+        load_runs(0, tracking_uri="other.db")
+
+
+def predict_with(name):
+    with mlflow.set_active_model(name=name) as model:
+        mlflow.log_metric("accuracy", 0.9)
+        with track_energy(name="predict", **NO_WAIT):
+            rig.sleep(1)
+    return model.model_id
+
+
+def test_the_active_logged_model_gets_the_runs_figures(store):
+    with mlflow.start_run():
+        model_id = predict_with("ranker")
+        record = flush()
+    model = mlflow.get_logged_model(model_id)
+    figures = {metric.key: metric.value for metric in model.metrics}
+    assert figures["energy/total_j"] == approx(record["total_j"], rel=1e-4)
+    assert (figures["energy_predict/invocations"], model.tags["energy.source"]) == (1, "simulated")
+    assert len(store.history("energy_predict/invocations")) == 1
+
+
+def test_no_model_is_charged_for_a_run_that_used_several(store, recwarn):
+    with mlflow.start_run():
+        model_ids = [predict_with(name) for name in ("small", "large")]
+        flush()
+    assert {metric.key for each in model_ids for metric in mlflow.get_logged_model(each).metrics} == {"accuracy"}
+    assert "several LoggedModels" in " ".join(energy_warnings(recwarn))

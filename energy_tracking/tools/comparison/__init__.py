@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 
 from energy_tracking.errors import InputError
@@ -16,7 +17,7 @@ def compare(
     *runs: Source,
     experiment: str | None = None,
     group_by: str | Sequence[str] = (),
-    tracking_uri: str | None = None,
+    tracking_uri: str | os.PathLike[str] | None = None,
     per: str | None = None,
     above_idle: bool = False,
     task: str | None = None,

@@ -22,7 +22,10 @@ Source: TypeAlias = _One | Sequence[_One]
 
 
 def sides_of(
-    sources: Sequence[Source], experiment: str | None, group_by: Sequence[str], tracking_uri: str | None
+    sources: Sequence[Source],
+    experiment: str | None,
+    group_by: Sequence[str],
+    tracking_uri: str | os.PathLike[str] | None,
 ) -> tuple[list[Side], list[str]]:
     """The sides, no two with one name, and a note on each run that was left out."""
     store = functools.cache(lambda: Store(tracking_uri))  # files alone need none

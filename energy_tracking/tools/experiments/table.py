@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,8 @@ LEADING = ("run_name", "task", "parent", "energy_j", "own_j", "invocations", "sa
 OF_RUN = ("total_j", "duration_s", "source", "quality", "spoiled")
 
 
-def load_runs(experiment: str, *, tracking_uri: str | None = None) -> pandas.DataFrame:
-    """An MLflow experiment as a DataFrame, with a row for each run and task, the oldest run first.
+def load_runs(experiment: str | int, *, tracking_uri: str | os.PathLike[str] | None = None) -> pandas.DataFrame:
+    """Load an MLflow experiment, by its name or id, with a row for each run and task, the oldest run first.
 
     `parent` is the enclosing task, whose `energy_j` holds this one's too; `own_j` leaves out the tasks inside. Params
     are in `params.NAME`. An unknown experiment raises ValueError. See docs/experiments.md.

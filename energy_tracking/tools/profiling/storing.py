@@ -15,7 +15,7 @@ from energy_tracking.export import mlflow_runs
 from energy_tracking.export.keys import FOLDER, RECORD, REPORT
 from energy_tracking.export.presentation import present
 from energy_tracking.export.stored import Store, open_run
-from energy_tracking.export.uris import without_secrets
+from energy_tracking.export.uris import as_uri, without_secrets
 from energy_tracking.record import profile as layout
 from energy_tracking.record.profile import Baseline, Kernel, Profile, Range, Row
 from energy_tracking.record.profile_tables import TOP, profile_tables
@@ -45,7 +45,7 @@ def find_run(id_or_name: str, tracking_uri: str | None) -> tuple[str, str]:
 
 def start_run(tool: str, tracking_uri: str | None) -> tuple[str, str]:
     """For a profile that belongs to no run yet. It has no energy figure."""
-    mlflow, uri = mlflow_runs.load(), tracking_uri or mlflow_runs.tracking_uri()
+    mlflow, uri = mlflow_runs.load(), as_uri(tracking_uri or mlflow_runs.tracking_uri())
     try:
         mlflow.set_tracking_uri(uri)
         inherited = mlflow_runs.inherited_run_id()
