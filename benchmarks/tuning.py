@@ -3,8 +3,10 @@
 Ours runs on a virtual clock. Zeus's optimizer runs on the real one, where it is installed.
 """
 
+import functools
 import importlib.util
 import multiprocessing
+import statistics
 import sys
 
 from margins import simulated  # isort: skip (it puts the tests on the path)
@@ -13,9 +15,22 @@ import rig
 import tunings
 from energy_tracking import console, tune
 from meters import apart
+from tunings import Phase
 
 MAX_SLOWDOWN = 0.05
 WORKS = {"compute-bound": (230, 0.05, 1), "mixed": (200, 0.05, 0.5), "memory-bound": (160, 0.05, 0)}
+COMPUTE, MEMORY = (230, 0.1, 1), (230, 0.1, 0)
+TRAININGS = {  # of about ten minutes each
+    "steady, compute-bound": [Phase(6000, COMPUTE)],
+    "steady, mixed": [Phase(6000, (200, 0.1, 0.5))],
+    "steady, memory-bound": [Phase(6000, (160, 0.1, 0))],
+    "the loader speeds up": [Phase(600, COMPUTE, 0.2), Phase(4800, COMPUTE)],
+    "the loader slows down": [Phase(1200, COMPUTE), Phase(2400, COMPUTE, 0.2)],
+    "memory-bound, then compute-bound": [Phase(1200, MEMORY), Phase(4800, COMPUTE)],
+    "it changes during the search": [Phase(200, COMPUTE, 0.2), Phase(5600, COMPUTE)],
+    "it changes every minute": [Phase(300, COMPUTE, 0.2), Phase(600, COMPUTE)] * 5,
+    "it changes just before the end": [Phase(2800, COMPUTE, 0.2), Phase(300, COMPUTE)],
+}
 
 
 def ours(work):
@@ -45,6 +60,19 @@ def cell(saving_pct, slowdown_pct, spent_s):
     return f"{saving_pct:.1f}, {slowdown_pct:.1f}, {spent_s:.0f} s"
 
 
+def trainings(seeds=3):
+    """Print what `power_limit="auto"` does to whole runs, and tell whether each kept within a point of its bound."""
+    rows, slowest_pct = [], 0.0
+    for name, phases in TRAININGS.items():
+        train = functools.partial(tunings.limited_training, phases, max_slowdown=MAX_SLOWDOWN)
+        savings_pct, slowdowns_pct, _ = zip(*(simulated(train, seed) for seed in range(seeds)), strict=True)
+        rows.append((name, f"{statistics.fmean(savings_pct):.1f}", f"{max(slowdowns_pct):.1f}"))
+        slowest_pct = max(slowest_pct, *slowdowns_pct)
+    print(f"Whole simulated trainings, in percent, over {seeds} seeds (limit: {100 * MAX_SLOWDOWN + 1:g}% slower).")
+    print(console.table(("training", "mean saving", "worst slowdown"), rows), flush=True)
+    return slowest_pct <= 100 * MAX_SLOWDOWN + 1
+
+
 def main(cases=100):
     with multiprocessing.get_context("spawn").Pool(len(WORKS)) as pool:
         theirs = pool.map(zeus, WORKS.values()) if importlib.util.find_spec("zeus") else ["-"] * len(WORKS)
@@ -59,7 +87,7 @@ def main(cases=100):
     proved, false = (sum(result["verdict"] == "lower" for result, _ in each) for each in (unequal, equal))
     print(f"Of {cases} cases, {proved} proved a saving, and the margin held the truth in {held} (limit: 88%).")
     print(f"Equal candidates got a false saving in {false} of {cases} (limit: 10%).")
-    return held >= 0.88 * cases and false <= 0.1 * cases
+    return trainings() and held >= 0.88 * cases and false <= 0.1 * cases
 
 
 if __name__ == "__main__":

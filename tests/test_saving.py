@@ -15,8 +15,10 @@ import jobs
 import rig
 import tunings
 from energy_tracking import EnergyCallback, MeasurementError, tune
+from energy_tracking.analysis.search import verdict_text
 from energy_tracking.cli import main
 from energy_tracking.devices import limits
+from energy_tracking.integrations.trials import Trial
 from energy_tracking.report.page import NARROW
 from energy_tracking.tools.tuning.result import _energy_against_time
 from support import energy_warnings
@@ -161,6 +163,75 @@ def test_the_callback_searches_with_no_pause_keeps_the_best_limit_and_logs_the_s
     saving_pct, slowdown_pct = tunings.true_change(board, work, limits_w[-1])
     assert (found["saving_pct"], slowdown_pct < 5.5) == (approx(saving_pct, abs=found["margin_pct"]), True)
     assert store.only_run().data.metrics["energy/saving_pct"] > tunings.best_saving_pct(board, work, 0.05) - 2
+
+
+COMPUTE = (230, 0.2, 1)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [tunings.Phase(400, COMPUTE, load_s=0.3), tunings.Phase(600, (230, 0.2, 0))],
+    ids=["a slow loader", "memory-bound work"],
+)
+def test_a_limit_gives_way_to_another_when_the_work_becomes_compute_bound(first):
+    saving_pct, slowdown_pct, result = tunings.limited_training([first, tunings.Phase(1800, COMPUTE)])
+    assert (slowdown_pct < 6, saving_pct > 8, result["best"]["power_limit_w"] > 220) == (True, True, True)
+
+
+def test_a_limit_that_was_lifted_is_not_said_to_save():
+    *_, result = tunings.limited_training([tunings.Phase(500, COMPUTE, load_s=0.3), tunings.Phase(60, COMPUTE)])
+    assert (result["best"]["power_limit_w"], result["saving_pct"]) == (400, 0)
+    assert "the work changed" in verdict_text(result)
+
+
+def test_a_search_is_broken_off_when_the_job_speeds_up(board):
+    limits_w = []
+
+    def step():
+        loaded_s = rig.now() + (0.2 if len(limits_w) < 150 else 0)
+        limits_w.append(board["chosen_limit_w"])
+        board.run(230, 0.1)
+        rig.sleep_until(loaded_s)
+
+    fit(EnergyCallback(power_limit="auto", devices="all", trackers=[]), step, 300, accelerator="cpu")
+    assert (min(limits_w[:150]) < 200, set(limits_w[220:])) == (True, {380})
+
+
+def test_a_training_that_ends_early_in_the_search_keeps_its_pace():
+    assert tunings.limited_training([tunings.Phase(100, COMPUTE)])[1] < 6
+
+
+def test_a_search_lifts_its_limit_for_a_job_that_comes_later(board):
+    limits_w = []
+
+    def step():
+        if len(limits_w) == 500:
+            board.add_process(os.getpid(), 2**30, sm_percent=50)
+            board.add_process(4_000_001, 2**30, sm_percent=50)
+        limits_w.append(board["chosen_limit_w"])
+        board.run(*COMPUTE)
+
+    fit(EnergyCallback(power_limit="auto", devices="all", trackers=[]), step, 700, accelerator="cpu")
+    assert (min(limits_w[480:500]) < 300, set(limits_w[-60:])) == (True, {380})
+
+
+@pytest.mark.parametrize("in_training", [False, True], ids=["tune", "callback"])
+def test_a_trial_that_the_sensor_missed_is_repeated(board, monkeypatch, in_training):
+    costs, true_cost = [], Trial.cost
+
+    def third_is_missed(trial):
+        costs.append(true_cost(trial))
+        return None if len(costs) == 3 else costs[-1]
+
+    monkeypatch.setattr(Trial, "cost", third_is_missed)
+    step = lambda: board.run(*COMPUTE)  # noqa: E731
+    if in_training:
+        callback = EnergyCallback(power_limit="auto", devices="all", trackers=[])
+        result = fit(callback, step, 600, accelerator="cpu")["tuning"]
+    else:
+        result = tune({"step": step}, power_limits="auto", max_slowdown=0.05, trackers=[])
+    saving_pct, _ = tunings.true_change(board, COMPUTE, result["best"]["power_limit_w"])
+    assert (saving_pct > 9, result["saving_pct"]) == (True, approx(saving_pct, abs=1))
 
 
 def two_ranks():

@@ -1,9 +1,12 @@
 """Searches on a board whose limit can be set, with the truth beside each. `benchmarks/tuning.py` runs many."""
 
 import random
+from typing import NamedTuple
+
+import torch
 
 import rig
-from energy_tracking import tune
+from energy_tracking import autolog, flush, tune
 
 
 def true_cost(board, work, limit_w):
@@ -24,6 +27,38 @@ def true_change(board, work, limit_w, baseline=None):
 def best_saving_pct(board, work, max_slowdown):
     changes = (true_change(board, work, limit_w) for limit_w in range(int(board["min_limit_w"]), 400, 2))
     return max(saving_pct for saving_pct, slowdown_pct in changes if slowdown_pct <= 100 * max_slowdown)
+
+
+class Phase(NamedTuple):
+    """A part of a training run. Its loader gives a batch every `load_s` at most."""
+
+    steps: int
+    work: tuple[float, float, float]
+    load_s: float = 0.0
+
+
+def limited_training(phases, seed=0, scatter=0.03, max_slowdown=0.05):
+    """Train with `power_limit="auto"`. Give the true saving and slowdown of all steps, in percent, and the result."""
+    board, chance = rig.add_board("a100-tunable", seed), random.Random(seed)
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+    steps = [(phase, chance.gauss(1, scatter)) for phase in phases for _ in range(phase.steps)]
+
+    def train(after_step):
+        for at, ((_, (watts, step_s, share), load_s), factor) in enumerate(steps):
+            if at == 1:  # the first step has the wait for idle
+                start_s = rig.now()
+            loaded_s = rig.now() + load_s
+            board.run(watts, step_s * factor, share)
+            rig.sleep_until(loaded_s)
+            after_step()
+        return board.joules(start_s, rig.now()).total, rig.now() - start_s
+
+    autolog(trackers=[], power_limit="auto", max_slowdown=max_slowdown)
+    energy_j, seconds = train(optimizer.step)
+    result = flush()["tuning"]
+    autolog(disable=True)
+    base_j, base_s = train(lambda: None)
+    return 100 * (1 - energy_j / base_j), 100 * (seconds / base_s - 1), result
 
 
 def random_case(seed, equal):

@@ -17,11 +17,14 @@ from scipy.special import stdtrit
 MAX_ROUNDS = 3  # of one race
 GRID, REFINEMENTS = 5, 3  # limits that are tried at first, and how often the step is then halved
 LIMITED_CANDIDATES, LIMITS_GAIN = 3, 0.25  # how many are tried at other limits, and about the most that one saves
-PROOF_PAIRS = 6
+PROOF_PAIRS, MAX_PROOFS = 6, 2
 LEAST_NOISE = 0.002  # of a ratio between two trials
 LEAST_MARGIN = 0.003  # for what interleaving does not cancel
 BLEED = 0.015  # of a difference, which the update between two trials smears
 SLOWDOWN_SLACK = 0.005
+UPPER_GRID = 3  # limits that are tried together. Each lower one may slow work severalfold, so it waits for the last
+CHECK_NOISES = 5  # by which one pair of trials may be off: over three of its standard deviations
+OTHER_WORK = 0.2  # a change in the baseline's time or energy, beyond which another limit may be the best
 
 
 class Setting(NamedTuple):
@@ -72,8 +75,13 @@ class Search:
         yield from self._race([Setting(name, limit_w) for name in hopeful for limit_w in self._limits.listed_w])
         if self._limits.range_w:
             yield from self._look_within(hopeful, *self._limits.range_w)
-        if challengers := [each for each in self._contenders() if each != self.baseline]:
+        for _ in range(MAX_PROOFS):
+            if not (challengers := [each for each in self._contenders() if each != self.baseline]):
+                return
             yield from self._prove(challengers[0])
+            # Only one that turns out too slow is replaced. A second try at a doubtful saving would invite luck.
+            if self.best != self.baseline or self._is_quick(challengers[0]):
+                return
 
     def result(self, found_w: float | None) -> dict[str, Any]:
         """The saving is that of `best`: nothing, where none was proved."""
@@ -99,6 +107,21 @@ class Search:
             ],
         }
 
+    @property
+    def best_cost(self) -> Cost:
+        base, ratio = _mean(self._of_baseline), self._mean(self.best)
+        return Cost(base.energy_j * ratio.energy_j, base.seconds * ratio.seconds)
+
+    def still_holds(self, of_baseline: Cost, of_best: Cost) -> bool:
+        """Tell from a later pair of trials whether the work is what it was, and the best is still quick and cheaper."""
+        doubt = Cost(*(CHECK_NOISES * each for each in self._noise()))
+        # Against the first round, so that a change during the search shows too.
+        change = _ratio(of_baseline, _mean(self._of_baseline[1:3] or self._of_baseline))
+        is_same = all(abs(ratio - 1) <= OTHER_WORK + each for ratio, each in zip(change, doubt, strict=True))
+        ratio = _ratio(of_best, of_baseline)
+        is_quick = ratio.seconds - 1 <= self._max_slowdown + SLOWDOWN_SLACK + doubt.seconds
+        return is_same and is_quick and ratio.energy_j <= 1 + doubt.energy_j
+
     def _race(self, settings: list[Setting]) -> Rounds:
         """Clear losers drop out after each round."""
         for _ in range(MAX_ROUNDS):
@@ -116,9 +139,15 @@ class Search:
         steps_w = {name: (drawn_w(name) - lowest_w) / GRID for name in names if drawn_w(name) > lowest_w + GRID}
         if not steps_w:
             return
-        yield from self._round(
-            [Setting(name, math.ceil(lowest_w + at * step_w)) for name, step_w in steps_w.items() for at in range(GRID)]
-        )
+        grids = [
+            [Setting(name, math.ceil(lowest_w + at * step_w)) for at in reversed(range(GRID))]
+            for name, step_w in steps_w.items()
+        ]
+        yield from self._round([setting for grid in grids for setting in grid[:UPPER_GRID]])
+        for at in range(UPPER_GRID, GRID):
+            slowest = 1 + self._max_slowdown + 2 * self._noise().seconds
+            if grids := [grid for grid in grids if self._mean(grid[at - 1]).seconds <= slowest]:
+                yield from self._round([grid[at] for grid in grids])
         for halving in range(1, REFINEMENTS + 1):
             if (leader := self._leader()).name not in steps_w:
                 return
@@ -186,6 +215,13 @@ class Search:
 def verdict_text(result: dict[str, Any]) -> str:
     name, limit_w = result["best"]["name"], result["best"]["power_limit_w"]
     best = f"{name} at {limit_w:g} W" if limit_w else name
+    no_limit = f"The power limit is left as it was found: {result['no_limit']}." if result.get("no_limit") else ""
+    if no_limit and result["verdict"] != "lower" and len({row["name"] for row in result["candidates"]}) < 2:
+        return no_limit  # and there was nothing else to compare
+    return f"{_saving_text(result, best)} {no_limit}".strip()
+
+
+def _saving_text(result: dict[str, Any], best: str) -> str:
     if result["verdict"] != "lower":
         return f"No saving was proved, to within {result['margin_pct']:.1f}%, so {best} is kept."
     pace = f"{abs(result['slowdown_pct']):.1f}% {'more' if result['slowdown_pct'] >= 0 else 'less'} time"

@@ -1,43 +1,25 @@
-"""A Trainer call's power limit: a given one, or the best that a search on its own first steps can prove."""
+"""A Trainer call's power limit: a given one, or the best that a search on its own steps can prove."""
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from energy_tracking import console
-from energy_tracking.analysis.search import Cost, Limits, Search, Setting, verdict_text
 from energy_tracking.devices import cuda
 from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.gpu import Gpu
 from energy_tracking.devices.limits import Limiter, has_default_limit
-from energy_tracking.devices.processes import WORKING_PCT, contexts, has_other_work
+from energy_tracking.devices.processes import WORKING_PCT, contexts, has_other_work, others_working
 from energy_tracking.devices.selection import Target
 from energy_tracking.errors import warn_and_continue, warn_once
+from energy_tracking.integrations.pilot import Pilot
 from energy_tracking.options import AUTO, PowerLimitOptions
 from energy_tracking.runs import session
 from energy_tracking.runs.accounts import Account
 
-LEAD_IN_S, TRIAL_S = 0.25, 1.0  # of each trial: for the GPU to take up its limit, and to be measured
-MIN_STEPS = 2
-STRIDE_S = 0.25  # between the steps at which a job's ranks confer
 QUIET_WITHIN_S, QUIET_POLL_S = 2.5, 0.5  # the driver's figures of use look back up to 2 s
-
-
-@dataclass
-class Trial:
-    """The measured steps of one setting."""
-
-    account: Account = field(default_factory=Account)
-    samples: float = 0.0
-
-    def cost(self) -> Cost | None:
-        """Give the cost of a sample, once the sensor has shown the trial. None if it missed it."""
-        seconds, energy_j, *_ = session.current().cost(self.account)
-        return Cost(energy_j / self.samples, seconds / self.samples) if energy_j and seconds and self.samples else None
 
 
 def limiter_for(targets: Sequence[Target], limits_w: Sequence[float]) -> Limiter | None:
@@ -89,7 +71,7 @@ class Limiting:
         self._wish, self._targets, self._ranks = wish, targets, ranks
         self._searches = wish.power_limit == AUTO and trains
         self._limiter: Limiter | None = None
-        self._pilot: _Pilot | None = None
+        self._pilot: Pilot | None = None
         self._limit_w: float | None = None
         self._steps_left = 1
 
@@ -105,7 +87,8 @@ class Limiting:
         if all_may and given_w:
             self._set(given_w[0])
         if self._searches and self._limiter:
-            self._pilot = _Pilot(self._limiter, self._wish.max_slowdown)
+            range_w = self._limiter.lowest_w, self._limiter.found_w
+            self._pilot = Pilot(range_w, self._wish.max_slowdown, self._is_shared)
 
     def after_step(self, samples: float) -> None:
         if not (pilot := self._pilot):
@@ -114,23 +97,22 @@ class Limiting:
         self._steps_left -= 1
         if self._steps_left:
             return
-        decision = self._limit_w, 0
+        steps = 0  # until the next look. None is left once the search has failed
         try:
-            decision = pilot.decide() if self._is_leader else decision
+            steps = pilot.look() if self._is_leader else 0
         except Exception as error:
+            pilot.withdraw(str(error))
             warn_and_continue(error, "searching for a power limit")
-            decision = None, 0
-        limit_w, steps = self._of_all_ranks(decision)[0]
+        limit_w, steps = self._of_all_ranks((pilot.limit_w, steps))[0]
         self._set(limit_w)
-        self.account, self._steps_left = pilot.account, min(steps, steps if self._ranks > 1 else 1)
+        self.account, self.result = pilot.account, pilot.result
+        self._steps_left = steps if self._ranks > 1 else 1  # a lone rank has nobody to wait for
         if not steps:
-            self._pilot, self.account, self.result = None, None, pilot.result
-            if self.result:
-                console.say(f"energy-tracking: {verdict_text(self.result)}")
+            self._pilot = None
 
     def stop(self) -> None:
-        if self._pilot and self._is_leader:
-            console.say("energy-tracking: training ended before the search for a power limit, which takes about 70 s.")
+        if self._pilot and self._is_leader and not self.result:
+            console.say("energy-tracking: training ended before the search for a power limit, which takes about 80 s.")
         self._pilot = None
         if self._limiter:
             self._limiter.put_back()
@@ -138,6 +120,11 @@ class Limiting:
     @property
     def _is_leader(self) -> bool:
         return self._ranks == 1 or sys.modules["torch"].distributed.get_rank() == 0
+
+    def _is_shared(self) -> bool:
+        """Tell whether the driver shows another program's work on one of the GPUs."""
+        gpus = [each.device for each in self._targets if isinstance(each.device, Gpu)]
+        return any(others_working(gpu.processes() or (), None) for gpu in gpus)
 
     def _set(self, limit_w: float | None) -> None:
         try:
@@ -152,52 +139,3 @@ class Limiting:
         if self._ranks > 1:
             sys.modules["torch"].distributed.all_gather_object(gathered, own)
         return gathered
-
-
-class _Pilot:
-    """Lays a search's trials over the job's steps. Each has a lead-in, then is measured, then waits for the GPU."""
-
-    def __init__(self, limiter: Limiter, max_slowdown: float) -> None:
-        self.account: Account | None = None
-        self.result: dict[str, Any] | None = None
-        self._session, self._found_w = session.current(), limiter.found_w
-        self._search = Search(["training"], Limits(range_w=(limiter.lowest_w, limiter.found_w)), max_slowdown)
-        self._rounds = self._search.rounds()
-        self._settings: list[Setting] = next(self._rounds)
-        self._trials: list[Trial] = []
-        self._is_draining = False
-        self._steps, self._since_s = 0, math.inf  # of this phase. The very first step holds the start-up
-
-    def count(self, samples: float) -> None:
-        self._steps += 1
-        if self.account:
-            self._trials[-1].samples += 1 if math.isnan(samples) else samples
-
-    def decide(self) -> tuple[float | None, int]:
-        """The limit to set, and the steps until it is next to be asked: none, once it is done."""
-        now_s, trials = self._session.clock.now(), self._trials
-        spent_s, steps = now_s - min(now_s, self._since_s), self._steps
-        phase = self.account, self._is_draining, len(trials)
-        if self.account:
-            if spent_s >= TRIAL_S and steps >= MIN_STEPS:
-                self.account, self._is_draining = None, True
-        elif self._is_draining:  # a new limit would reach the trial's work that is still queued
-            self._is_draining = any(end.device_s is None for end in trials[-1].account.ends.values())
-        elif len(trials) < len(self._settings):
-            if spent_s >= LEAD_IN_S:
-                trials.append(Trial())
-                self.account = trials[-1].account
-        elif self._session.request_fit([trial.account for trial in trials]):
-            if len(costs := [cost for trial in trials if (cost := trial.cost())]) < len(trials):
-                raise DeviceError("the sensor missed a trial")
-            try:
-                self._settings, self._trials = self._rounds.send(costs), []
-            except StopIteration:
-                self.result = self._search.result(self._found_w)
-                return self._search.best.power_limit_w, 0
-        if phase != (self.account, self._is_draining, len(self._trials)) or self._since_s == math.inf:
-            self._steps, self._since_s = 0, now_s
-        at = min(len(self._trials) - bool(self.account or self._is_draining), len(self._settings) - 1)
-        return self._settings[at].power_limit_w, math.ceil(
-            STRIDE_S * steps / spent_s / 2
-        ) if spent_s > STRIDE_S / 2 else steps + 1

@@ -16,8 +16,9 @@ from energy_tracking.analysis.search import Cost, Limits, Search, Setting
 from energy_tracking.devices import cuda
 from energy_tracking.devices.limits import Limiter
 from energy_tracking.errors import MeasurementError, no_figure, warn_and_continue
-from energy_tracking.integrations.limiting import LEAD_IN_S, TRIAL_S, Trial, limiter_for
+from energy_tracking.integrations.limiting import limiter_for
 from energy_tracking.integrations.subject import Subject
+from energy_tracking.integrations.trials import ATTEMPTS, LEAD_IN_S, TRIAL_S, Trial
 from energy_tracking.options import (
     Options,
     SharedKeywords,
@@ -118,20 +119,14 @@ class _Bench:
         """None if a candidate has failed, and the search must start again without it."""
         self._check_any_left()
         search = Search(list(self._subjects), limits, max_slowdown)
-        rounds, costs = search.rounds(), list[Cost]()
-        with contextlib.suppress(StopIteration):
-            while settings := rounds.send(costs) if costs else next(rounds):
-                tried = ", ".join(f"{name} at {w:g} W" if w else name for name, w in dict.fromkeys(settings))
-                console.say(f"energy-tracking: {len(settings) * (LEAD_IN_S + TRIAL_S):.0f} s on {tried}")
-                trials = []
-                for setting in settings:
-                    with self._or_failed(setting.name):
-                        trials.append(self._trial(setting, may_raise=limits.range_w is None))
-                    if setting.name in self._failed:
-                        return None
-                if len(costs := [cost for trial in trials if (cost := trial.cost())]) < len(trials):
-                    raise MeasurementError("The sensor missed a trial. Run `energy-tracking doctor`, and try again.")
-        return search
+        rounds = search.rounds()
+        settings = next(rounds)
+        while costs := self._round(settings, may_raise=limits.range_w is None):
+            try:
+                settings = rounds.send(costs)
+            except StopIteration:
+                return search
+        return None
 
     def close(self, failed: bool, table: object = None) -> None:
         if self.limiter:
@@ -161,6 +156,24 @@ class _Bench:
             warn_and_continue(error, "logging the candidates")
         self.close(failed=False, table=result)
         return result
+
+    def _round(self, settings: list[Setting], may_raise: bool) -> list[Cost] | None:
+        """Give the cost of each setting, or None if a candidate has failed. A missed trial is repeated."""
+        tried = ", ".join(f"{name} at {w:g} W" if w else name for name, w in dict.fromkeys(settings))
+        console.say(f"energy-tracking: {len(settings) * (LEAD_IN_S + TRIAL_S):.0f} s on {tried}")
+        costs: dict[int, Cost] = {}
+        for _ in range(ATTEMPTS):
+            trials = {}
+            for at, setting in enumerate(settings):
+                if at not in costs:
+                    with self._or_failed(setting.name):
+                        trials[at] = self._trial(setting, may_raise)
+                if setting.name in self._failed:
+                    return None
+            costs |= {at: cost for at, trial in trials.items() if (cost := trial.cost())}
+            if len(costs) == len(settings):
+                return [costs[at] for at in range(len(settings))]
+        raise MeasurementError(f"The sensor missed a trial {ATTEMPTS} times. Run `energy-tracking doctor`.")
 
     def _trial(self, setting: Setting, may_raise: bool) -> Trial:
         (subject, samples), trial = self._subjects[setting.name], Trial()
