@@ -120,6 +120,15 @@ def limits_seen(board, steps=4, **options):
     return seen_w, record
 
 
+@pytest.mark.parametrize("steps", [2, 40])
+def test_the_record_and_the_tag_give_the_limit_that_was_in_force(board, store, steps):
+    step = lambda: board.run(300, 0.1)  # noqa: E731
+    fit(EnergyCallback(devices="all", idle_s=0, trackers=[]), step, 10, accelerator="cpu")
+    record = fit(EnergyCallback(power_limit=200, devices="all", idle_s=0), step, steps, accelerator="cpu")
+    assert (record["hardware"][0]["power_limit_w"], record["boards"][0]["power_limit_w"]) == (200, 200)
+    assert float(store.only_run().data.tags["energy.power_limit_w"]) == 200
+
+
 @pytest.mark.parametrize(("busy_s", "limit_w"), [(60, 380), (0.1, 200)], ids=["another job's", "its own last"])
 def test_work_of_no_listed_process_keeps_the_limit_off_only_if_it_goes_on(board, recwarn, busy_s, limit_w):
     board.launch(250, busy_s)

@@ -86,6 +86,8 @@ class Limiting:
         self._searches &= all_may
         if all_may and given_w:
             self._set(given_w[0])
+            for recorder in session.current().recorders.all:
+                recorder.read_telemetry_soon()  # so that the shortest run has the new limit in its record
         if self._searches and self._limiter:
             range_w = self._limiter.lowest_w, self._limiter.found_w
             self._pilot = Pilot(range_w, self._wish.max_slowdown, self._is_shared)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from energy_tracking.devices.base import DeviceInfo
 from energy_tracking.record.figures import task_figures
 from energy_tracking.record.overlaps import gpu_total_j
 from energy_tracking.record.ranks import as_one_job, gpu_of, grouped
@@ -30,6 +32,15 @@ def gpu_figures(segments: Sequence[Segment], task: str | None) -> list[dict[str,
     return [gpu | {"stands_out": [why for why in odd if gpu["uuid"] in odd[why]]} for gpu in gpus]
 
 
+def limit_in_force_w(segments: Sequence[Segment], device: DeviceInfo) -> float | None:
+    """Give the power limit that a GPU had for longest in those segments, or else the one with which it was found."""
+    seconds: defaultdict[float, float] = defaultdict(float)
+    for each in segments:
+        if each.device and each.device.uuid == device.uuid and (limit_w := each.readings.get("power_limit_w")):
+            seconds[limit_w] += each.closed_s - each.opened_s
+    return max(seconds, key=seconds.__getitem__, default=device.power_limit_w)
+
+
 def _gpu(own: Sequence[Segment], task: str | None) -> dict[str, Any]:
     device = own[-1].device
     assert device is not None
@@ -43,7 +54,7 @@ def _gpu(own: Sequence[Segment], task: str | None) -> dict[str, Any]:
         **{name: figures.get(name) for name in ("idle_adjusted_mj_per_task", "unadjusted_mj_per_task", "invocations")},
         "ms_per_task": figures.get("cuda_ms_per_task") or figures.get("wall_ms_per_task"),
         **{name: _mean(own, name) for name in READINGS},
-        "power_limit_w": _mean(own, "power_limit_w") or device.power_limit_w,
+        "power_limit_w": limit_in_force_w(own, device),
         "power_capped_pct": None if (capped := _mean(own, "power_throttled")) is None else 100 * capped,
     }
 

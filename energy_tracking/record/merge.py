@@ -13,7 +13,7 @@ from energy_tracking.analysis.totals import MAX_MISSED, Totals
 from energy_tracking.record.figures import attribution_error_j, task_figures
 from energy_tracking.record.findings import findings
 from energy_tracking.record.footprint import footprint
-from energy_tracking.record.gpus import gpu_figures
+from energy_tracking.record.gpus import gpu_figures, limit_in_force_w
 from energy_tracking.record.host import headline, host_sections
 from energy_tracking.record.main_task import main_task
 from energy_tracking.record.names import CHECKPOINT, shown_name
@@ -96,7 +96,7 @@ def _merged(segments: Sequence[Segment], resumed: Container[str]) -> Record:
         context_w=_context_w(measured),
         sensor_gain_error_pct=SENSOR_GAIN_ERROR_PCT if sources & {"counter", "power_samples"} else None,
         scope=" ".join(dict.fromkeys(segment.scope for segment in segments if segment.scope)) or None,
-        hardware=[asdict(device) for device in devices.values()],
+        hardware=[asdict(each) | {"power_limit_w": limit_in_force_w(segments, each)} for each in devices.values()],
         boards=gpu_figures(by_rank, names.get(main or "")),
         ranks=len({segment.rank for segment in segments}),
         **(own[-1].environment if own else {}),

@@ -29,7 +29,7 @@ from energy_tracking.record.peaks import Peaks, raised
 from energy_tracking.record.segment import Segment
 from energy_tracking.record.trace import TracePart
 from energy_tracking.recorder.recorder import Recorder
-from energy_tracking.runs.telemetry import TelemetryMeans
+from energy_tracking.runs.telemetry import LimitInForce, TelemetryMeans
 from energy_tracking.runs.waiting import suits
 
 SURE_OF_GAPS = 1.7  # the margin then holds a little more than all that the gaps lack
@@ -51,6 +51,7 @@ class SegmentBuilder:
         self._is_replayable = not sums.running
         self._flags = self._opening_flags()
         self._watch, self._means = quality.Watch(now_s, self._source or COUNTER), TelemetryMeans()
+        self._limit = LimitInForce()
         self._readout, self._read_until_s = Readout(self._source or COUNTER), -math.inf
         self._trace, self._id = TracePart(segment_id := uuid.uuid4().hex), segment_id
         traced_from_s = min([now_s, *(idle.window.start.time_s for idle in recorder.idles[-1:])]) - CONTEXT_S
@@ -75,6 +76,7 @@ class SegmentBuilder:
         readings, telemetry = between(readings, -math.inf, until_s), between(telemetry, -math.inf, until_s)
         if self.is_gpu:
             self.peaks = raised(self.peaks, between(telemetry, self._opened_s, until_s))
+        self._limit.add(between(telemetry, self._opened_s, until_s))
         telemetry = quality.once_a_second(telemetry, self._read_until_s, self._opened_s)
         self._read_until_s = float(telemetry["time_s"].max(initial=self._read_until_s))
         if self._source:
@@ -97,6 +99,7 @@ class SegmentBuilder:
         self._is_replayable &= not (costs["waited_s"] > SHARED).any()
         if sums.start and (total := sums.total(with_running=True)):
             self._means.claim(sums.start.time_s, total.time_s)
+            self._limit.claim(sums.start.time_s, total.time_s)
 
     def sums_with(self, tail: SettledWindow | None) -> RunSums:
         """Give the sums as they would be with the unsettled tail. The builder's own stay as they are."""
@@ -145,7 +148,7 @@ class SegmentBuilder:
             trial=None,
             environment={},
             peaks=self.peaks,
-            readings=self._means.values,
+            readings=self._means.values | self._limit.values,
             pauses=list(sums.pauses.values()) if self.plan.measures else [],
             reading_w=reading.power_w,
             reading_error_w=reading.error_w,

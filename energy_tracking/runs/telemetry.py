@@ -12,7 +12,7 @@ from energy_tracking.record import gpus
 from energy_tracking.record.chart_data import CHARTED_READINGS, TelemetryPoint
 from energy_tracking.record.provenance.environment import clock_zero_unix_s
 
-AT_WORK = ("power_limit_w", "power_throttled")  # readings that mean nothing at rest
+AT_WORK = ("power_throttled",)  # readings that mean nothing at rest
 MIN_READINGS, MAX_UNCLAIMED = 3, 3600
 LOOKS_BACK_S = 1.0  # a reading of utilisation may cover so long before it
 TELEMETRY_GAP_SHARE = 0.01  # of the run's age, so a short run gets every reading and a week about 1,000
@@ -97,6 +97,34 @@ class TelemetryMeans:
             if len(column):
                 self._sums[name] = self._sums.get(name, 0.0) + float(column.sum())
                 self._counts[name] += len(column)
+
+
+class LimitInForce:
+    """The power limit under which most of a run's work was done. A mean could be a limit that was never set."""
+
+    def __init__(self) -> None:
+        self._unclaimed: Rows = np.empty(0, TELEMETRY)
+        self._at_work: Counter[float] = Counter()
+        self._latest_w: float | None = None
+
+    @property
+    def values(self) -> dict[str, float]:
+        """Work that was too short for a reading of its own has the last one before its end."""
+        limit_w = self._at_work.most_common(1)[0][0] if self._at_work else self._latest_w
+        return {} if limit_w is None else {"power_limit_w": limit_w}
+
+    def add(self, telemetry: Rows) -> None:
+        known = telemetry[~np.isnan(telemetry["power_limit_w"])]
+        self._unclaimed = np.concatenate([self._unclaimed[-MAX_UNCLAIMED:], known])
+
+    def claim(self, start_s: float, end_s: float) -> None:
+        """Count the readings of work that began at one moment, and has gone on until another."""
+        is_claimed = self._unclaimed["time_s"] <= end_s
+        claimed, self._unclaimed = self._unclaimed[is_claimed], self._unclaimed[~is_claimed]
+        if len(claimed):
+            self._latest_w = float(claimed["power_limit_w"][-1])
+        is_at_work = (claimed["time_s"] > start_s) & (claimed["utilization_pct"] != 0)
+        self._at_work.update(claimed["power_limit_w"][is_at_work].tolist())
 
 
 def _columns(telemetry: Rows) -> dict[str, Floats]:
