@@ -1,5 +1,6 @@
 """`tune`, the callback's search, and the limit that is always put back."""
 
+import asyncio
 import os
 import signal
 
@@ -74,6 +75,50 @@ def test_candidates_are_judged_per_sample_and_logged_and_one_that_fails_is_liste
     assert parent.data.metrics["energy/saving_pct"] == approx(25, abs=0.5)
     with open(store.client.download_artifacts(parent.info.run_id, "energy/tuning.html", "."), encoding="utf-8") as page:
         assert "Pareto front" in page.read()
+
+
+@pytest.mark.parametrize("kind", ["generator", "coroutine", "async generator"])
+def test_work_that_a_call_only_promises_is_run_to_its_end(board, kind):
+    def generator():
+        yield board.run(200, 0.1)
+        yield board.run(200, 0.1)
+
+    async def coroutine():
+        await asyncio.sleep(0)
+        board.run(200, 0.2)
+
+    async def async_generator():
+        for item in generator():
+            yield item
+
+    lazy = {"generator": generator, "coroutine": coroutine, "async generator": async_generator}[kind]
+    result = tune({"plain": lambda: board.run(200, 0.1), kind: lazy}, trackers=[])
+    assert {row["name"]: row["ms_per_sample"] for row in result["candidates"]} == approx(
+        {"plain": 100, kind: 200}, 0.01
+    )
+
+
+def test_a_coroutine_is_refused_inside_a_running_loop(board):
+    async def notebook_cell():
+        tune({"step": lambda: asyncio.sleep(0)}, trackers=[])
+
+    with pytest.raises(MeasurementError, match="to_thread"):
+        asyncio.run(notebook_cell())
+
+
+def test_the_result_has_the_users_own_keys(board):
+    result = tune({32: lambda: board.run(200, 0.2), (64, "bf16"): lambda: board.run(200, 0.1)}, trackers=[])
+    assert (result["best"]["name"], result["candidates"][1]["name"]) == ((64, "bf16"), 32)
+    assert "(64, 'bf16') at 380 W saves" in str(result)
+    with pytest.raises(ValueError, match="print alike"):
+        tune({1: print, "1": print})
+
+
+@pytest.mark.parametrize(("may_set", "watts", "cause"), [(0, 200, "takes root"), (1, 10, "the lowest, 100 W")])
+def test_a_result_says_why_no_limit_was_tried(board, recwarn, may_set, watts, cause):
+    board.set(may_set=may_set)
+    result = tune({"step": lambda: board.run(watts, 0.1)}, power_limits="auto", trackers=[])
+    assert (cause in result["no_limit"], verdict_text(result)) == (True, result["no_limit"])
 
 
 def test_equal_candidates_keep_the_first():

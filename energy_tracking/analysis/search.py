@@ -95,6 +95,7 @@ class Search:
             "saving_pct": 100 * saving * proved,
             "margin_pct": 100 * margin,
             "slowdown_pct": 100 * (_mean(self._proof).seconds - 1) if proved else 0.0,
+            "no_limit": self._why_no_limit(),
             "candidates": [
                 {
                     "name": each.name,
@@ -206,6 +207,11 @@ class Search:
         reach = self._mean(self._leader()).energy_j * (1 + 2 * self._noise().energy_j)
         return [each for each in self._ranked() if self._mean(each).energy_j <= reach]
 
+    def _why_no_limit(self) -> str | None:
+        if self._limits.range_w and not any(each.power_limit_w for each in self._ratios):
+            return f"No power limit was tried: the work draws about the lowest, {self._limits.range_w[0]:g} W, or less."
+        return None
+
     def _status(self, setting: Setting) -> str:
         if setting in (self.best, self.baseline):
             return "best" if setting == self.best else "baseline"
@@ -215,7 +221,7 @@ class Search:
 def verdict_text(result: dict[str, Any]) -> str:
     name, limit_w = result["best"]["name"], result["best"]["power_limit_w"]
     best = f"{name} at {limit_w:g} W" if limit_w else name
-    no_limit = f"The power limit is left as it was found: {result['no_limit']}." if result.get("no_limit") else ""
+    no_limit: str = result.get("no_limit") or ""
     if no_limit and result["verdict"] != "lower" and len({row["name"] for row in result["candidates"]}) < 2:
         return no_limit  # and there was nothing else to compare
     return f"{_saving_text(result, best)} {no_limit}".strip()

@@ -22,23 +22,23 @@ from energy_tracking.runs.accounts import Account
 QUIET_WITHIN_S, QUIET_POLL_S = 2.5, 0.5  # the driver's figures of use look back up to 2 s
 
 
-def limiter_for(targets: Sequence[Target], limits_w: Sequence[float]) -> Limiter | None:
-    """Give None, with a warning, if those GPUs may not be limited. A limit outside their range raises ValueError."""
+def limiter_for(targets: Sequence[Target], limits_w: Sequence[float]) -> Limiter:
+    """Raise DeviceError if those GPUs may not be limited, and ValueError for a limit outside their range."""
     devices = [each.device for each in targets if each.device and each.device.info.kind == "gpu"]
     gpus = [device for device in devices if isinstance(device, Gpu) and device.backend == "nvml"]
-    try:
-        if not gpus or gpus != devices:
-            raise DeviceError("only NVIDIA GPUs that are read through NVML can be limited")
-        limiter = Limiter([gpu.info.uuid for gpu in gpus])
-        for limit_w in limits_w:
-            limiter.check(limit_w)
-        cuda.synchronize(each.ordinal for each in targets if each.ordinal is not None)
-        _check_alone(gpus)
-        limiter.try_permission()
-    except DeviceError as error:
-        warn_once(f"The power limit is left as it is: {error}. The job runs on.", key="power limit")
-        return None
+    if not gpus or gpus != devices:
+        raise DeviceError("only NVIDIA GPUs that are read through NVML can be limited")
+    limiter = Limiter([gpu.info.uuid for gpu in gpus])
+    for limit_w in limits_w:
+        limiter.check(limit_w)
+    cuda.synchronize(each.ordinal for each in targets if each.ordinal is not None)
+    _check_alone(gpus)
+    limiter.try_permission()
     return limiter
+
+
+def warn_of_refusal(error: DeviceError) -> None:
+    warn_once(f"The power limit is left as it is: {error}. The job runs on.", key="power limit")
 
 
 def _check_alone(gpus: Sequence[Gpu]) -> None:
@@ -81,6 +81,8 @@ class Limiting:
             return
         try:
             self._limiter = limiter_for(self._targets, given_w)
+        except DeviceError as error:
+            warn_of_refusal(error)
         finally:
             all_may = all(self._of_all_ranks(self._limiter is not None))
         self._searches &= all_may

@@ -89,7 +89,7 @@ class Pilot:
         if self.result and self.result["verdict"] == "lower":
             best = self.result["best"] | {"power_limit_w": self._range_w[1]}
             nothing = {"verdict": "cannot_tell", "saving_pct": 0.0, "slowdown_pct": 0.0}
-            self._conclude(self.result | nothing | {"best": best, "no_limit": cause})
+            self._conclude(self.result | nothing | {"best": best, "no_limit": f"The power limit was lifted: {cause}."})
 
     def _conclude(self, result: dict[str, Any]) -> None:
         self.result = result

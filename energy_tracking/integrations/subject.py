@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import asyncio
 import math
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -63,12 +65,15 @@ class Subject:
             raise TypeError(f"task={task!r} is not valid. Give a function, or an object with run() and outputs().")
         self._outputs, self._state, self._synchronize = getattr(task, "outputs", None), state, synchronize
         self.targets: Sequence[Target] = ()
+        self._loop: asyncio.AbstractEventLoop | None = None  # one for all calls, as a client may be bound to it
 
     def repeat(self, times: int) -> float:
         """The seconds until all that work is done."""
         run, started_s = self._run, self._clock.now()
         for _ in range(times):
             result = run()
+            if isinstance(result, (Generator, Awaitable, AsyncGenerator)):
+                result = self._run_to_end(result)
         if self._synchronize:
             self._synchronize(result)
         cuda.synchronize(target.ordinal for target in self.targets if target.ordinal is not None)
@@ -91,3 +96,37 @@ class Subject:
         named: Mapping[Any, Any] = metadata or {}
         hashes = {str(key): hash_value(named[key]) for key in named if "sha256" in str(key) or "hash" in str(key)}
         return Outputs(hash_value(predictions), plain(metadata), hashes, state)
+
+    def _run_to_end(self, work: Any) -> Any:
+        """Do the work that a call has only promised, and give its result or its last item."""
+        if isinstance(work, Generator):
+            last = None
+            for item in work:
+                last = item
+            return last
+        if _is_in_event_loop():
+            if asyncio.iscoroutine(work):
+                work.close()
+            raise TypeError(
+                "An async task cannot be run to its end inside a running event loop, such as a notebook's. "
+                "Make the call through `await asyncio.to_thread(...)`."
+            )
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            weakref.finalize(self, self._loop.close)
+        return self._loop.run_until_complete(_last_item(work) if isinstance(work, AsyncGenerator) else work)
+
+
+async def _last_item(items: AsyncGenerator[Any, None]) -> Any:
+    last = None
+    async for item in items:
+        last = item
+    return last
+
+
+def _is_in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True

@@ -14,9 +14,10 @@ from energy_tracking import console
 from energy_tracking.analysis.flags import spoiling
 from energy_tracking.analysis.search import Cost, Limits, Search, Setting
 from energy_tracking.devices import cuda
+from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.limits import Limiter
 from energy_tracking.errors import MeasurementError, no_figure, warn_and_continue
-from energy_tracking.integrations.limiting import limiter_for
+from energy_tracking.integrations.limiting import limiter_for, warn_of_refusal
 from energy_tracking.integrations.subject import Subject
 from energy_tracking.integrations.trials import ATTEMPTS, LEAD_IN_S, TRIAL_S, Trial
 from energy_tracking.options import (
@@ -40,9 +41,9 @@ from energy_tracking.tools.tuning.result import Tuning, log_tuning
 
 @lists_options
 def tune(
-    candidates: Mapping[str, Any],
+    candidates: Mapping[Any, Any],
     *,
-    samples: Mapping[str, float] | None = None,
+    samples: Mapping[Any, float] | None = None,
     power_limits: Iterable[float] | str | None = None,
     max_slowdown: float | None = None,
     synchronize: Callable[[Any], object] | None = None,
@@ -58,6 +59,9 @@ def tune(
         raise ValueError(f"candidates={candidates!r} is not valid. Give a dict of names and tasks, the baseline first.")
     if samples is not None and not (isinstance(samples, Mapping) and all(samples.get(name) for name in candidates)):
         raise ValueError(f"samples={samples!r} is not valid. Give a number above 0 for each of {list(candidates)}.")
+    keys = {str(key): key for key in candidates}
+    if len(keys) < len(candidates):
+        raise ValueError(f"Two of the candidates {list(candidates)} print alike. Give each a name of its own.")
     is_listed = power_limits is not None and not is_auto(power_limits)
     listed: Any = power_limits.split(",") if isinstance(power_limits, str) else power_limits
     limits_w = (
@@ -82,7 +86,10 @@ def tune(
     except BaseException:
         bench.close(failed=True)
         raise
-    return bench.conclude(search)
+    result = bench.conclude(search)
+    for row in (result["best"], *result["candidates"]):
+        row["name"] = keys[row["name"]]
+    return result
 
 
 class _Bench:
@@ -94,6 +101,7 @@ class _Bench:
         self._subjects: dict[str, tuple[Subject, float]] = {}  # each with its samples
         self._call_s: dict[str, float] = {}
         self._tasks: dict[str, Task] = {}
+        self._no_limit: str | None = None  # why none can be tried
         self._failed: dict[str, str] = {}
         self._run = self._session.router.unlogged(quiet=True)
 
@@ -113,7 +121,11 @@ class _Bench:
         for name, (subject, _) in self._subjects.items():
             subject.targets, self._tasks[name] = targets, Task(stored_name(name), self._options, targets)
             current.prepare(self._tasks[name], self._run)
-        self.limiter = None if limits_w is None else limiter_for(targets, limits_w)
+        try:
+            self.limiter = None if limits_w is None else limiter_for(targets, limits_w)
+        except DeviceError as error:
+            warn_of_refusal(error)
+            self._no_limit = f"No power limit was tried: {error}."
 
     def search(self, limits: Limits, max_slowdown: float | None) -> Search | None:
         """None if a candidate has failed, and the search must start again without it."""
@@ -140,6 +152,7 @@ class _Bench:
         record = self._run.record
         found_w = self.limiter.found_w if self.limiter else record["hardware"][0]["power_limit_w"]
         result = Tuning(search.result(found_w), source=record["source"], quality=record["quality"])
+        result["no_limit"] = self._no_limit or result["no_limit"]
         result["unit"] = self._options.unit or "sample"
         blank = dict.fromkeys(("power_limit_w", "mj_per_sample", "ms_per_sample"))
         result["candidates"] += [

@@ -22,7 +22,7 @@ _Row = Mapping[str, Any]
 
 
 class Tuning(dict[str, Any]):
-    """`best`, `saving_pct`, `margin_pct`, `slowdown_pct`, `verdict` and `candidates`. It prints as a table."""
+    """What `tune` found, under the keys that docs/saving.md lists. It prints as a table."""
 
     def __repr__(self) -> str:
         return self.table().text()
@@ -36,7 +36,7 @@ class Tuning(dict[str, Any]):
             f"{'Simulated energy' if self['source'] == 'simulated' else 'Energy'} by candidate, idle included",
             ("candidate", "limit, W", f"mJ/{self['unit']}", f"ms/{self['unit']}", "status"),
             [
-                (row["name"], *(number(row[key]) for key in figures), row["status"].replace("_", " "))
+                (str(row["name"]), *(number(row[key]) for key in figures), row["status"].replace("_", " "))
                 for row in self["candidates"]
             ],
             verdict_text(self),
