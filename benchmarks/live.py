@@ -1,11 +1,12 @@
 """Figures while the job runs, on a simulated A100: `PYTHONPATH=.venv/peers python benchmarks/live.py [PART...]`
 
-The parts are sweep, server and cost. Zeus is beside it where it is installed.
+The parts are sweep, server, cost and scrape. Zeus is beside it where it is installed.
 """
 
 import asyncio
 import gc
 import importlib.util
+import itertools
 import multiprocessing
 import os
 import random
@@ -18,18 +19,21 @@ from pathlib import Path
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "OMP_NUM_THREADS": "1"}
 sys.path.append(str(Path(__file__).parents[1] / "tests/rig"))
 
-import mlflow
 from fastapi import FastAPI
+from prometheus_client import CollectorRegistry, generate_latest
 
 import rig
 from energy_tracking import current_call, flush, snapshot, track_energy
 from energy_tracking.asgi import EnergyMiddleware
+from energy_tracking.prometheus import EnergyCollector
 from meters import apart
 
-TRIALS, CLIENTS, SERVING_S, WINDOW_S = 20, 32, 60, 15
+TRIALS, CLIENTS, SERVING_S, WINDOW_S, SCRAPES = 20, 32, 60, 15, 30
 
 
 def sweep(with_zeus):
+    import mlflow  # only here, as a server need not import it
+
     board, errors, added_s = rig.add_board(), [], []
     if with_zeus:
         from zeus.monitor import ZeusMonitor
@@ -69,6 +73,15 @@ async def ask(app, path):
     await app({"type": "http", "method": "GET", "path": path, "headers": [], "query_string": b""}, receive, send)
 
 
+async def start(app):
+    """Send the app its startup event, as a server does, and return the task that awaits the shutdown."""
+    events, replies = asyncio.Queue(), asyncio.Queue()
+    events.put_nowait({"type": "lifespan.startup"})
+    lifespan = asyncio.create_task(app({"type": "lifespan"}, events.get, replies.put))
+    await replies.get()
+    return lifespan
+
+
 async def serve():
     """The board makes a token for every request in flight each 20 ms, as a batching server does."""
     board, app, chance = rig.add_board(), FastAPI(), random.Random(0)
@@ -102,8 +115,9 @@ async def serve():
         while time.perf_counter() < until_s:
             await ask(app, path)
 
-    await ask(app, "/nowhere")  # which has FastAPI build its stack
-    helpers, errors = [asyncio.create_task(each()) for each in (decode, watch)], []
+    lifespan, collections_s = await start(app), []
+    gc.callbacks.append(lambda *_: collections_s.append(time.thread_time()))  # at the start and the end of each
+    helpers, errors = [lifespan, *(asyncio.create_task(each()) for each in (decode, watch))], []
     until_s = time.perf_counter() + SERVING_S
     clients = asyncio.gather(*(client(("/short", "/long")[each % 2]) for each in range(CLIENTS)))
     await asyncio.sleep(WINDOW_S + 3)
@@ -121,17 +135,18 @@ async def serve():
         sum(each["own_j"] for each in record["tasks"].values()),
         board.joules(steps[0][0] - 0.02, steps[-1][0]).total,
     )
+    gc.callbacks.clear()
+    collected_s = max(end_s - start_s for start_s, end_s in zip(collections_s[::2], collections_s[1::2], strict=True))
     return (
         f"The routes' shares are {shares_j / record['total_j']:.2%} of the total, which is "
         f"{record['total_j'] / true_j:.2%} of the truth. "
         f"Joules per token are at most {max(errors):.2%} off in {len(errors)} snapshots. The event loop was "
-        f"at most {1000 * max(lateness_s):.0f} ms late, the first call and the flushes included."
+        f"at most {1000 * max(lateness_s):.0f} ms late, the first call and the flushes included. The longest "
+        f"garbage collection took {1000 * collected_s:.0f} ms of CPU."
     )
 
 
 def server():
-    mlflow.search_experiments()
-    gc.collect()  # which the imports so far have made due. It takes 0.3 s, in whichever thread next allocates
     return asyncio.run(serve())
 
 
@@ -156,6 +171,37 @@ def cost(requests):
     return f"{calls - 1:,} requests to new paths: {1e6 * added_s:.0f} us of CPU added to each, peak {peak_mb:.0f} MB."
 
 
+def scrape(routes):
+    board, app, registry = rig.add_board(), FastAPI(), CollectorRegistry()
+    app.add_middleware(EnergyMiddleware, unit="token", trackers=[])
+    registry.register(EnergyCollector())
+
+    async def generate():
+        board.run(250, 0.1)
+        current_call().samples = 10
+
+    async def serve_and_scrape():
+        used_s = []
+        for number in itertools.count():
+            await ask(app, f"/models/{number % routes}")
+            if number % 5 == 0:
+                before_s = time.thread_time()
+                page = generate_latest(registry).decode()
+                if page.count("energy_task_joules_total{") == routes:
+                    used_s.append(time.thread_time() - before_s)
+            if len(used_s) == SCRAPES:
+                return used_s
+
+    for number in range(routes):
+        app.get(f"/models/{number}")(generate)
+    used_s = asyncio.run(serve_and_scrape())
+    flush()
+    return (
+        f"{SCRAPES} scrapes of a busy server with {routes} routes: a median of {1000 * statistics.median(used_s):.0f} "
+        f"ms of CPU, and at most {1000 * max(used_s):.0f} ms, the text included."
+    )
+
+
 def run(part, *arguments):
     with apart():
         return part(*arguments)
@@ -166,6 +212,7 @@ if __name__ == "__main__":
         "sweep": [(sweep, False), *[(sweep, True)] * bool(importlib.util.find_spec("zeus"))],
         "server": [(server,)],
         "cost": [(cost, 100_000), (cost, 1_000_000)],
+        "scrape": [(scrape, 300)],
     }
     print("All of it is simulated.")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:

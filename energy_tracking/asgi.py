@@ -11,7 +11,7 @@ from typing_extensions import Unpack
 from energy_tracking.errors import warn_and_continue
 from energy_tracking.integrations.function import TrackedFunction
 from energy_tracking.integrations.routes import Routes
-from energy_tracking.integrations.server_life import flush_in_background, stop_watcher
+from energy_tracking.integrations.server_life import flush_in_background, stop_watcher, warm_up
 from energy_tracking.options import Keywords, Options, check_switch, lists_options
 
 __all__ = ["EnergyMiddleware"]
@@ -69,6 +69,7 @@ class EnergyMiddleware:
                 await flush_in_background()
             await send(message)
 
+        warm_up(self._options)
         await self.app(scope, receive, flush_and_send)
 
     async def _track(self, site: TrackedFunction, scope: _Scope, receive: Any, send: Any) -> None:

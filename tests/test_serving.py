@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import httpx
@@ -25,8 +26,11 @@ import rig
 from energy_tracking import current_call, flush, track_energy
 from energy_tracking.asgi import EnergyMiddleware
 from energy_tracking.prometheus import EnergyCollector
+from energy_tracking.recorder import recorders
 from jobs.servers import free_port
 from support import ROOT, UNADJUSTED
+
+COUNTED_WITHIN_S = 16
 
 
 @pytest.fixture
@@ -88,6 +92,23 @@ def test_the_run_is_logged_when_the_server_shuts_down(board, store):
     assert (store.only_run().info.status, store.record()["total_j"]) == ("FINISHED", approx(268, rel=0.02))
 
 
+@pytest.mark.real_time
+@pytest.mark.parametrize(("trackers", "imports_mlflow"), [(None, True), ([], False)])
+def test_the_large_imports_and_their_garbage_are_dealt_with_as_the_server_starts(trackers, imports_mlflow):
+    script = f"""
+import gc, sys
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from energy_tracking.asgi import EnergyMiddleware
+
+gc.disable()
+before = gc.get_stats()[2]["collections"]
+with TestClient(EnergyMiddleware(FastAPI(), trackers={trackers})):
+    print("mlflow" in sys.modules, gc.get_stats()[2]["collections"] - before)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [str(imports_mlflow), "1"]
+
+
 def calls_by_task():
     return {task: figures["invocations"] for task, figures in flush()["tasks"].items()}
 
@@ -146,18 +167,41 @@ def test_a_request_that_raises_does_not_fail_the_servers_run(board, store, has_t
     assert (store.only_run().info.status, store.record()["total_j"]) == ("FINISHED", approx(268, rel=0.02))
 
 
-def test_the_counters_follow_the_finished_calls_and_outlast_a_flush(app, board):
+def sample(name, /, **labels):
     (registry := CollectorRegistry()).register(EnergyCollector())
+    return registry.get_sample_value(name, labels | {"worker": str(os.getpid())})
+
+
+def test_the_counters_follow_the_finished_calls_and_outlast_a_flush(app, board):
     for requests in (1, 2):
-        get(app, "/stream"), rig.sleep(0.5)
-        joules = registry.get_sample_value("energy_task_joules_total", {"task": "/stream", "source": "counter"})
-        assert joules == approx(requests * 537, rel=0.02)
-        assert (
-            registry.get_sample_value("energy_task_samples_total", {"task": "/stream", "unit": "token"}) == 4 * requests
-        )
+        get(app, "/stream"), rig.sleep(COUNTED_WITHIN_S)
+        assert sample("energy_task_joules_total", task="/stream", source="counter") == approx(requests * 537, rel=0.02)
+        assert sample("energy_task_samples_total", task="/stream", unit="token") == 4 * requests
         flush()
-    labels = {"uuid": board.uuid, "name": board.name, "source": "counter"}
-    assert registry.get_sample_value("energy_board_joules_total", labels) == approx(joules + 80, rel=0.03)
+
+
+def test_the_boards_counter_has_all_that_it_drew(app, board, clock):
+    get(app, "/health", "/api/v1/items/1")
+    start_s = clock.now()
+    get(app, "/stream"), rig.sleep(3), flush()
+    found_j = sample("energy_board_joules_total", uuid=board.uuid, name=board.name, source="counter")
+    assert found_j == approx(board.joules(start_s, clock.now()).total, rel=0.06)
+
+
+def test_a_scrape_makes_no_fit(app, monkeypatch):
+    get(app, "/stream"), rig.sleep(COUNTED_WITHIN_S), get(app, "/stream")
+    with monkeypatch.context() as patch:
+        patch.setattr(recorders, "settle", lambda *_: pytest.fail("The scrape made a fit."))
+        assert sample("energy_task_calls_total", task="/stream") >= 1
+
+
+def test_the_series_of_a_worker_that_has_ended_are_dropped(app, monkeypatch, tmp_path):
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
+    get(app, "/stream"), rig.sleep(COUNTED_WITHIN_S + 4)
+    assert sample("energy_task_calls_total", task="/stream") == 1
+    (file,) = tmp_path.glob("energy_*")
+    os.utime(file, (time.time() - 600,) * 2)
+    assert sample("energy_task_calls_total", task="/stream") is None
 
 
 @pytest.mark.real_time
@@ -198,11 +242,12 @@ def small_model(folder):
 
 @contextlib.contextmanager
 def running(*command, **environment):
-    with subprocess.Popen(command, env=os.environ | environment) as process:
+    with subprocess.Popen(command, env=os.environ | environment, start_new_session=True) as process:
         try:
             yield process
         finally:
-            process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with its workers
 
 
 def answer(url, **params):
@@ -241,21 +286,48 @@ def test_a_server_that_gives_no_lifespan_events_logs_its_run_at_sigterm(store, a
     assert (store.only_run().info.status, figures["invocations"], figures["samples"]) == ("FINISHED", calls, 5 * calls)
 
 
-@pytest.mark.real_time
-def test_prometheus_scrapes_the_example(store):
+@contextlib.contextmanager
+def prometheus(port):
+    """Scrape that port every second, and give a function that awaits the first answer to a query."""
     if not shutil.which("prometheus"):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("no prometheus: run .ci/install-prometheus")
-    port, scraper = free_port(), f"127.0.0.1:{free_port()}"
     job = {"job_name": "serve", "scrape_interval": "1s", "static_configs": [{"targets": [f"127.0.0.1:{port}"]}]}
     Path("prometheus.yml").write_text(json.dumps({"scrape_configs": [job]}))
+    address = f"127.0.0.1:{free_port()}"
+    options = ["--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={address}"]
+    with running("prometheus", *options):
+        yield lambda query: answer(f"http://{address}/api/v1/query", query=query)
+
+
+@pytest.mark.real_time
+def test_prometheus_scrapes_the_example(store):
+    port = free_port()
     server = [sys.executable, "-m", "uvicorn", "--app-dir", ROOT / "examples", "--port", str(port), "serve:app"]
     with (
+        prometheus(port) as ask,
         running(*server, MODEL=small_model("model"), HF_HUB_OFFLINE="1", ENERGY_TRACKING_DEVICES="simulated"),
-        running(
-            "prometheus", "--config.file=prometheus.yml", "--storage.tsdb.path=data", f"--web.listen-address={scraper}"
-        ),
     ):
         assert answer(f"http://127.0.0.1:{port}/generate", prompt="energy is", tokens=30)["tokens"] == 30
-        query = 'energy_task_joules_total{source="simulated"} > 0 and on (task) energy_task_samples_total == 30'
-        (series,) = answer(f"http://{scraper}/api/v1/query", query=query)
+        (series,) = ask(
+            'energy_task_joules_total{source="simulated"} > 0 and on (task) energy_task_samples_total == 30'
+        )
     assert series["metric"]["task"] == "/generate"
+
+
+@pytest.mark.real_time
+@pytest.mark.parametrize("shares_a_folder", [False, True])
+def test_no_counter_falls_whichever_worker_answers_a_scrape(shares_a_folder, monkeypatch, tmp_path):
+    if shares_a_folder:
+        monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
+    port, served = free_port(), Counter()
+    with prometheus(port) as ask, uvicorn("scraped", port, "--workers=2"):
+        while len(served) < 2 or len(set(served.values())) < 2:  # equal counts could not fall
+            served[answer(f"http://127.0.0.1:{port}/work/10")["worker"]] += 1
+        for worker, calls in served.items():
+            ask(f'last_over_time(energy_task_calls_total{{worker="{worker}"}}[5m]) == {calls}')
+        if shares_a_folder:  # a single scrape then has every worker's calls
+            ask(f"sum(energy_task_calls_total) == {served.total()}")
+        resets = [
+            ask(f"sum(resets(energy_{name}_total[5m]))") for name in ("task_calls", "task_joules", "board_joules")
+        ]
+    assert [series["value"][1] for (series,) in resets] == ["0", "0", "0"]

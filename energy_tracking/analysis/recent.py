@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
@@ -34,23 +33,31 @@ class Recent:
     def __init__(self) -> None:
         self._places: dict[Place, int] = {}
         self._parts: list[Floats] = []
-        self._older: Floats = np.empty((0, 2 + COLUMNS))
+        self._all_time: Floats = np.empty((0, 2 + COLUMNS))  # a row for each place
+        self._end_s = 0.0
 
     def add(self, window: SettledWindow, names: Mapping[int, str]) -> None:
         self._parts.append(self._rows(window, names))
+        self._all_time, self._end_s = _by_place(np.r_[self._all_time, self._parts[-1]]), window.end_s
         while len(self._parts) > 1 and (
             sum(map(len, self._parts)) > MAX_ROWS or self._parts[0][:, _TIME].max(initial=0) < window.end_s - KEPT_S
         ):
-            self._older = _by_place(np.r_[self._older, self._parts.pop(0)])
+            del self._parts[0]
+
+    def of_all_time(self) -> RecentSums:
+        return self._as_sums(self._all_time, self._end_s)
 
     def since(self, since_s: float, tail: SettledWindow | None, names: Mapping[int, str]) -> RecentSums:
         """Sum what has ended since then. The unsettled `tail` counts here, but is not kept."""
-        parts = [self._older if since_s == -math.inf else self._older[:0], *self._parts]
+        parts = [self._all_time[:0], *self._parts]
         rows = np.concatenate([*parts, self._rows(tail, names)] if tail else parts)
         rows = rows[rows[:, _TIME] > since_s]
-        sums = {int(row[_PLACE]): row[_COSTS].view(COST) for row in _by_place(rows)}
+        return self._as_sums(_by_place(rows), end_s=float(rows[:, _TIME].max(initial=0)) + BIN_S / 2)
+
+    def _as_sums(self, by_place: Floats, end_s: float) -> RecentSums:
+        sums = {int(row[_PLACE]): row[_COSTS].view(COST) for row in by_place}
         return RecentSums(
-            end_s=float(rows[:, _TIME].max(initial=0)) + BIN_S / 2,
+            end_s=end_s,
             whole=sums.get(_WHOLE_GPU, np.zeros(1, COST)),
             by_place={place: sums[number] for place, number in self._places.items() if number in sums},
         )

@@ -166,6 +166,16 @@ class Ledger:
         outline = builder.outline(sums := builder.sums_with(tail), tail)
         return replace(outline, flags=self._fields([sums.finished])["flags"] | outline.flags)
 
+    def outlines(self) -> dict[SegmentBuilder, Segment]:
+        """Give each GPU's settled segment with its units and total, but without its tasks, which may be hundreds."""
+        units, segments = self.tasks.fields()["units"], {}
+        for builder in self.counted():
+            total = builder.sums.total()
+            segments[builder] = replace(
+                self.outline(builder, None), units=units, total_j=total.energy_j if total else 0
+            )
+        return segments
+
     def _read(self, is_closing: bool = False) -> None:
         readings = {builder: builder.read(self.left_s) for builder in self.builders.values()}
         for builder in self.counted():

@@ -141,23 +141,34 @@ class Ledgers:
         gpus = []
 
         def look(tails: Windows) -> None:
-            names, latest = self._names(), dict(self._last_closed)
-            by_recorder = defaultdict(list)
             for ledger in self.all:
                 ledger.log_charts()
-                for builder, segment in ledger.so_far(tails).items():
-                    by_recorder[builder.recorder].append(segment)
-            for recorder, segments in by_recorder.items():
-                flags = {name: message for each in segments for name, message in each.flags.items()}
-                units = {task: unit for each in segments for task, unit in each.units.items()}
-                begun = [each for each in segments if each.tasks] or [latest.get(recorder, segments[-1])]
-                latest[recorder] = replace(begun[-1], flags=begun[-1].flags | flags, units=begun[-1].units | units)
+            names, latest = self._names(), self._latest(lambda ledger: ledger.so_far(tails))
             for recorder in self._recorders.all:
                 sums = self._recent[recorder].since(since_s, tails.get(recorder), names)
                 gpus.append(LiveGpu(sums, latest.get(recorder)))
 
         self._recorders.peek(self._add, look)
         return gpus
+
+    def settled(self) -> list[LiveGpu]:
+        """Give each GPU's sums of all time, as far as its windows are settled. It makes no fit."""
+        with self._lock:
+            latest = self._latest(Ledger.outlines)
+            return [LiveGpu(self._recent[each].of_all_time(), latest.get(each)) for each in self._recorders.all]
+
+    def _latest(self, segments_of: Callable[[Ledger], dict[SegmentBuilder, Segment]]) -> dict[Recorder, Segment]:
+        """Give each GPU's latest segment, with the flags and units of all the runs that are open on it."""
+        latest, by_recorder = dict(self._last_closed), defaultdict(list)
+        for ledger in self.all:
+            for builder, segment in segments_of(ledger).items():
+                by_recorder[builder.recorder].append(segment)
+        for recorder, segments in by_recorder.items():
+            flags = {name: message for each in segments for name, message in each.flags.items()}
+            units = {task: unit for each in segments for task, unit in each.units.items()}
+            begun = [each for each in segments if each.tasks or each.total_j] or [latest.get(recorder, segments[-1])]
+            latest[recorder] = replace(begun[-1], flags=begun[-1].flags | flags, units=begun[-1].units | units)
+        return latest
 
     def _add(self, windows: Windows) -> None:
         for ledger in self.all:

@@ -60,7 +60,7 @@ class Session:
         self._job, self._names = Job(), TaskNames()
         self._runs: dict[Run, None] = {}  # that have been used, the latest last
         self._unclaimed_waits: dict[Recorder, Window] = {}  # opening waits, until a run on that GPU takes them
-        # The threads whose last call raised. No exit hook sees a `sys.exit(1)`, but this is its usual cause.
+        # The threads whose last call raised. No exit hook sees a `raise SystemExit(1)`, but this is its usual cause.
         self._failing: set[threading.Thread] = set()
         self.is_over = False  # once it is shut down, and in a forked child
         self._is_exiting = self._is_terminated = False
@@ -268,9 +268,13 @@ class Session:
 
     def live(self, since_s: float) -> list[LiveGpu]:
         """Sum each GPU's calls since then, over all runs."""
+        self.time_marks()
+        return self.ledgers.live(since_s)
+
+    def time_marks(self) -> None:
+        """Ask the GPUs when they reached the marks so far. Only the job's threads may do that."""
         if not self._calls.is_capturing():
             self._calls.resolve()
-        return self.ledgers.live(since_s)
 
     def request_fit(self, accounts: Sequence[Account]) -> bool:
         """Say whether those accounts have their costs. If not, the collector sees to that within a second or two."""
@@ -377,6 +381,8 @@ class Session:
         try:
             if not self._is_exiting:
                 self._collect_once()
+                for listener in after_collecting:
+                    listener(self)
         except Exception as error:
             warn_and_continue(error, "analysing the readings")
         return self.clock.now() + COLLECT_EVERY_S
@@ -402,6 +408,7 @@ class Session:
 
 clock = Clock()  # for the next session
 before_flush: list[Callable[[], None]] = []  # each ends a call that only awaits a next step, which may not come
+after_collecting: list[Callable[[Session], None]] = []  # each is called on the collector's thread
 _current: Session | None = None
 _creating = threading.Lock()
 

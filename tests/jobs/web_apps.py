@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import time
 
 from energy_tracking import current_call
@@ -13,7 +14,7 @@ urlpatterns = []  # Django's
 def work(ms: int):
     time.sleep(ms / 1000)
     current_call().samples = 5
-    return {"ms": ms}
+    return {"worker": os.getpid()}
 
 
 def mounted():
@@ -24,6 +25,24 @@ def mounted():
     inner.add_middleware(EnergyMiddleware)
     app.mount("/v1", inner)
     return app
+
+
+def scraped():
+    import prometheus_client
+    from fastapi import FastAPI, Response
+
+    from energy_tracking.prometheus import EnergyCollector
+
+    def metrics():
+        # On a connection that stayed open, every scrape would reach the same worker.
+        headers = {"Connection": "close", "Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
+        return Response(prometheus_client.generate_latest(), headers=headers)
+
+    prometheus_client.REGISTRY.register(EnergyCollector())
+    app = FastAPI()
+    app.get("/work/{ms}")(work)
+    app.get("/metrics")(metrics)
+    return EnergyMiddleware(app, exclude="/metrics", trackers=[])
 
 
 def django():

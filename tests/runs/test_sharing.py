@@ -161,6 +161,7 @@ def test_a_part_that_two_routes_share_is_shown_under_each():
 
 def test_prometheus_tells_a_part_from_the_routes_around_it():
     two_routes_with_one_part()
+    flush()
     samples = [sample for family in EnergyCollector().collect() for sample in family.samples]
     joules = [sample for sample in samples if sample.name == "energy_task_joules_total"]
     assert sum(each.value for each in joules if "parent" not in each.labels) == approx(3 * 210, rel=0.01)
