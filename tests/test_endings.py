@@ -112,7 +112,7 @@ try:
     with track_energy(name="step", devices="simulated", idle_w=60):
         {inside}
 except MemoryError:
-    sys.exit(1)
+    raise SystemExit(1)
 {after}
 """
 
