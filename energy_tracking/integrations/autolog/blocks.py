@@ -22,6 +22,13 @@ class Sites:
     def __init__(self) -> None:
         self._latest: dict[Hashable, tuple[float, Block | None]] = {}  # each one's last step, and its block there
 
+    def repeats(self, site: Hashable, step: int) -> bool:
+        """Note a line's coming round again, if it has already been found to be a part of every step."""
+        last_step, block = self._latest.get(site, (-math.inf, None))
+        if does_repeat := block is None and last_step >= step - 1:
+            self._latest[site] = step, None
+        return does_repeat
+
     def block_at(self, site: Hashable, step: int, is_eval_mode: bool, is_certain: bool) -> Block | None:
         """Give the block that a line begins in that step, or None if it recurs, as a teacher's forward pass does."""
         last_step, block = self._latest.get(site, (-math.inf, None))

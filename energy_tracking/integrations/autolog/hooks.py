@@ -130,7 +130,7 @@ class Hooks:
 
     def _turned_gradients_off(self, site: Hashable) -> bool:
         """Tell the thread's loop, and say whether that must also hear when they are turned on again."""
-        if (loop := self._own.loop) is None or loop.is_fetching:
+        if (loop := self._own.loop) is None or loop.is_fetching or loop.repeats(site):
             return False
         self._tell(loop, Loop.turned_gradients_off, site)
         return loop.is_in_block

@@ -47,6 +47,11 @@ class Loop:
     def is_in_block(self) -> bool:
         return bool(self._blocks)
 
+    def repeats(self, site: Hashable) -> bool:
+        """Say whether a line is known to turn gradients off in every step. It needs no lock, and is quick."""
+        is_new_pass = self._latest_pass and not self._latest_pass.trains
+        return not (self._blocks or is_new_pass) and self._sites.repeats(site, self._step)
+
     def made(self, optimizer: Any) -> None:
         """Begin a training, unless the optimiser has only been made anew."""
         if not self._note_parameters(optimizer) or self._is_tracked_by_others:
