@@ -108,7 +108,7 @@ class EnergyMiddleware:
 
 def _check_exclude(exclude: object) -> set[str]:
     given = exclude.split(",") if isinstance(exclude, str) else exclude or ()
-    routes = list(given) if isinstance(given, Iterable) else [given]
+    routes: list[Any] = list(given) if isinstance(given, Iterable) else [given]
     if not all(isinstance(route, str) for route in routes):
         raise TypeError(f'exclude={exclude!r} is not valid. Give routes as text, such as ["/health", "/metrics"].')
     return {_bare(route) for route in routes if route.strip()}
