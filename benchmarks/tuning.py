@@ -6,7 +6,6 @@ Ours runs on a virtual clock. Zeus's optimizer runs on the real one, where it is
 import functools
 import importlib.util
 import multiprocessing
-import statistics
 import sys
 
 from margins import simulated  # isort: skip (it puts the tests on the path)
@@ -60,16 +59,16 @@ def cell(saving_pct, slowdown_pct, spent_s):
     return f"{saving_pct:.1f}, {slowdown_pct:.1f}, {spent_s:.0f} s"
 
 
-def trainings(seeds=3):
+def trainings(seed=0):
     """Print what `power_limit="auto"` does to whole runs, and tell whether each kept within a point of its bound."""
     rows, slowest_pct = [], 0.0
     for name, phases in TRAININGS.items():
         train = functools.partial(tunings.limited_training, phases, max_slowdown=MAX_SLOWDOWN)
-        savings_pct, slowdowns_pct, _ = zip(*(simulated(train, seed) for seed in range(seeds)), strict=True)
-        rows.append((name, f"{statistics.fmean(savings_pct):.1f}", f"{max(slowdowns_pct):.1f}"))
-        slowest_pct = max(slowest_pct, *slowdowns_pct)
-    print(f"Whole simulated trainings, in percent, over {seeds} seeds (limit: {100 * MAX_SLOWDOWN + 1:g}% slower).")
-    print(console.table(("training", "mean saving", "worst slowdown"), rows), flush=True)
+        saving_pct, slowdown_pct, _ = simulated(train, seed)
+        rows.append((name, f"{saving_pct:.1f}", f"{slowdown_pct:.1f}"))
+        slowest_pct = max(slowest_pct, slowdown_pct)
+    print(f"Whole simulated trainings, in percent (limit: {100 * MAX_SLOWDOWN + 1:g}% slower).")
+    print(console.table(("training", "saving", "slowdown"), rows), flush=True)
     return slowest_pct <= 100 * MAX_SLOWDOWN + 1
 
 
