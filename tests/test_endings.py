@@ -257,8 +257,9 @@ def test_one_long_call_that_is_killed_before_it_has_a_run_still_gets_one(store):
     [
         ("sys.exit('the loss is NaN')", 1, "FAILED"),
         ("with open(sys.executable): exit(2)", 2, "FAILED"),
-        ("try: sys.exit(1)\nexcept SystemExit: pass\nraise SystemExit", 0, "FINISHED"),
-        ("sys.exit(0)", 0, "FINISHED"),
+        ("try: sys.exit(1)\nexcept SystemExit as error: assert error.code == 1\nsys.exit(0)", 0, "FINISHED"),
+        ("raise SystemExit(3)", 3, "FAILED"),
+        ("import asyncio\nasync def main(): sys.exit(4)\nasyncio.run(main())", 4, "FAILED"),
     ],
 )
 def test_a_main_scripts_exit_code_decides_its_runs_status(store, ending, code, status):

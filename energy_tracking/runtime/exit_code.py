@@ -1,19 +1,16 @@
-"""Notices that the main script ends by `sys.exit(1)`, or `exit(1)`. Python shows an exit hook no exit code.
+"""Notices that the main script ends with an exit code other than 0. Python shows an exit hook no exit code.
 
-So both functions are wrapped, and attach a witness to a SystemExit that would fail the process. If the job catches
-that exception, the witness is freed while the job's code runs. If not, the interpreter frees it with no Python code
-running, just before the exit hooks. The exception, its type and its code stay as they were.
+However a script exits, the interpreter reads `code` from its SystemExit just before the exit hooks run. That attribute
+is replaced by one which gives the same value, and notices a read with no Python code behind it.
 """
 
 from __future__ import annotations
 
-import _sitebuiltins
-import functools
+import ctypes
+import gc
 import sys
-import threading
-from collections.abc import Callable
-from typing import Any
 
+_CODE = vars(SystemExit)["code"]
 _has_failed = False
 
 
@@ -23,28 +20,15 @@ def has_failed() -> bool:
 
 
 def watch() -> None:
-    """Wrap the two functions. It must come early, as `sys.exit(main())` looks `exit` up before `main` runs."""
-    sys.exit = _witnessed(sys.exit)
-    _sitebuiltins.Quitter.__call__ = _witnessed(_sitebuiltins.Quitter.__call__)  # type: ignore[method-assign]
+    """Begin to notice. Calling it again does no harm."""
+    [attributes] = gc.get_referents(vars(SystemExit))  # a built-in type shows only a read-only view of them
+    attributes["code"] = property(_read_code, _CODE.__set__, _CODE.__delete__, _CODE.__doc__)
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))  # or cached look-ups would find the old one
 
 
-class _Witness:
-    """Lives for as long as the SystemExit that holds it."""
-
-    def __del__(self) -> None:
-        global _has_failed
-        if sys is not None and sys._getframe().f_back is None:  # `sys` is None late in Python's shutdown
-            _has_failed = True
-
-
-def _witnessed(exit_function: Callable[..., Any]) -> Any:
-    @functools.wraps(exit_function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return exit_function(*args, **kwargs)
-        except SystemExit as error:
-            if error.code not in (None, 0) and threading.current_thread() is threading.main_thread():
-                vars(error)["_energy_tracking_witness"] = _Witness()
-            raise
-
-    return wrapper
+def _read_code(error: SystemExit) -> object:
+    global _has_failed
+    code = _CODE.__get__(error)
+    if sys._getframe().f_back is None:
+        _has_failed = not (code is None or (isinstance(code, int) and code == 0))
+    return code
