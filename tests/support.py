@@ -36,12 +36,12 @@ class Store:
         points = self.client.get_metric_history(self.only_run().info.run_id, key)
         return sorted((point.step, point.value) for point in points)
 
-    def artifacts(self):
-        """The only run's, as a local folder."""
-        return Path(self.client.download_artifacts(self.only_run().info.run_id, "energy", os.getcwd()))
+    def artifacts(self, run=None):
+        """That run's, or the only run's, as a local folder."""
+        return Path(self.client.download_artifacts((run or self.only_run()).info.run_id, "energy", os.getcwd()))
 
-    def record(self):
-        return json.loads((self.artifacts() / "record.json").read_text())
+    def record(self, run=None):
+        return json.loads((self.artifacts(run) / "record.json").read_text())
 
 
 def recording(path):

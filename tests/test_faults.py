@@ -17,7 +17,8 @@ def work(board, seconds=1.5, **options):
 
 
 def flagged(recwarn):
-    return sorted(text.rpartition("Flagged ")[2][:-1] for text in energy_warnings(recwarn) if "Flagged" in text)
+    lists = [text.rpartition("Flagged ")[2][:-1] for text in energy_warnings(recwarn) if "Flagged" in text]
+    return sorted(name for names in lists for name in names.split(", "))
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_calls_at_the_same_time_share_each_moment(board):
     tasks = record["tasks"]
     assert (tasks["long"][ADJUSTED], tasks["short"][ADJUSTED]) == approx((200_000 * 13, 200_000 * 5), rel=0.01)
     assert sum(each["energy_j"] for each in tasks.values()) == approx(record["total_j"], rel=0.001)
-    assert (record["quality"], record["spoiled"], tasks["short"]["parent"]) == ("tasks_overlap", False, None)
+    assert (record["quality"], [*record["flags"]], tasks["short"]["parent"]) == ("ok", ["tasks_overlap"], None)
 
 
 def test_a_call_inside_a_request_has_its_requests_share_and_a_block_has_all_of_its_workers(board):

@@ -42,6 +42,17 @@ def held_ordinals() -> tuple[int, ...]:
         return ()
 
 
+def has_side_streams() -> bool:
+    """Say whether torch has worked on several streams of one device. Its allocator keeps memory apart for each."""
+    if not (cuda := started()):
+        return False
+    try:
+        streams = {(block["device"], block["stream"]) for block in cuda.memory_snapshot()}
+    except RuntimeError:  # a pluggable allocator keeps no such list, so it may have
+        return True
+    return len(streams) > len({device for device, _ in streams})
+
+
 def has_context(ordinal: int) -> bool | None:
     """Whether this process has one on that device. None if torch cannot say, which it does only in private."""
     ask = getattr(sys.modules["torch"]._C, "_cuda_hasPrimaryContext", None)

@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from energy_tracking.analysis.data import Z_95
-from energy_tracking.analysis.flags import spoiling
+from energy_tracking.analysis.flags import quality_of, spoiling
 from energy_tracking.errors import warn_and_continue, warn_once
 from energy_tracking.options import check_amount
 from energy_tracking.recorder import calls
@@ -45,7 +45,7 @@ class TrackedCall:
             warn_once(f"{error} Till then the task has no count of samples.", key="samples")
 
     def result(self) -> dict[str, Any]:
-        """Give `energy_j`, `idle_adjusted_j`, `margin_j`, `samples`, `seconds`, `quality` and `spoiled`.
+        """Give `energy_j`, `idle_adjusted_j`, `margin_j`, `samples`, `seconds`, `quality`, `flags` and `spoiled`.
 
         `energy_j` includes idle. What is unknown is None. It waits for the sensor's next readings, about half a second
         after the call's work. The margin is 95%, and holds for both energies.
@@ -63,7 +63,8 @@ class TrackedCall:
             "margin_j": None if cost.energy_j is None else Z_95 * cost.error_j,
             "samples": self.samples,
             "seconds": cost.seconds,
-            "quality": None if cost.seconds is None else ",".join(sorted(cost.flags)) or "ok",
+            "quality": None if cost.seconds is None else quality_of(cost.flags),
+            "flags": dict(sorted(cost.flags.items())),
             "spoiled": bool(spoiling(cost.flags)),
         }
 

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from energy_tracking.analysis.flags import quality_of
 from energy_tracking.export.feedback import Feedback
 from energy_tracking.integrations.handle import TrackedCall
 from energy_tracking.recorder.calls import Call
@@ -145,7 +146,7 @@ def as_feedback(parts: list[Part], current: Session, more: dict[str, Any]) -> li
     results = [part.handle.result() for part in parts]
     if (energy_j := _total(results, "energy_j")) is None:
         raise NoFigureError(UNMEASURED)
-    flags = {flag for result in results for flag in result["quality"].split(",")} - {"ok"}
+    flags = {flag for result in results for flag in result["flags"]}
     timelines = {timeline for part in parts for timeline in part.account.ends}
     devices = [each.target.device for each in current.recorders.all if each.timeline in timelines]
     doubts = {
@@ -155,7 +156,7 @@ def as_feedback(parts: list[Part], current: Session, more: dict[str, Any]) -> li
     }
     # Margins are added as they are, since the calls share the errors of one sensor and one idle power.
     details = {key: _total(results, key) for key in ("margin_j", "idle_adjusted_j", "seconds")}
-    details |= {"calls": len(parts), "quality": (quality := ",".join(sorted(flags)) or "ok"), **doubts, **more}
+    details |= {"calls": len(parts), "quality": (quality := quality_of(flags)), **doubts, **more}
     doubt = ", ".join(name for name, holds in doubts.items() if holds)
     tasks = ", ".join(dict.fromkeys(part.name for part in parts))
     rationale = (

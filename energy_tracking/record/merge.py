@@ -8,10 +8,10 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from energy_tracking.analysis.data import Z_95
-from energy_tracking.analysis.flags import Flags, flag, spoiling
+from energy_tracking.analysis.flags import Flags, flag, quality_of, spoiling
 from energy_tracking.analysis.totals import MAX_MISSED, Totals
 from energy_tracking.record.figures import attribution_error_j, task_figures
-from energy_tracking.record.findings import findings
+from energy_tracking.record.findings import LARGE_OUTSIDE, findings
 from energy_tracking.record.findings.evidence import work_outside_j
 from energy_tracking.record.footprint import footprint
 from energy_tracking.record.generation import run_tokens
@@ -92,7 +92,7 @@ def _merged(segments: Sequence[Segment], resumed: Container[str]) -> Record:
     return Record(
         format_version=FORMAT_VERSION,
         source=next((source for source in SOURCES if source in sources), "none"),
-        quality=",".join(sorted(flags)) or "ok",
+        quality=quality_of(flags),
         flags=dict(sorted(flags.items())),
         spoiled=bool(spoiling(flags)),
         task=main,
@@ -236,12 +236,16 @@ def _coverage_flags(segments: Sequence[Segment], task: str, name: str) -> Flags:
 
 
 def _queued_work_flags(segments: Sequence[Segment]) -> Flags:
-    """Doubt calls that the host's clock timed, if nearly all the GPU's work came between them."""
-    alone = [each for each in segments if "share_estimated" not in each.flags]
-    blind = [each for each in alone if each.may_queue_work and each.clock == "host"]
+    """Doubt calls whose clock cannot see all that they may have queued, if much of the GPU's work came between them."""
+    unawaited = [each for each in segments if each.may_queue_work and "share_estimated" not in each.flags]
+    blind = [each for each in unawaited if each.clock == "host" or each.has_side_streams]
     inside_j = sum(totals.energy_j for each in blind for totals in each.tasks.values())
     outside_j = sum(map(work_outside_j, blind))
-    return flag("work_not_awaited", outside_j=outside_j, inside_j=inside_j) if outside_j > QUEUED * inside_j else {}
+    # A job with side streams most often joins them, and has only left some of its work untracked.
+    if outside_j > QUEUED * inside_j and all(each.clock == "host" for each in blind):
+        return flag("work_not_awaited", outside_j=outside_j, inside_j=inside_j)
+    is_large = outside_j > LARGE_OUTSIDE * sum(each.total_j for each in blind)
+    return flag("maybe_queued", outside_j=outside_j) if outside_j and is_large else {}
 
 
 def _blur(segments: Sequence[Segment], task: str, figures: Mapping[str, Any]) -> float | None:
@@ -258,8 +262,8 @@ def _figure_flags(tasks: Mapping[str, Mapping[str, Any]], blurs: Mapping[str, fl
     flags: Flags = {}
     if unresolved := [name for name, figures in tasks.items() if figures["resolved"] is False]:
         first, *others = unresolved
-        flags = flag("tasks_unresolved", task=first, share=blurs[first])
-        flags["tasks_unresolved"] += f" Nor can it tell {', '.join(map(repr, others))}." if others else ""
+        nor = f" Nor can it tell {', '.join(map(repr, others))}." if others else ""
+        flags = flag("tasks_unresolved", task=first, share=blurs[first], others=nor)
     for name, figures in reversed(list(tasks.items())):
         energy_mj, margin_mj = figures["idle_adjusted_mj_per_task"], figures["margin_mj_per_task"]
         # A phase that waits for data is rightly idle.

@@ -111,6 +111,7 @@ class Segment:
     tracked_by: str | None = None  # "lightning", "transformers", "autolog" or "watch"; None for any other way
     has_power_limit: bool = False  # whether a limit, or a search for one, was asked for
     may_queue_work: bool = False  # whether it has a function or a block that was given no `synchronize`
+    has_side_streams: bool = False  # whether such a function or block may have used several of torch's streams
     stopped_by: str | None = None  # "budget", if that ended its attempt at a training
     progress: list[tuple[float, float]] = field(default_factory=list)  # times, and the joules charged by then
     tokens: Tokens | None = None  # fitted from outside a server, for all its GPUs. One segment of a pair has them

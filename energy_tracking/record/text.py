@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from energy_tracking.analysis.flags import spoiling
+from energy_tracking.analysis.flags import notes, spoiling
 from energy_tracking.analysis.search import verdict_text
 from energy_tracking.console import printable
 from energy_tracking.record.footprint import footprint_text
@@ -51,7 +51,8 @@ def heading(source: str, gpus: list[str | None], kind: str = "gpu") -> str:
 
 def quality_note(record: Mapping[str, Any]) -> str:
     spoiled = spoiling(record["flags"])
-    return f"Quality: {record['quality']}." + (f" SPOILED by {', '.join(spoiled)}." if spoiled else "")
+    verdict = f"Quality: {record['quality']}." + (f" SPOILED by {', '.join(spoiled)}." if spoiled else "")
+    return " ".join([verdict, *notes(record["flags"]).values()])
 
 
 def total_text(record: Mapping[str, Any]) -> str:
@@ -71,7 +72,7 @@ def record_table(record: Mapping[str, Any]) -> Table:
     waits_j, whole_j = record.get("waits_j"), record.get("whole_gpu_j")
     if not tasks:
         return Table("", note="No task was tracked.")
-    notes = [
+    sentences = [
         f"Total {total_text(record)}." if record["total_j"] is not None else "",
         f"That is an estimated share of the {digits(whole_j)} J that the GPU drew." if whole_j else "",
         f"Apart from that, {number(waits_j)} J went on measuring idle power." if waits_j else "",
@@ -84,7 +85,7 @@ def record_table(record: Mapping[str, Any]) -> Table:
     table = task_table(record, MAX_ROWS)
     return table._replace(
         title=heading(record["source"], [device["name"] for device in devices], _kind(first)),
-        note=_note(notes, lines),
+        note=_note(sentences, lines),
     )
 
 
@@ -188,9 +189,9 @@ def result_table(result: Mapping[str, Any]) -> Table:
     # Every call has the same samples, so the first trial's counts hold for the mean.
     means = trials[0] | {figure: summary[figure]["mean"] for figure in summary}
     rows.append(cells(means) | {"name": "mean", "above_idle": number(means["idle_adjusted_mj_per_task"], margin_mj)})
-    notes = [STOPPED.get(result["stopped_by"], ""), quality_note(result), footprint_text(result["footprint"])]
+    sentences = [STOPPED.get(result["stopped_by"], ""), quality_note(result), footprint_text(result["footprint"])]
     return _table_of_known(headings, rows)._replace(
-        title=heading(result["source"], [gpu["gpu"]], _kind(gpu)), note=_note(notes, _host_lines(result, None, gpu))
+        title=heading(result["source"], [gpu["gpu"]], _kind(gpu)), note=_note(sentences, _host_lines(result, None, gpu))
     )
 
 

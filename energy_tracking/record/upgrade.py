@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any, Literal
 
 from energy_tracking.analysis.data import Z_95
+from energy_tracking.analysis.flags import quality_of
 from energy_tracking.analysis.sensor import READING_COST_W
 
 # 0.1.0 raised this of any GPU at its power limit, which is normal. It spoiled nothing, and an unknown flag would.
@@ -15,12 +16,21 @@ OVERLAP = 0.02  # of the total: tasks that sum to more than this over it must ho
 
 def upgrade(kind: Literal["segment", "record"], document: dict[str, Any]) -> dict[str, Any]:
     """Return the document with what later releases added filled in. It must have passed the check of its layout."""
-    upgraded = _segment(document) if kind == "segment" else _record(document)
-    return upgraded | {"flags": {name: document["flags"][name] for name in current_flags(document["flags"])}}
+    return _flagged(_segment(document) if kind == "segment" else _record(document))
 
 
 def current_flags(names: Iterable[str]) -> list[str]:
     return [name for name in names if name not in RETIRED_FLAGS]
+
+
+def _flagged(document: dict[str, Any]) -> dict[str, Any]:
+    """Drop the retired flags. In 0.1.0 those were part of the quality, and so were the notes."""
+    flags = {name: document["flags"][name] for name in current_flags(document["flags"])}
+    if "quality" not in document:
+        return document | {"flags": flags}
+    doubted = current_flags(set(document["quality"].split(",")) - {"ok"})
+    sections = {kind: _flagged(document[kind]) for kind in ("cpu", "dram") if kind in document}
+    return document | sections | {"flags": flags, "quality": quality_of(doubted)}
 
 
 def _segment(document: dict[str, Any]) -> dict[str, Any]:

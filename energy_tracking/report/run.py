@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from energy_tracking.analysis.flags import spoiling
+from energy_tracking.analysis.flags import doubts, notes
 from energy_tracking.record.folder import read_segments
 from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import headline
@@ -53,7 +53,8 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
         call=call(next(iter(series), record["task"])),
         history=history,
         footprint=footprint_text(record.get("footprint")),
-        spoiling=spoiling(record["flags"]),
+        doubts=doubts(record["flags"]),
+        notes=notes(record["flags"]).values(),
         charts=drawn,
         boards_left_out=len(gpus) - len(history.lines("power_w")) if history else 0,
         tasks=task_table(record, tables.MAX_TASKS),
@@ -71,13 +72,13 @@ def _heading(record: Mapping[str, Any]) -> str:
 
 
 def _checked(record: Mapping[str, Any]) -> list[str]:
-    """What a run with no flag has been checked for, as far as that applies to it."""
+    """What a run with no doubt has been checked for, as far as that applies to it."""
     real, idle = record["source"] != "simulated", record["idle_source"] == "measured"
     checks = {
         "the sensor answered throughout the work": True,
         "idle power was steady before and after it": idle,
         "the main task rose clearly above idle": record["idle_source"] != "none",
-        "no two tasks overlapped": len(record["tasks"]) > 1,
+        "no two tasks overlapped": len(record["tasks"]) > 1 and "tasks_overlap" not in record["flags"],
         "no other job, profiler or overheating was seen": real,
     }
     return [check for check, applies in checks.items() if applies and record["total_j"] is not None]

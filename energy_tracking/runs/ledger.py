@@ -15,6 +15,7 @@ from energy_tracking.analysis.data import LABELS_PER_RUN, Rows
 from energy_tracking.analysis.flags import Flags, flag
 from energy_tracking.analysis.settling import SettledWindow
 from energy_tracking.analysis.sums import RunSums
+from energy_tracking.devices import cuda
 from energy_tracking.devices.selection import Target
 from energy_tracking.options import IdlePlan
 from energy_tracking.record.chart_data import ChartData
@@ -201,6 +202,8 @@ class Ledger:
         sums = {builder: builder.sums_with(tails.get(recorder)) for recorder, builder in self.builders.items()}
         costs = [each.costs(with_running=False) for each in sums.values()]
         fields = self.tasks.fields() | self._fields(costs) | {"finished": is_finished}
+        if is_finished and fields["may_queue_work"]:  # only then, as asking walks all of torch's memory
+            fields["has_side_streams"] = cuda.has_side_streams()
         return {
             each: functools.partial(
                 each.segment,

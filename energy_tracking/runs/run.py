@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from energy_tracking import console
+from energy_tracking.analysis.flags import doubts
 from energy_tracking.analysis.series import Point
 from energy_tracking.errors import RepeatError, no_figure, warn
 from energy_tracking.export.base import RUNNING, Batch, Metric
@@ -175,10 +176,9 @@ class Run:
         if self.awaits_idle:
             unsaid.add("idle_unpaired")
         prefix = "On the simulated GPU: " if record["source"] == "simulated" else ""
-        for name, message in record["flags"].items():
-            if name not in unsaid:
-                self._warned.add(name)
-                warn(f"{prefix}{message} Flagged {name}.")
+        for doubt in doubts({name: message for name, message in record["flags"].items() if name not in unsaid}):
+            self._warned.update(doubt.causes)
+            warn(f"{prefix}{doubt} Flagged {', '.join(doubt.causes)}.")
         console.show(table or record)
         if self.awaits_idle:
             console.say("The idle after this run is added when the GPU is next at rest, and lifts idle_unpaired.")

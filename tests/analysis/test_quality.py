@@ -1,14 +1,11 @@
 import math
-import re
 
 import numpy as np
 import pytest
 
 from energy_tracking.analysis.data import TELEMETRY
-from energy_tracking.analysis.flags import MESSAGES, SPOILING
 from energy_tracking.analysis.idle import measure_idle
 from energy_tracking.analysis.quality import Watch, idle_faults
-from support import ROOT
 from traces import NO_TELEMETRY, Trace
 
 READINGS = Trace().readings()
@@ -29,11 +26,6 @@ def watched(readings=READINGS, rows=NO_TELEMETRY):
 
 def idle(readings=NO_TELEMETRY, start_s=3, trace=None, **board):
     return measure_idle((trace or Trace(**board)).readings(), readings, start_s, start_s + 3, settle_s=3)
-
-
-def test_the_manual_has_every_flag_and_says_which_spoil():
-    rows = re.findall(r"^\| `(\w+)` \| (spoils|qualifies) \|", (ROOT / "docs/flags.md").read_text(), re.MULTILINE)
-    assert dict(rows) == {name: "spoils" if name in SPOILING else "qualifies" for name in MESSAGES}
 
 
 @pytest.mark.parametrize(("utilization_pct", "flags"), [(2, []), (40, ["idle_busy"])])

@@ -210,6 +210,25 @@ def test_calls_that_only_queue_their_work_spoil_the_run_unless_it_says_how_to_wa
     assert spoiling(flush()["flags"]) == flags
 
 
+@pytest.mark.parametrize(
+    ("on_side_stream", "synchronize", "quality"),
+    [(True, None, "maybe_queued"), (True, lambda burst: rig.sleep_until(burst[1]), "ok"), (False, None, "ok")],
+)
+def test_work_between_calls_is_a_doubt_only_if_they_may_have_left_it_on_a_side_stream(
+    board, cuda, on_side_stream, synchronize, quality
+):
+    @track_energy(synchronize=synchronize, trackers=[])
+    def step():
+        burst = board.run(200, 0.3)
+        return cuda.launch_on_side_stream(200, 0.3) if on_side_stream else burst
+
+    for _ in range(12):
+        rig.sleep_until(step()[1])
+        if not on_side_stream:
+            board.run(200, 0.3)
+    assert flush()["quality"] == quality
+
+
 def test_a_graph_capture_is_neither_broken_nor_timed(board, cuda):
     step = track_energy(name="step", trackers=[], idle_w=67)(lambda: board.launch(200, 0.02))
     for _ in range(2):

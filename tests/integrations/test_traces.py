@@ -282,7 +282,7 @@ class TestDoubts:
         context.run(other.__exit__)
         flush()
         assert [each.value for each in feedback_of(span, "energy_doubt")] == ["estimated"]
-        assert "tasks_overlap" in feedback_of(span)[0].metadata["quality"]
+        assert feedback_of(span)[0].metadata["estimated"] == "True"
 
     def test_a_spoiled_figure_is_called_that(self, board, store):
         with mlflow.start_span() as span, track_energy(**QUICK) as call:

@@ -52,6 +52,15 @@ def test_the_sample_of_each_version_opens_whole(version):
         assert trace.spans["invocations"].sum() == sum(totals.invocations for totals in segment.tasks.values())
 
 
+def test_a_stored_note_keeps_its_message_and_is_no_longer_a_doubt(copy):
+    stored = json.loads((copy / "record.json").read_text())
+    stored |= {"flags": {"tasks_overlap": "They overlapped.", "mig": "It is split."}, "quality": "mig,tasks_overlap"}
+    stored["cpu"] = stored | {"flags": {"tasks_overlap": "They overlapped."}, "quality": "tasks_overlap"}
+    (copy / "record.json").write_text(json.dumps(stored))
+    record = read_record(copy / "record.json")
+    assert (record["flags"], record["quality"], record["cpu"]["quality"]) == (stored["flags"], "mig", "ok")
+
+
 def test_a_segment_survives_json():
     segment = read_segments(SAMPLES / "format-1")[0]
     assert Segment.from_json(json.loads(json.dumps(segment.to_json()))) == segment

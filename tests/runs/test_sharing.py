@@ -40,7 +40,7 @@ def test_trials_at_once_on_one_gpu_share_it(board, store, clock):
     assert [handle.result()["energy_j"] for handle in handles] == approx([half_j] * 2, rel=0.015)
     for run in store.runs():
         assert run.data.metrics[f"energy_trial/{UNADJUSTED}"] == approx(1000 * half_j, rel=0.015)
-        assert run.data.tags["energy.quality"] == "tasks_overlap"
+        assert (run.data.tags["energy.quality"], list(store.record(run)["flags"])) == ("ok", ["tasks_overlap"])
 
 
 @pytest.mark.parametrize(("flushes", "later_s"), [(False, 0), (True, 0), (True, 3)])
@@ -84,10 +84,13 @@ def test_a_thread_that_flushes_closes_its_own_run_and_leaves_the_other_going(boa
     run_in_threads(clock, short, long)
     flush()
     first, second = (store.client.get_run(run_id).data for run_id in (short_id, long_id))
-    assert (list(seen["record"]["tasks"]), seen["record"]["quality"]) == (["short"], "idle_unpaired,tasks_overlap")
+    assert (list(seen["record"]["tasks"]), [*seen["record"]["flags"]]) == (
+        ["short"],
+        ["idle_unpaired", "tasks_overlap"],
+    )
     assert seen["waited_s"] < 1
     assert [each.metrics["energy/total_j"] for each in (first, second)] == approx([267.3, 7 * 267.3], rel=0.015)
-    assert first.tags["energy.quality"] == "tasks_overlap"  # revised with the later idle
+    assert first.tags["energy.quality"] == "ok"  # revised with the later idle
 
 
 def test_a_worker_flushes_its_run_alone_though_another_thread_began_that_run(board, store, clock):

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from energy_tracking.analysis.flags import Flags, spoiling
+from energy_tracking.analysis.flags import Flags, doubts, notes, spoiling
 from energy_tracking.record.table import Table
 from energy_tracking.record.text import digits, number
 
@@ -79,7 +79,8 @@ class Findings:
             for row in self.trials
         ]
         spoiled, differences = spoiling(self.flags), self.differences
-        lines = [f"{name}{' (spoils)' * (name in spoiled)}: {message}" for name, message in self.flags.items()]
+        lines = [f"{', '.join(each.causes)}{' (spoils)' * each.spoils}: {each}" for each in doubts(self.flags)]
+        lines += notes(self.flags).values()
         lines += [
             f"{place} is {stated}, but recomputes to {again}." for place, stated, again in differences[:MAX_SHOWN]
         ]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from energy_tracking.analysis.flags import quality_of
 from energy_tracking.tools.comparison import obstacles, text, tokens
 from energy_tracking.tools.comparison.difference import NOT_COMPARABLE, Difference, difference, unshared, warmth_w
 from energy_tracking.tools.comparison.headline import Measure, headline
@@ -21,11 +22,13 @@ FORMAT_VERSION = 1
 class Comparison(dict[str, Any]):
     """Differences, margins and verdicts. It prints as tables, and passes `json.dumps`."""
 
+    prints_details = False
+
     def __repr__(self) -> str:
-        return "\n\n".join(table.text() for table in text.tables(self))
+        return "\n\n".join(table.text() for table in text.tables(self, self.prints_details))
 
     def _repr_html_(self) -> str:
-        return "".join(table.html() for table in text.tables(self))
+        return "".join(table.html() for table in text.tables(self, self.prints_details))
 
 
 def compared(
@@ -118,7 +121,7 @@ def _described(side: Side, task: str) -> dict[str, Any]:
         "repeats": len(side.runs),
         "run_ids": [run.run_id for run in side.runs if run.run_id],
         "source": ",".join(sorted(side.sources)),
-        "quality": ",".join(sorted(side.flags)) or "ok",
+        "quality": quality_of(side.flags),
         "ending": ending(side.runs[0]),
         "total_j": mean(record["total_j"] for record in side.records),
         "duration_s": mean(record.get("duration_s") for record in side.records),
