@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from energy_tracking import errors
+from energy_tracking import errors, packages
 from energy_tracking.errors import EnergyWarning, MeasurementError, RepeatError
 
 if TYPE_CHECKING:
@@ -61,7 +61,8 @@ errors.configure_logging()
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    with packages.needed_by(f"{__name__}.{name}"):
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
     return globals()[name]
 
 

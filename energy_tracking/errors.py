@@ -26,6 +26,10 @@ class InputError(ValueError):
     """A file, run or tool that the user named cannot be used. The command line shows the message and exits with 2."""
 
 
+class MissingPackageError(ModuleNotFoundError, InputError):
+    """A feature needs a package that is not installed. The message says what to install."""
+
+
 class LimitError(ValueError):
     """A power limit is outside the GPU's range. Like any wrong option, it stops the job."""
 
@@ -67,6 +71,8 @@ def warn_and_continue(error: Exception, doing: str, *, strict: bool = False) -> 
     if strict:
         raise error
     log.debug("Absorbed an error while %s", doing, exc_info=error)
+    if isinstance(error, MissingPackageError):  # no failure, and its message says all
+        return warn_once(str(error))
     warn_once(
         f"Energy tracking failed while {doing} ({type(error).__name__}: {error}). The job runs on, but figures may be "
         "missing. Set ENERGY_TRACKING_LOG=debug to see the traceback.",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import importlib.util
 import inspect
 import math
 import os
@@ -13,6 +12,7 @@ from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any, NamedTuple, TypeAlias, TypedDict, TypeVar, get_type_hints
 
+from energy_tracking import packages
 from energy_tracking.errors import warn_and_continue
 from energy_tracking.units import singular
 
@@ -150,6 +150,24 @@ class Options:
         pue: float | None = None,
         **unknown: object,
     ) -> Options:
+        """Refuse a wrong option as it is given. The manual's table is generated from these lines.
+
+        Args:
+            devices: Which GPUs to measure. By default, those that the job uses.
+            settle_s: How long the GPU rests before idle power is measured. By default, as long as it needs.
+            idle_s: How long idle power is measured. 0 skips it, and the figures above idle.
+            idle_w: Each GPU's known idle power, in place of measuring it.
+            trackers: A list from "mlflow" and "wandb". An empty one logs nowhere.
+            run_id: The MLflow run to log to.
+            scope: Your own sentence on what the figures cover.
+            strict: Raise, and not warn, if there is no figure or if outputs that must repeat have changed.
+            samples: The samples in a call: a number, or a function of its arguments. A callback counts them itself.
+            unit: What a sample is, such as "token".
+            state: The module or tensors to hash, or False. A callback hashes its model.
+            grams_co2_per_kwh: Your grid's rate, for the run's carbon.
+            price_per_kwh: Your price, for the run's cost.
+            pue: Your site's power over its computers'. It multiplies carbon, cost and every kWh.
+        """
         if unknown:
             raise TypeError(_no_such_option(next(iter(unknown))))
         if devices is None:
@@ -178,6 +196,8 @@ class Options:
         )
         if options.run_id and not options.uses("mlflow"):
             raise ValueError('run_id names an MLflow run, but trackers leaves out "mlflow". Drop one of the two.')
+        if options.run_id:
+            packages.require("run_id", "mlflow")
         return options
 
     @property
@@ -319,9 +339,7 @@ def _trackers(choice: object) -> tuple[str, ...]:
     names = [name.lower() for name in _entries(choice)]
     if any(name not in TRACKERS for name in names) or (isinstance(choice, str) and not names):
         raise ValueError(f"trackers={choice!r} is not valid. Give a list from {list(TRACKERS)}, or [] to log nowhere.")
-    for name in names:
-        if name != "mlflow" and importlib.util.find_spec(name) is None:
-            raise ValueError(f'trackers names "{name}", which is not installed. Run: pip install {name}')
+    packages.require(f"trackers={names}", *names)
     return tuple(dict.fromkeys(names))
 
 

@@ -8,15 +8,12 @@ import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
+
 from energy_tracking.errors import warn_and_continue
 from energy_tracking.runs import session
 from energy_tracking.runs.counters import Counters, Series, publish, read_published
-
-try:
-    from prometheus_client.core import Metric
-    from prometheus_client.registry import Collector
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f'{error}. Run: pip install "energy-tracking[prometheus]"', name=error.name) from error
 
 __all__ = ["EnergyCollector"]
 
@@ -40,7 +37,7 @@ class EnergyCollector(Collector):
     """Counters of joules, calls and samples by task, and of joules by GPU, each labelled with its worker process.
 
     Register it with `prometheus_client.REGISTRY.register(EnergyCollector())`. If `PROMETHEUS_MULTIPROC_DIR` names a
-    folder, any worker answers for all that share it. See docs/serving.md.
+    folder, any worker answers for all that share it. The series are listed in docs/reference.md.
     """
 
     def describe(self) -> Iterator[Metric]:

@@ -27,6 +27,7 @@ from energy_tracking.options import (
     is_disabled,
     lists_options,
 )
+from energy_tracking.packages import needed_by
 from energy_tracking.record.findings.remedies import HUGGING_FACE
 from energy_tracking.record.merge import Record
 from energy_tracking.record.names import CHECKPOINT
@@ -38,14 +39,12 @@ from energy_tracking.runs.router import Caller
 from energy_tracking.runs.run import Run
 from energy_tracking.runs.task import Task
 
-try:
+with needed_by(__name__):
     from accelerate.state import GradientState, PartialState  # type: ignore[import-untyped]
     from torch.utils.data import IterableDataset
     from transformers import TrainerCallback
 
     from energy_tracking.integrations.generation import hooks
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(f'{error}. Run: pip install "energy-tracking[transformers]"', name=error.name) from error
 
 __all__ = ["EnergyCallback", "track_generate"]
 
@@ -59,7 +58,13 @@ def track_generate(model: Model, *, wait: bool = True, **options: Unpack[Keyword
     """Track each call of a model's `generate`, with the energy of a prompt token and of an output token.
 
     It takes a pipeline too, and returns what it was given. As with `track_energy`, the first call waits for the GPU's
-    idle power unless `wait` is False, and `flush()` gives the record. See docs/tokens.md and docs/options.md.
+    idle power unless `wait` is False, and `flush()` gives the record.
+
+    - Padding is not counted, and nor is what follows a sequence's end token. A cache that you pass in is counted apart.
+    - With beams, each prompt counts once, and the output tokens are those of the sequences that are returned.
+    - An encoder's input is the prompt. Speech or images are no prompt tokens.
+    - An assistant model, prompt lookup or `custom_generate` leaves only the figure that includes prefill.
+    - A copy of the model is not tracked. Nor is `generate_batch`, or a model's own replacement for `generate`.
     """
     checked = Options.checked(**options)
     if checked.samples is not None or checked.unit not in (None, "token"):
@@ -76,8 +81,14 @@ def track_generate(model: Model, *, wait: bool = True, **options: Unpack[Keyword
 class EnergyCallback(TrainerCallback):
     """Tracks the GPU energy of each optimiser step and evaluation batch, per token where the Trainer counts tokens.
 
-    During and after each Trainer call, `record` holds the run's figures. `last` has those of the last call alone. See
-    docs/other-trackers.md and docs/options.md.
+    Its options, `record` and `last` are those of Lightning's callback. This Trainer tells a callback less, though:
+
+    - It shows no batch, so a `samples` function is given the `TrainerState`. Examples are not counted under a batch
+      sampler of your own, nor for an iterable dataset that runs out on several workers or ranks.
+    - It announces only the evaluations and saves that its strategies schedule. The first batch of any other evaluation,
+      and a save under "best", are in the total and in no task. `evaluate()` outside `train()` is the task `predict`.
+    - It does not say when the backward pass begins. Under `torch.compile`, `train.forward` holds both passes.
+    - It reports no error. After one, the figures are logged at exit, or at the next `train()`.
     """
 
     @lists_options
@@ -129,8 +140,7 @@ class EnergyCallback(TrainerCallback):
     def forecast(self, *, epochs: float | None = None, steps: int | None = None) -> Forecast:
         """Forecast the energy and time of the whole training, from any hook or after a trial.
 
-        `epochs` or `steps` takes the place of the Trainer's own limits. With too little data, the figures are None
-        and `reason` says why. See docs/forecast.md.
+        `epochs` or `steps` takes the place of the Trainer's own limits. The result is like that of Lightning's callback.
         """
         return ((self._stage and self._stage.basis) or self._basis).forecast(epochs, steps)
 

@@ -1,6 +1,6 @@
 """A text generator that shows Prometheus its joules per request and per token.
 
-Run: pip install ".[prometheus,transformers]" fastapi uvicorn && uvicorn --app-dir examples serve:app
+Run: pip install ".[transformers]" fastapi uvicorn && uvicorn --app-dir examples serve:app
 Try: curl "localhost:8000/generate?prompt=Energy+is"; curl localhost:8000/energy; curl localhost:8000/metrics
 """
 

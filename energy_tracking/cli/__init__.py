@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from energy_tracking import __version__, packages
 from energy_tracking.cli import commands
 from energy_tracking.errors import InputError
 
@@ -32,12 +33,13 @@ class _Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with packages.needed_by("This command"):
+                return super().invoke(ctx)
         except InputError as error:
             raise _BadInput(str(error)) from error
 
 
 @click.group(cls=_Commands)
-@click.version_option(package_name="energy-tracking")
+@click.version_option(__version__)
 def main() -> None:
     """GPU energy per training step, prediction or function."""

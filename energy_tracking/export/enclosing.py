@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from energy_tracking.export.base import Batch, Exporter, ExportError
+from energy_tracking.export.files import write_whole
 from energy_tracking.export.keys import FOLDER
 from energy_tracking.record.folder import SEGMENTS, UNFINISHED, read_segments
 from energy_tracking.record.segment import Segment
@@ -61,9 +62,6 @@ class HandBack(Exporter):
             # A daemon can outlive the command, and with it the folder.
             if file.parent.name in (SEGMENTS, UNFINISHED) and self._folder.is_dir():
                 try:
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    draft = file.with_suffix(".draft")  # so that a killed process leaves no half of a file
-                    draft.write_bytes(render())
-                    draft.replace(file)
+                    write_whole(file, render())
                 except OSError as error:
                     raise ExportError(self, str(error), "Set TMPDIR to a folder with free space.") from error

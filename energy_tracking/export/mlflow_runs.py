@@ -9,6 +9,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
+from energy_tracking import packages
 from energy_tracking.errors import warn_once
 
 _FLUENT = "mlflow.tracking.fluent"
@@ -16,16 +17,20 @@ _FLUENT = "mlflow.tracking.fluent"
 
 def load() -> Any:
     """Import MLflow. It takes seconds and cannot be done at exit, so this comes before the first idle."""
+    packages.require("An MLflow store", "mlflow")
     if "mlflow" not in sys.modules:  # we are the ones to bring it in, so it must not report its use
         os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     return importlib.import_module("mlflow")
 
 
 def can_load() -> bool:
+    """An install without MLflow is no fault, and only a broken one is warned of."""
+    if not packages.are_installed("mlflow"):
+        return False
     try:
         load()
     except ImportError as error:
-        warn_once(f"MLflow cannot be imported ({error}), so figures are shown and not logged. Run: pip install mlflow")
+        warn_once(f"MLflow cannot be imported ({error}), so it gets no figures. Run: pip install --upgrade mlflow")
         return False
     return True
 

@@ -12,9 +12,11 @@ import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from energy_tracking import packages
+from energy_tracking.errors import MissingPackageError, warn_once
 from energy_tracking.export import mlflow_runs
 from energy_tracking.export.locking import locked
-from energy_tracking.export.uris import as_uri, database_file, without_secrets
+from energy_tracking.export.uris import as_uri, database_file, is_database, without_secrets
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -24,6 +26,23 @@ OUTAGE_CODES = ("INTERNAL_ERROR", "TEMPORARILY_UNAVAILABLE", "REQUEST_LIMIT_EXCE
 OUTAGE_STATUSES = (429, 500, 502, 503, 504)
 OUTAGE_LIBRARIES = ("requests", "sqlalchemy", "urllib3")
 _NETWORK_ERRORS = (ConnectionError, TimeoutError, socket.gaierror)
+
+
+def can_open(uri: str | None) -> bool:
+    """Say whether what is installed can log to that store, or by default to this process's."""
+    if not mlflow_runs.can_load():
+        return False
+    try:
+        _require_backend(as_uri(uri or mlflow_runs.tracking_uri()))
+    except MissingPackageError as error:
+        warn_once(f"The figures go to files, as MLFLOW_TRACKING_URI names no server. {error}")
+        return False
+    return True
+
+
+def _require_backend(uri: str) -> None:
+    if is_database(uri):
+        packages.require("mlflow-skinny cannot open a database. Such a store", "sqlalchemy", "alembic")
 
 
 def absolute(given: str | os.PathLike[str]) -> str:
@@ -45,6 +64,7 @@ def absolute(given: str | os.PathLike[str]) -> str:
 
 def connect(uri: str) -> MlflowClient:
     """Open the store, and make it first if it is a SQLite file that is not there."""
+    _require_backend(uri)
     if (file := database_file(uri)) and not file.exists():
         lock = Path(f"{file}.lock")
         with locked(lock):  # so that one of the jobs that start together does the work

@@ -16,9 +16,11 @@ from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
+from energy_tracking import packages
 from energy_tracking.console import printable
 from energy_tracking.errors import InputError
 from energy_tracking.export import mlflow_runs, mlflow_store
+from energy_tracking.export.files import read_series
 from energy_tracking.export.keys import FOLDER, RECORD, charted_series
 from energy_tracking.export.uris import database_file, public_uri
 from energy_tracking.export.user_metrics import History, user_metrics
@@ -70,8 +72,10 @@ class StoredRun:
         return self._folder
 
     def series(self) -> Series:
-        """The points by step of its largest tasks. A file has none."""
-        return self.store.series(self.run_id, self.record["tasks"]) if self.store and self.run_id else {}
+        """The points by step of its largest tasks. A record on its own has none."""
+        if self.store and self.run_id:
+            return self.store.series(self.run_id, self.record["tasks"])
+        return read_series(self._folder, self.record["tasks"]) if self._folder else {}
 
     @property
     def earlier_run_ids(self) -> set[str]:
@@ -116,9 +120,13 @@ def record_file(source: str | os.PathLike[str]) -> Path | None:
     """None if `source` is rather a run's id or name. A folder of checkpoints may well have that name too."""
     path = Path(source)
     if os.path.isdir(path):
-        return next((file for file in (path / RECORD, path / FOLDER / RECORD) if file.is_file()), None)
-    is_file = os.path.exists(path) or not isinstance(source, str) or path.suffix.lower() == ".json"
-    return path if is_file else None
+        found = next((file for file in (path / RECORD, path / FOLDER / RECORD) if file.is_file()), None)
+    else:
+        is_file = os.path.exists(path) or not isinstance(source, str) or path.suffix.lower() == ".json"
+        found = path if is_file else None
+    if found is None:
+        packages.require(f"{str(source)!r} is no record file, nor a folder with one. Finding a run by name", "mlflow")
+    return found
 
 
 class Store:

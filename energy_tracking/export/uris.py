@@ -18,8 +18,12 @@ def as_uri(given: str | os.PathLike[str]) -> str:
     if "://" in text or text.startswith("file:"):
         return text
     path = os.path.expanduser(text)
-    is_database = os.path.isfile(path) or (path.lower().endswith(_SQLITE_SUFFIXES) and not os.path.isdir(path))
-    return f"sqlite:///{path}" if is_database else path
+    is_sqlite = os.path.isfile(path) or (path.lower().endswith(_SQLITE_SUFFIXES) and not os.path.isdir(path))
+    return f"sqlite:///{path}" if is_sqlite else path
+
+
+def is_database(uri: str) -> bool:
+    return bool(database_file(uri) or _DATABASE.match(uri))
 
 
 def public_uri(uri: str) -> str:
@@ -34,7 +38,7 @@ def public_uri(uri: str) -> str:
             uri = str(URL.create(url.drivername, None, None, url.host, url.port, url.database, url.query))
         parts = urlsplit(uri)
         parts.port  # noqa: B018 (raises if a password with "/" was taken for a port)
-    except ValueError:
+    except (ValueError, ImportError):  # mlflow-skinny has no SQLAlchemy
         return f"{uri.partition('://')[0]}://..."
     address = uri.partition("?")[0].replace(parts.netloc, parts.netloc.rpartition("@")[2], 1)
     options = [option for option in parts.query.split("&") if not _SECRET_OPTION.search(option.partition("=")[0])]

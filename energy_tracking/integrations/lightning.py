@@ -6,8 +6,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import lightning.pytorch
-import pytorch_lightning
 from typing_extensions import Unpack, override
 
 from energy_tracking.devices.selection import Target
@@ -18,6 +16,7 @@ from energy_tracking.integrations.budget import check_budget, check_measurable, 
 from energy_tracking.integrations.callback_runs import CallbackRuns
 from energy_tracking.integrations.forecasts import Forecast
 from energy_tracking.integrations.lightning_batches import BatchCounter
+from energy_tracking.integrations.lightning_namespaces import NAMESPACES, Callback
 from energy_tracking.integrations.pickling import from_keywords, to_keywords
 from energy_tracking.integrations.stage import Stage, guarded
 from energy_tracking.options import (
@@ -39,21 +38,29 @@ from energy_tracking.runs import session
 from energy_tracking.runs.task import Task
 
 MAIN_TASKS = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
-MLFLOW_LOGGERS = (lightning.pytorch.loggers.MLFlowLogger, pytorch_lightning.loggers.MLFlowLogger)
+MLFLOW_LOGGERS = tuple(namespace.loggers.MLFlowLogger for namespace in NAMESPACES)
 TUNING = "tuning"
 CHECKPOINT_KEY = "energy_tracking"
 FINDERS = tuple(
-    getattr(namespace.callbacks, name)
-    for namespace in (lightning.pytorch, pytorch_lightning)
-    for name in ("LearningRateFinder", "BatchSizeFinder")
+    getattr(namespace.callbacks, name) for namespace in NAMESPACES for name in ("LearningRateFinder", "BatchSizeFinder")
 )
 
 
-class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+class EnergyCallback(Callback):
     """Tracks the GPU energy of each batch of fit, validate, test and predict, and logs it to MLflow.
 
-    During and after each Trainer call, `record` holds the run's figures. `last` has those of the last call alone. The
-    options are described in docs/options.md.
+    During and after each Trainer call, `record` holds the run's figures. `last` has those of the last call alone. A
+    checkpoint that is saved in the middle of a step stays part of that step. A search by the Tuner is the task `tuning`.
+    The shared options are in docs/reference.md.
+
+    Args:
+        log_every_n_steps: The fewest steps in a point of a chart. By default, the Trainer's own.
+        hash_predictions: Hash what `Trainer.predict` returns.
+        breakdown: Split the training step into data, forward, backward and optimizer.
+        progress_bar: Show the energy per step in the progress bar.
+        power_limit: Watts, or "auto" to search for the best limit.
+        max_slowdown: The share by which a searched limit may slow the work.
+        budget_kwh: Stop training when the run has used this much.
     """
 
     @lists_options
@@ -107,8 +114,12 @@ class EnergyCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  #
     def forecast(self, *, epochs: float | None = None, steps: int | None = None) -> Forecast:
         """Forecast the energy and time of the whole training, from any hook or after a trial.
 
-        `epochs` or `steps` takes the place of the Trainer's own limits. With too little data, the figures are None
-        and `reason` says why. See docs/forecast.md.
+        `epochs` or `steps` takes the place of the Trainer's own limits. The result has `energy_kwh`, its 95% range
+        `low_kwh` and `high_kwh`, `used_kwh`, `seconds`, `cost`, `co2_g`, `source` and `spoiled_by`. `guessed` lists
+        "validation" or "checkpoint" until one has run.
+
+        The figures are None, and `reason` says why, before 10 steps and 5 s, during the first search for a power limit,
+        on ranks other than 0, and for `epochs` of a loader whose length is not yet known.
         """
         return ((self._stage and self._stage.basis) or self._runs.basis).forecast(epochs, steps)
 

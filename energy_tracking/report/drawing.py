@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, TypeAlias, cast
 
+from energy_tracking import packages
 from energy_tracking.options import setting
 
 Series: TypeAlias = Mapping[str, Sequence[tuple[int, float]]]  # each task's points: a step, and mJ with idle
@@ -36,6 +37,7 @@ def get_ready() -> None:
 
 def render_in_subprocess(name: str, folder: Path, series: Series) -> bytes:
     """`folder` holds the run's energy/ artifacts."""
+    packages.require("The report", *packages.REPORTS)
     ready = _ready.pop(os.getpid(), None)
     process = ready if ready and ready.poll() is None else _start()
     requests, replies = cast(IO[str], process.stdin), cast(IO[str], process.stdout)

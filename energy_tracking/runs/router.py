@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from energy_tracking.errors import warn_and_continue, warn_once
-from energy_tracking.export import mlflow_runs, registry
+from energy_tracking.export import mlflow_runs, mlflow_store, registry
 from energy_tracking.export.base import Address, RunExporter
 from energy_tracking.export.destination import Destination
 from energy_tracking.export.enclosing import enclosing
+from energy_tracking.export.files import FileExporter
 from energy_tracking.export.mlflow import MlflowExporter
 from energy_tracking.export.queue import ExportQueue
 from energy_tracking.options import Options
@@ -163,8 +164,6 @@ class Router:
             return self._by_id.setdefault(opened, self.unlogged()), "that is open, and no MLflow run is asked for"
         if caller.starts == "if_named" and not options.trackers:
             return self.unlogged(), "no run is open, and trackers asks for none"
-        if options.uses("mlflow") and not mlflow_runs.can_load():
-            return caller.own_runs.setdefault(options.trackers, self.unlogged()), "MLflow cannot be imported"
         if caller.starts == "later" and options.trackers in (None, ("mlflow",)) and "mlflow" not in caller.own_runs:
             return self._provisional_run(options), "no run is open yet, but the call may open one"
         return self._own_run(options, caller), "no run is open"
@@ -174,6 +173,9 @@ class Router:
         if kind not in caller.own_runs:
             if kind != "mlflow":
                 run = self.unlogged()
+            elif not mlflow_store.can_open(caller.tracking_uri):
+                run = self.unlogged()
+                run.destination.add(FileExporter())
             elif inherited := mlflow_runs.inherited_run_id():
                 run = self._in_mlflow(inherited)
             else:
@@ -185,14 +187,15 @@ class Router:
     def _in_mlflow(self, run_id: str, uri: str | None = None) -> Run:
         return self._by_id.get(run_id) or self._by_id.setdefault(run_id, self._new_run(MlflowExporter(run_id, uri)))
 
-    def _new_run(self, mlflow: MlflowExporter, provisional: bool = False) -> Run:
+    def _new_run(self, mlflow: MlflowExporter | None, provisional: bool = False) -> Run:
         return Run(Destination(self._queue, mlflow), provisional=provisional)
 
     def _provisional_run(self, options: Options) -> Run:
         if self.provisional and not self.provisional.run.is_active:  # its first call failed to begin
             self.provisional.options, self.provisional.last_ended_run_id = options, mlflow_runs.last_ended_run_id()
         if self.provisional is None:
-            run = self._new_run(MlflowExporter(mlflow_runs.inherited_run_id()), provisional=True)
+            mlflow = MlflowExporter(mlflow_runs.inherited_run_id()) if mlflow_runs.can_load() else None
+            run = self._new_run(mlflow, provisional=True)
             self.provisional = _Provisional(run, options, mlflow_runs.last_ended_run_id())
         return self.provisional.run
 

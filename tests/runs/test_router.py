@@ -2,8 +2,6 @@
 
 import logging
 import os
-import re
-import sys
 from types import SimpleNamespace
 
 import mlflow
@@ -128,12 +126,3 @@ def test_the_debug_log_says_which_run_and_why(store, caplog):
     with caplog.at_level(logging.DEBUG, "energy_tracking"), mlflow.start_run() as run:
         track_energy(**NO_WAIT)(rig.sleep)(0.1)
     assert f"Figures go to MLflow run {run.info.run_id} at {store.uri}, as it is MLflow's active run" in caplog.text
-
-
-def test_where_mlflow_cannot_be_imported_a_job_is_still_measured_and_shown(monkeypatch, recwarn, capsys):
-    monkeypatch.setitem(sys.modules, "mlflow", None)
-    for _ in range(2):
-        track_energy(name="step", devices="simulated", idle_w=60)(rig.sleep)(1)
-    assert flush()["total_j"] == pytest.approx(420, rel=0.01)
-    assert float(re.search(r"Total (\S+)", capsys.readouterr().err)[1]) == pytest.approx(420, rel=0.01)
-    assert sum("MLflow cannot be imported" in str(each.message) for each in recwarn) == 1

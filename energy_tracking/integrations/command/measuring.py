@@ -82,6 +82,7 @@ class _Executions:
         # To join a run of the command's, ours stays provisional until the command has ended. Nothing is forced on the
         # command, which chooses its store, experiment and runs as it would alone.
         may_join = plan.join and plan.repeat == 1 and not mlflow_runs.inherited_run_id()
+        may_join = may_join and task.options.uses("mlflow") and mlflow_runs.can_load()
         self.run = current.router.route(task.options, Caller(starts="later" if may_join else "now"))
 
     def execute(self) -> None:

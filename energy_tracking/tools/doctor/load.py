@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from energy_tracking import console
+from energy_tracking import console, packages
 from energy_tracking.devices import cuda
 from energy_tracking.devices.selection import Target
 
@@ -21,6 +21,9 @@ class Load(NamedTuple):
 
 def reference_matmul(target: Target) -> Load | None:
     """None where torch cannot use that GPU."""
+    if not packages.are_installed("torch"):
+        console.say("energy-tracking: the reference matmul is left out. To have it, run: pip install torch")
+        return None
     import torch
 
     if target.device is None or not torch.cuda.is_available():

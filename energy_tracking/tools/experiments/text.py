@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import json
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from energy_tracking import __version__
 from energy_tracking.record.merge import SENSOR_GAIN_ERROR_PCT
 from energy_tracking.record.table import Table
 from energy_tracking.record.text import number
@@ -43,7 +43,7 @@ def notes(total: Mapping[str, Any]) -> list[str]:
 def model_card(total: Mapping[str, Any]) -> str:
     """With no rate for carbon, the paragraph alone."""
     hardware = ", ".join(f"{count} x {name}" for name, count in total["hardware"].items())
-    tool = f"energy-tracking {importlib.metadata.version('energy-tracking')}"
+    tool = f"energy-tracking {__version__}"
     method = f"simulated by {tool}, and not measured" if total["simulated"] else f"measured with {tool}"
     sentences = [
         f"The {total['runs']:,} runs" if total["runs"] > 1 else "The run",

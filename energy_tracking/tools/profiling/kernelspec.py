@@ -6,17 +6,16 @@ import json
 import sys
 import tempfile
 from collections.abc import Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
+from energy_tracking import packages
 from energy_tracking.errors import InputError
 from energy_tracking.tools.profiling.tools import Tool
 
 
 def install_kernel(tool: Tool, options: Sequence[str], name: str, prefix: str | None) -> tuple[str, str]:
     """Its name as Jupyter shows it, and its folder. With no `prefix`, it is for this user."""
-    if find_spec("ipykernel") is None:
-        raise InputError("A kernel needs ipykernel. Run `pip install 'energy-tracking[notebook]'`.")
+    packages.require("A kernel", "ipykernel")
     from jupyter_client.kernelspec import KernelSpecManager
 
     ours = [sys.executable, "-c", "from energy_tracking.cli import main; main()", "profile", "--on-demand"]

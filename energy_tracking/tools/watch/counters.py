@@ -7,13 +7,9 @@ import re
 from collections import defaultdict
 from typing import NamedTuple
 
-from energy_tracking.errors import InputError
-from energy_tracking.tools.watch.page import Page, PageError
+from prometheus_client.parser import text_string_to_metric_families
 
-try:
-    from prometheus_client.parser import text_string_to_metric_families
-except ModuleNotFoundError as error:
-    raise InputError(f'{error}. Run: pip install "energy-tracking[prometheus]"') from error
+from energy_tracking.tools.watch.page import Page, PageError
 
 
 class ServerKind(NamedTuple):
