@@ -8,7 +8,7 @@ END_TO_END := tests/export tests/integrations/test_callback.py tests/devices/tes
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test test-oldest lint docs benchmark hardware
+.PHONY: demo test test-oldest test-install lint docs benchmark hardware
 
 demo: $(INSTALLED)
 	$(BIN)/energy-tracking demo
@@ -19,6 +19,12 @@ test: $(INSTALLED)
 
 test-oldest: $(OLDEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n 3 --dist loadgroup $(END_TO_END)
+
+# Each installs the last commit into an environment of its own. The full one takes minutes.
+test-install:
+	PYTHON=$(PYTHON) .ci/check-install skinny wheel
+	PYTHON=$(PYTHON) .ci/check-install skinny git
+	PYTHON=$(PYTHON) .ci/check-install full wheel
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
