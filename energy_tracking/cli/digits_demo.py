@@ -56,7 +56,7 @@ def run_demo(epochs: int) -> None:
     clock = VirtualClock() if no_gpu else session.clock
     run_ids = {name: _train(name, epochs, clock, simulated=bool(no_gpu)) for name in CONFIGURATIONS}
     click.echo(f"\nTo see the runs and their reports in MLflow:\n    {_command()} ui")
-    click.echo(f"To compare them in full:\n    {_command()} compare --experiment {EXPERIMENT}")
+    click.echo(f"To compare them in full:\n    {_command()} compare --experiment {EXPERIMENT} --details")
     click.echo(f"To add them up:\n    {_command()} total --experiment {EXPERIMENT}\n")
     in_order = [run_ids.pop(BASELINE), *run_ids.values()]
     click.echo(verdict(compare(*in_order, tracking_uri=_store())).text())

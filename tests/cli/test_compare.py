@@ -48,10 +48,41 @@ def test_every_runs_main_figure_comes_first_in_the_json():
 
 def test_the_table_leads_with_the_ranking_and_says_what_is_simulated():
     lines = run(*files(*(record_of(mj, source="simulated") for mj in (1000, 840)))).stdout.splitlines()
-    assert lines[0] == "Simulated energy: no GPU was measured for these figures"
-    assert lines[2] == "Simulated energy for the same work, idle included, cheapest first"
-    assert [line.split()[0] for line in lines[5:7]] == ["b.json", "a.json"]
-    assert lines[7].startswith("b.json is lower than a.json by 10.0 +- 1.0% (144.0 J against 160.0 J in all")
+    assert lines[0] == "Simulated energy for the same work, idle included, cheapest first"
+    assert [line.split()[0] for line in lines[3:5]] == ["b.json", "a.json"]
+    assert lines[5].startswith("b.json is lower than a.json by 10.0 +- 1.0% (144.0 J against 160.0 J in all")
+
+
+def test_the_answer_comes_first_and_the_details_on_request():
+    names = files(record_of(1000), record_of(1100), record_of(800))
+    short, whole = run(*names).stdout, run(*names, "--details").stdout
+    *answer, more = short.splitlines()
+    assert (len(answer), "--details" in more, whole.splitlines()[: len(answer)]) == (9, True, answer)
+    assert [f"{compare(*names, details=details)}\n" for details in (False, True)] == [short, whole]
+    assert run(*names, "--json").stdout == run(*names, "--json", "--details").stdout
+    for without, with_details in (
+        (short, whole),
+        (run(*names, "--markdown").stdout, run(*names, "--markdown", "--details").stdout),
+        (compare(*names)._repr_html_(), compare(*names, details=True)._repr_html_()),
+    ):
+        assert [each.count("train: per step, above idle") for each in (without, with_details)] == [0, 2]
+
+
+def test_the_answer_keeps_what_changes_how_to_read_it():
+    doubtful = {"flags": flag("idle_unpaired")}
+    short = run(*files(record_of(**doubtful), record_of(1100, **doubtful), record_of(800, uuid="GPU-b"))).stdout
+    assert "a.json and b.json are flagged idle_unpaired." in short
+    assert "For c.json, the machine differed: different boards." in short
+
+
+@pytest.mark.parametrize(
+    ("batch", "samples", "size"),
+    [(22.4 / 3, "746.7", "7.467"), (1e-4, "0.01", "0.0001"), (1e9 / 3, "33,333,333,333", "333,333,333")],
+)
+def test_counts_that_are_not_whole_are_rounded(batch, samples, size):
+    printed = str(compare(record_of(), record_of(batch=batch), details=True))
+    assert f"| {samples} samples |" in " ".join(printed.split())
+    assert f"samples {samples} against 3,200 and mean batch size {size} against 32." in printed
 
 
 @pytest.mark.parametrize(
@@ -129,7 +160,9 @@ def test_a_project_that_was_moved_still_compares_and_reports(tmp_path, database)
 
 def test_names_stay_text_in_markdown_and_html():
     names = files(record_of(task=HOSTILE), record_of(1100, task=HOSTILE))
-    assert r"| \<script\>alert(1)\</script\> \| \$x\$ \[a\](b): per call" in run(*names, "--markdown").stdout
+    assert (
+        r"| \<script\>alert(1)\</script\> \| \$x\$ \[a\](b): per call" in run(*names, "--markdown", "--details").stdout
+    )
     before = Path("a.json").read_text()
     page = run("--html", *names).stdout
     assert Path("a.json").read_text() == before

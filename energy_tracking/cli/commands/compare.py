@@ -43,7 +43,8 @@ def _percent(_: click.Context, __: click.Parameter, text: str | None) -> float |
 @click.option("--group-by", metavar="PARAM", multiple=True, help="Pool the runs that agree in it. RUNS are its values.")
 @click.option("--until", metavar="TARGET", help='Rank by the energy to reach it, as in "val_acc>=0.9". Quote it.')
 @click.option("--metric", metavar="KEY", multiple=True, help="Show its last value. By default the validation metrics.")
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@click.option("--details", is_flag=True, help="Also print each task's figures, and what else differed.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, which always has the details.")
 @click.option("--markdown", is_flag=True, help="Print Markdown.")
 @click.option("--html", metavar="[FILE.html]", help="Print a page with error bars, or write it to that file.")
 @click.option("--log", is_flag=True, help="Store the comparison in MLflow, as a run of its own.")
@@ -68,6 +69,7 @@ def command(
     group_by: tuple[str, ...],
     until: str | None,
     metric: tuple[str, ...],
+    details: bool,
     as_json: bool,
     markdown: bool,
     html: str | None,
@@ -100,12 +102,12 @@ def command(
         until=until,
         metric=metric,
         fail_above=None if fail_above is None else f"{fail_above}%",
+        details=details,
     )
     if as_json:
         click.echo(json.dumps(comparison, indent=1, allow_nan=False))
     elif markdown:
-        tables = [text.verdict(comparison), *text.details(comparison), *text.check(comparison)]
-        _print("\n\n".join(table.markdown() for table in tables))
+        _print("\n\n".join(table.markdown() for table in text.tables(comparison, details)))
     elif html != STDOUT:
         _print(str(comparison))
     if html:

@@ -28,6 +28,7 @@ def compare(
     until: str | None = None,
     metric: str | Sequence[str] = (),
     fail_above: float | str | None = None,
+    details: bool = False,
 ) -> Comparison:
     """Rank runs by their energy for the same work, idle included, and compare each with the first.
 
@@ -39,7 +40,9 @@ def compare(
     `until`, such as "val_acc>=0.9", ranks by the energy used until a logged metric first met that target. `metric`
     names the metrics whose last values are shown, in place of the validation metrics. With `fail_above`, a share such
     as 0.05, the result's "passed" says whether every run was judged, and none is that much higher beyond its margin.
-    What cannot be found or read raises ValueError. See docs/comparing.md.
+
+    The result prints as the ranking and its verdicts, and with `details` as each task's figures too. It holds them all
+    either way. What cannot be found or read raises ValueError. See docs/comparing.md.
     """
     if per not in (None, RUN, SAMPLE, TASK):
         raise ValueError(f'per={per!r} is not valid. Give "run", "sample" or "task", or None to go by the work.')
@@ -57,6 +60,7 @@ def compare(
     comparison = compared(sides, left_out, measure, metrics, race)
     headline_only = bool(per or above_idle or target) or measure.figure.per == TOKEN
     comparison |= gate.checked(comparison, most_pct, headline_only)
+    comparison.prints_details = details
     return comparison
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 
 from energy_tracking.export.stored import StoredRun
 from energy_tracking.record.table import call
+from energy_tracking.record.text import digits
 from energy_tracking.tools.comparison.side import SAMPLE, Side
 from energy_tracking.tools.comparison.work import Basis
 from energy_tracking.units import plural
@@ -32,16 +33,16 @@ class Likeness:
         agreeing, differing = self._split(other, _work, (basis.ours.task, basis.theirs.task), unit)
         if differing:
             how = "was done differently" if unit and plural(unit) in agreeing else "was not the same"
-            text = f"The work {how}: {_listed(differing)}."
-            text += f" The runs agree in {_listed(agreeing)}." if agreeing else ""
+            text = f"The work {how}: {listed(differing)}."
+            text += f" The runs agree in {listed(agreeing)}." if agreeing else ""
         elif set(agreeing) & OPAQUE:
-            text = f"The work was the same: the runs agree in {_listed(agreeing)}."
+            text = f"The work was the same: the runs agree in {listed(agreeing)}."
         elif agreeing:
-            text = f"The work looks the same in {_listed(agreeing)}, but there is no hash to confirm it."
+            text = f"The work looks the same in {listed(agreeing)}, but there is no hash to confirm it."
         else:
             text = "There is no count or hash to tell whether the work was the same."
         if params := self._split(other, _params)[1]:
-            text += f" The params differ: {_listed(params)}."
+            text += f" The params differ: {listed(params)}."
         return {"same": not differing if agreeing or differing else None, "text": text}
 
     def machine(self, other: Side) -> dict[str, Any]:
@@ -75,6 +76,12 @@ def power_limits(baseline: Side, other: Side) -> list[str]:
     return [f"Their power limits differ, which is part of the difference: {', '.join(each)}."]
 
 
+def count_text(count: float) -> str:
+    """Write a whole count in full. A mean, or any other fraction, gets no more than four significant digits."""
+    written = f"{count:,.0f}" if count >= 1000 else digits(count)
+    return written.rstrip("0").rstrip(".") if "." in written else written
+
+
 def _facts(side: Side, read: Callable[..., Mapping[str, object]], *args: Any) -> Facts:
     values: dict[str, set[str]] = {}
     for run in side.runs:
@@ -90,14 +97,14 @@ def _work(run: StoredRun, names: tuple[str, str], unit: str | None) -> dict[str,
     if (figures := tasks.get(names[0]) or tasks.get(names[1])) is None:
         return {}
     step, steps, samples = call(names[0]), figures["invocations"], figures["samples"]
-    counts = {plural(step): f"{steps:,}"}
+    counts = {plural(step): count_text(steps)}
     if unit is None:
         counts["unit"] = figures.get("unit")
     elif samples and steps:
         size = "mean batch size" if unit == SAMPLE else f"{plural(unit)} per {step}"
-        counts |= {plural(unit): f"{samples:,.10g}", size: f"{round(samples / steps, 2):,.10g}"}
+        counts |= {plural(unit): count_text(samples), size: count_text(samples / steps)}
     if prompt_tokens := run.record.get("tokens", {}).get("prompt_tokens"):
-        counts["prompt tokens"] = f"{prompt_tokens:,.0f}"
+        counts["prompt tokens"] = count_text(prompt_tokens)
     if run.record.get("timed_repeats"):
         # `measure` repeats a task for a time, so its counts say how fast the task is and not what it does.
         counts = {name: count for name, count in counts.items() if name not in (plural(step), plural(unit or SAMPLE))}
@@ -121,7 +128,8 @@ def _machine(run: StoredRun) -> dict[str, object]:
 
 
 def _each(gpus: Iterable[Mapping[str, Any]], field: str) -> str | None:
-    return ", ".join(sorted({str(gpu[field]) for gpu in gpus if gpu.get(field) is not None})) or None
+    values = [gpu[field] for gpu in gpus if gpu.get(field) is not None]
+    return ", ".join(sorted({each if isinstance(each, str) else count_text(each) for each in values})) or None
 
 
 def _software(run: StoredRun) -> dict[str, object]:
@@ -135,7 +143,7 @@ def _software(run: StoredRun) -> dict[str, object]:
 
 
 def _verdict(subject: str, differing: list[str]) -> dict[str, Any]:
-    text = f"{subject} differed: {_listed(differing)}." if differing else f"{subject} was the same."
+    text = f"{subject} differed: {listed(differing)}." if differing else f"{subject} was the same."
     return {"same": not differing, "text": text}
 
 
@@ -144,7 +152,8 @@ def _shown(values: Iterable[str]) -> str:
     return text if len(text) <= MAX_VALUE else f"{text[:MAX_VALUE]}..."
 
 
-def _listed(phrases: list[str]) -> str:
+def listed(phrases: list[str]) -> str:
+    """Join the phrases as a sentence would, and count those that are too many to name."""
     if len(phrases) > MAX_NAMED:
         phrases = [*phrases[: MAX_NAMED - 1], f"{len(phrases) - MAX_NAMED + 1} more"]
     return " and ".join(filter(None, [", ".join(phrases[:-1]), phrases[-1]]))

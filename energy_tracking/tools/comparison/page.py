@@ -36,12 +36,12 @@ def comparison_page(comparison: Mapping[str, Any], tracking_uri: str | None = No
     return fill(
         "comparison.html",
         comparison=comparison,
-        simulated=text.SIMULATED,
         verdict=text.verdict(comparison),
         chart=ranked and chart(_differences, ranked[:MAX_CHARTED], comparison["baseline"]["name"]),
         uncharted=len(ranked[MAX_CHARTED:]),
         qualities=quality_charts(comparison, tracking_uri),
-        details=[*text.details(comparison), *text.check(comparison)],
+        checks=text.check(comparison),
+        details=text.details(comparison),
     )
 
 

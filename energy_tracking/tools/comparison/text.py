@@ -21,6 +21,7 @@ from energy_tracking.tools.comparison.difference import (
     RUN_TO_RUN_PCT,
     SINGLE_RUNS,
 )
+from energy_tracking.tools.comparison.likeness import count_text, listed
 from energy_tracking.tools.comparison.quality import value_text
 from energy_tracking.tools.comparison.race import SEED_PCT
 from energy_tracking.tools.comparison.side import FIGURES, RUN, SAMPLE, TARGET, TOKEN, mean
@@ -30,7 +31,7 @@ from energy_tracking.units import plural
 Row: TypeAlias = Mapping[str, Any]
 
 MAX_TASKS = 5
-SIMULATED = "Simulated energy: no GPU was measured for these figures"
+MORE = "For each task's figures, and for what else differed, add --details (in Python, details=True)."
 EXPLAINS = 0.15  # of the largest change in a task: a smaller one is not named
 BY_KEY = {figure.key: figure for figure in FIGURES}
 COVERS = {
@@ -40,9 +41,9 @@ COVERS = {
 }
 
 
-def tables(comparison: Mapping[str, Any]) -> list[Table]:
-    simulated = [Table(SIMULATED)] if comparison["simulated"] else []
-    return [*simulated, verdict(comparison), *details(comparison), *check(comparison)]
+def tables(comparison: Mapping[str, Any], with_details: bool) -> list[Table]:
+    """Give the answer, and after it either the details or how to ask for them."""
+    return [verdict(comparison), *check(comparison), *(details(comparison) if with_details else [Table(MORE)])]
 
 
 def check(comparison: Mapping[str, Any]) -> list[Table]:
@@ -84,11 +85,12 @@ def verdict(comparison: Mapping[str, Any]) -> Table:
             "verdict",
         ),
         [_ranked(side, own_column, comparison["metrics"]) for side in ranked],
-        "\n".join([*_ranked_by(comparison, measure), *paragraphs, *comparison["notes"]]),
+        "\n".join([*_ranked_by(comparison, measure), *paragraphs, *_warnings(comparison)]),
     )
 
 
 def details(comparison: Mapping[str, Any]) -> list[Table]:
+    """Make a table for each run, which holds its tasks' figures against the baseline's."""
     rows = rows_by_run(comparison)
     return [_detail(comparison["baseline"], run, rows[run["name"]]) for run in comparison["runs"]]
 
@@ -184,8 +186,27 @@ def _to_target(comparison: Mapping[str, Any], ranked: Sequence[Row], energy: str
         f"{energy} to reach {target}, idle included, cheapest first",
         ("run", "energy, J", "time, s", "reached", f"best {target.metric}", *others, "difference", "verdict"),
         rows,
-        "\n".join([*paragraphs, *comparison["notes"]]),
+        "\n".join([*paragraphs, *_warnings(comparison)]),
     )
+
+
+def _warnings(comparison: Mapping[str, Any]) -> list[str]:
+    """Say what changes how the ranking is to be read. Runs of which the same is true share a sentence."""
+    baseline, ranked = comparison["baseline"], set(comparison["ranking"])  # any other's own sentence says why it is not
+    by_quality, by_machine = defaultdict(list), defaultdict(list)
+    for side in (baseline, *comparison["runs"]):
+        if side["name"] in ranked and side["quality"] != "ok":
+            by_quality[side["quality"]].append(side["name"])
+        if side["name"] in ranked and side.get("different_sensors") and not side["machine"]["same"]:
+            by_machine[side["machine"]["text"]].append(side["name"])
+    return [
+        *(
+            f"{listed(names)} {'are' if names[1:] else 'is'} flagged {quality.replace(',', ', ')}."
+            for quality, names in by_quality.items()
+        ),
+        *(f"For {listed(names)}, {text[0].lower()}{text[1:]}" for text, names in by_machine.items()),
+        *comparison["notes"],
+    ]
 
 
 def _fell_short(side: Row, target: str | None) -> str:
@@ -203,7 +224,7 @@ def _fell_short(side: Row, target: str | None) -> str:
 def _work(side: Row) -> str:
     samples = side["samples"]
     count, noun = (samples, side["unit"] or SAMPLE) if samples else (side["invocations"], call(side["task"]))
-    return MISSING if count is None else f"{round(count, 1):,.10g} {noun if count == 1 else plural(noun)}"
+    return MISSING if count is None else f"{count_text(count)} {noun if count == 1 else plural(noun)}"
 
 
 def _ranked_by(comparison: Mapping[str, Any], measure: Row | None) -> list[str]:
@@ -288,7 +309,6 @@ def _detail(baseline: Mapping[str, Any], run: Mapping[str, Any], rows: Sequence[
         if run["different_sensors"] and shown
         else "",
         f"{len(tasks) - MAX_TASKS:,} more tasks are in the JSON." if len(tasks) > MAX_TASKS else "",
-        *(f"{side['name']} is flagged {side['quality']}." for side in (run, baseline) if side["quality"] != "ok"),
         run["work"]["text"],
         f"{run['machine']['text']} {run['software']['text']}",
     ]

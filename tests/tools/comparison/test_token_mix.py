@@ -29,7 +29,7 @@ def headline(*runs, **options):
 
 def test_longer_prompts_are_no_waste_though_their_total_is_higher():
     short, long = served(50_000), served(200_000)
-    comparison = compare(short, long, fail_above="5%")
+    comparison = compare(short, long, fail_above="5%", details=True)
     found = comparison["runs"][0]["headline"]
     assert (found["per"], found["verdict"], comparison["passed"]) == ("token", "cannot_tell", True)
     assert (found["baseline_mj"], found["run_mj"]) == approx((250, 250))

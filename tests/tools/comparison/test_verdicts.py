@@ -123,7 +123,7 @@ def test_a_renamed_main_task_still_leads_the_figures():
 
 
 def test_a_difference_keeps_its_digits_beside_a_wide_margin():
-    assert "+3.3 +- 130%" in str(compare(record_of(1000, margin=920), record_of(1033, margin=920)))
+    assert "+3.3 +- 130%" in str(compare(record_of(1000, margin=920), record_of(1033, margin=920), details=True))
 
 
 def test_tokens_are_not_called_a_batch_size():
@@ -152,7 +152,7 @@ def test_tokens_are_not_called_a_batch_size():
 def test_what_cannot_be_compared_says_why(choices, cause):
     odd = record_of(2000, **choices)
     for runs in ((record_of(), odd), (odd, record_of())):
-        comparison = compare(*runs)
+        comparison = compare(*runs, details=True)
         row = comparison["comparisons"][0]
         assert (row["verdict"], row["difference_pct"], row["margin_pct"]) == ("not_comparable", None, None)
         assert cause in row["reason"]
