@@ -20,7 +20,9 @@ from typing import Any, NamedTuple
 
 import psutil
 import pynvml
+from typing_extensions import override
 
+from energy_tracking.devices import simulated
 from energy_tracking.devices.base import DeviceError
 from energy_tracking.errors import LimitError
 from energy_tracking.runtime import process
@@ -144,6 +146,27 @@ class Limiter:
             raise DeviceError(f"the present limit cannot be noted ({error}). Set XDG_STATE_HOME") from error
         self._is_noted = True
         _held.append(self)
+
+
+class SimulatedLimiter(Limiter):
+    """The limit of the simulated GPU. It names no real GPU, and leaves no note, as it ends with its process."""
+
+    def __init__(self, gpu: simulated.SimulatedDevice) -> None:
+        put_all_back()
+        self._gpu, self._notes = gpu, []
+        self.lowest_w = simulated.LOWEST_LIMIT_W
+        self.highest_w = self.found_w = simulated.HIGHEST_LIMIT_W
+        _held.append(self)
+
+    @override
+    def set(self, limit_w: float | None, may_raise: bool = True) -> None:
+        self._gpu.set_limit(limit_w or self.found_w)
+
+    @override
+    def put_back(self) -> None:
+        if self in _held:
+            _held.remove(self)
+            self.set(None)
 
 
 def notes() -> list[Note]:

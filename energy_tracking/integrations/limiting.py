@@ -11,9 +11,10 @@ from energy_tracking import console
 from energy_tracking.devices import cuda
 from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.gpu import Gpu
-from energy_tracking.devices.limits import Limiter, has_default_limit
+from energy_tracking.devices.limits import Limiter, SimulatedLimiter, has_default_limit
 from energy_tracking.devices.processes import WORKING_PCT, contexts, has_other_work, others_working
 from energy_tracking.devices.selection import Target
+from energy_tracking.devices.simulated import SimulatedDevice
 from energy_tracking.errors import warn_and_continue, warn_once
 from energy_tracking.integrations.pilot import Pilot
 from energy_tracking.options import AUTO, PowerLimitOptions
@@ -28,9 +29,14 @@ def limiter_for(targets: Sequence[Target], limits_w: Sequence[float]) -> Limiter
     """Raise DeviceError if those GPUs may not be limited, and ValueError for a limit outside their range."""
     devices = [each.device for each in targets if each.device and each.device.info.kind == "gpu"]
     gpus = [device for device in devices if isinstance(device, Gpu) and device.backend == "nvml"]
-    if not gpus or gpus != devices:
+    limiter: Limiter
+    if len(devices) == 1 and isinstance(devices[0], SimulatedDevice):
+        limiter = SimulatedLimiter(devices[0])
+        session.current().recorders.calls.catch_up = devices[0].catch_up
+    elif gpus and gpus == devices:
+        limiter = Limiter([gpu.info.uuid for gpu in gpus])
+    else:
         raise DeviceError("only NVIDIA GPUs that are read through NVML can be limited")
-    limiter = Limiter([gpu.info.uuid for gpu in gpus])
     for limit_w in limits_w:
         limiter.check(limit_w)
     cuda.synchronize(each.ordinal for each in targets if each.ordinal is not None)
@@ -106,7 +112,8 @@ class Limiting:
                 recorder.read_telemetry_soon()  # so that the shortest run has the new limit in its record
         if self._searches and self._limiter:
             range_w = self._limiter.lowest_w, self._limiter.found_w
-            self._pilot = Pilot(range_w, self._wish.max_slowdown, self._is_shared)
+            is_simulated = isinstance(self._limiter, SimulatedLimiter)
+            self._pilot = Pilot(range_w, self._wish.max_slowdown, self._is_shared, is_simulated)
             self.is_searching = True
 
     def after_batch(self) -> None:

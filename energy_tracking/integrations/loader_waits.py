@@ -14,8 +14,10 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Protocol
 
+from energy_tracking.devices.simulated import SimulatedDevice
 from energy_tracking.integrations import compiling
 from energy_tracking.record.segment import LoaderSettings
+from energy_tracking.recorder.calls import own_calls
 
 NO_BATCH = object()  # what a fetch gives that has ended its pass, or has failed
 
@@ -64,6 +66,12 @@ def _iterator_class() -> Any:
     return getattr(sys.modules.get("torch.utils.data.dataloader"), "_BaseDataLoaderIter", None)
 
 
+def _simulated_gpus() -> list[SimulatedDevice]:
+    """Give the simulated GPU once for each of this thread's calls on it. Unlike a real one, it must be told to wait."""
+    devices = (target.device for call in own_calls() for target in call.factory.chosen)
+    return [device for device in devices if isinstance(device, SimulatedDevice)]
+
+
 def _timed(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
     def tell_and_fetch(iterator: Any) -> Any:
         thread = threading.get_ident()
@@ -73,11 +81,15 @@ def _timed(fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         for listener in listeners:
             listener.start_loading()
         _fetching.add(thread)
-        batch = NO_BATCH
+        batch, stalled = NO_BATCH, _simulated_gpus()
+        for gpu in stalled:
+            gpu.stall(+1)
         try:
             batch = fetch(iterator)
             return batch
         finally:
+            for gpu in stalled:
+                gpu.stall(-1)
             _fetching.discard(thread)
             for listener in listeners:
                 listener.end_loading(iterator, batch)

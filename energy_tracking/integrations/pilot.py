@@ -55,7 +55,10 @@ class Pilot:
     It also adds up the time that limits have cost, and sets none while that is more than `max_slowdown` allows.
     """
 
-    def __init__(self, range_w: tuple[float, float], max_slowdown: float, is_shared: Callable[[], bool]) -> None:
+    def __init__(
+        self, range_w: tuple[float, float], max_slowdown: float, is_shared: Callable[[], bool], is_simulated: bool
+    ) -> None:
+        self._where = "on the simulated GPU: " if is_simulated else ""
         self.limit_w: float | None = None  # to be set now. None is the one that was found
         self.account: Account | None = None  # which the steps are to be charged to
         self.result: dict[str, Any] | None = None  # of the latest search that has ended
@@ -93,7 +96,7 @@ class Pilot:
 
     def _conclude(self, result: dict[str, Any]) -> None:
         self.result = result
-        console.say(f"energy-tracking: {verdict_text(result)}")
+        console.say(f"energy-tracking: {self._where}{verdict_text(result)}")
 
     def _steer(self) -> Steps[None]:
         while True:

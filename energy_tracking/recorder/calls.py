@@ -49,6 +49,7 @@ class Calls:
         self.on_main: Call | None = None  # the main thread's latest. Workers inherit no context, but work for it
         self.is_resolve_due = False  # a device that no call goes to any more has marks whose times are unknown
         self.is_capturing: Callable[[], bool] = self._is_capturing_once_started
+        self.catch_up: Callable[[], None] | None = None  # waits before each mark for a simulated GPU that is slowed
 
     def expire_factories(self) -> None:
         """Have every task prepared again before its next call, as its run or its GPUs may have changed."""
@@ -62,6 +63,8 @@ class Calls:
 
     def moment(self, timelines: Sequence[Timeline]) -> Moment:
         """Mark the present on those devices. Only the job's own threads may."""
+        if self.catch_up:
+            self.catch_up()
         with self.lock:
             if self.is_capturing():
                 return Moment(self.now(), {})
@@ -116,6 +119,8 @@ class CallFactory:
         is_main = thread == calls.main_thread
         if outer is None and not is_main:
             outer = self._worked_for(calls.on_main)
+        if calls.catch_up:
+            calls.catch_up()
         with calls.lock:
             if calls.turn != self._turn:
                 return None
@@ -195,6 +200,8 @@ class Call:
     def end(self, counts: Counts) -> None:
         factory = self.factory
         calls = factory.calls
+        if calls.catch_up:
+            calls.catch_up()
         with calls.lock:
             self.is_open, self.handle = False, None
             for span in self.spans:
@@ -213,6 +220,8 @@ class Call:
         calls = factory.calls
         # An event would break a graph's capture. The GPU runs nothing meanwhile, so the host's clock is right.
         is_capturing = calls.is_capturing()
+        if calls.catch_up:
+            calls.catch_up()
         with calls.lock:
             for span in self.spans:
                 end = Mark.at(calls.now()) if is_capturing else span.timeline.mark()

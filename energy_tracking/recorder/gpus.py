@@ -36,7 +36,7 @@ class Gpus:
         self._homes: dict[int, int] = {}  # for each ordinal, the last thread that had it as its current device
         self._threads_differ = False
         self._clock = clock
-        self._simulated = SimulatedDevice(clock.now)
+        self._simulated = SimulatedDevice(clock)
         self._samplers: dict[Device, Sampler] = {}
         self._gpus: list[Gpu | None] = []
         self.holds_several = False  # which every call asks
