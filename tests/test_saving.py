@@ -23,8 +23,6 @@ from energy_tracking.devices import limits
 from energy_tracking.devices.nvml import NvmlDevice
 from energy_tracking.devices.processes import Process
 from energy_tracking.integrations.trials import Trial
-from energy_tracking.report.page import NARROW
-from energy_tracking.tools.tuning.result import _energy_against_time
 from support import energy_warnings
 
 
@@ -84,8 +82,14 @@ def test_candidates_are_judged_per_sample_and_logged_and_one_that_fails_is_liste
     parent, *nested = store.runs()
     assert [run.data.tags["mlflow.parentRunId"] for run in nested] == [parent.info.run_id] * 3
     assert parent.data.metrics["energy/saving_pct"] == approx(25, abs=0.5)
-    with open(store.client.download_artifacts(parent.info.run_id, "energy/tuning.html", "."), encoding="utf-8") as page:
-        assert "Pareto front" in page.read()
+    assert store.record(parent)["tuning"]["candidates"] == result["candidates"]
+
+
+def test_a_spoiled_search_leaves_no_result_in_its_run(board, store, recwarn, monkeypatch):
+    monkeypatch.setattr("energy_tracking.recorder.ranges.attached", lambda: "nsys")
+    with pytest.raises(MeasurementError, match="nsys was attached"):
+        tune({"slow": lambda: board.run(200, 0.2), "quick": lambda: board.run(200, 0.1)})
+    assert (store.record()["tuning"], "energy/saving_pct" in store.only_run().data.metrics) == (None, False)
 
 
 @pytest.mark.parametrize("kind", ["generator", "coroutine", "async generator"])
@@ -404,13 +408,3 @@ def test_the_limit_that_was_found_is_put_back_however_the_job_ends(board, ending
     if ending == signal.SIGKILL:
         jobs.wait_until(lambda: not limits.notes())
     assert (board["chosen_limit_w"], limits.notes()) == (380, [])
-
-
-def test_a_long_name_at_the_right_leaves_the_chart_most_of_a_phones_width():
-    rows = [
-        {"name": "fp32", "power_limit_w": None, "status": "baseline", "ms_per_sample": 1, "mj_per_sample": 300},
-        {"name": "bf16, compiled", "power_limit_w": 250, "status": "best", "ms_per_sample": 1.4, "mj_per_sample": 200},
-    ]
-    figure = _energy_against_time(NARROW, rows, "token")
-    figure.draw_without_rendering()
-    assert figure.axes[0].get_position().width > 0.7

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -218,7 +218,7 @@ class Search:
         return "too_slow" if not self._is_quick(setting) else "not_proved" if setting == self._challenger else "dropped"
 
 
-def verdict_text(result: dict[str, Any]) -> str:
+def verdict_text(result: Mapping[str, Any]) -> str:
     name, limit_w = result["best"]["name"], result["best"]["power_limit_w"]
     best = f"{name} at {limit_w:g} W" if limit_w else name
     no_limit: str = result.get("no_limit") or ""
@@ -227,7 +227,7 @@ def verdict_text(result: dict[str, Any]) -> str:
     return f"{_saving_text(result, best)} {no_limit}".strip()
 
 
-def _saving_text(result: dict[str, Any], best: str) -> str:
+def _saving_text(result: Mapping[str, Any], best: str) -> str:
     if result["verdict"] != "lower":
         return f"No saving was proved, to within {result['margin_pct']:.1f}%, so {best} is kept."
     pace = f"{abs(result['slowdown_pct']):.1f}% {'more' if result['slowdown_pct'] >= 0 else 'less'} time"

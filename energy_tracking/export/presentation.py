@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from energy_tracking import console
 from energy_tracking.analysis.flags import spoiling
+from energy_tracking.analysis.search import verdict_text
 from energy_tracking.errors import InputError, warn_once
 from energy_tracking.export.keys import CUMULATIVE, FOLDER, RECORD, REPORT
 from energy_tracking.export.stored import Store
@@ -20,8 +21,9 @@ from energy_tracking.export.uris import without_secrets
 from energy_tracking.export.user_metrics import user_metrics, validation_metrics
 from energy_tracking.export.view import add_view, artifact_link, view_link
 from energy_tracking.record.folder import read_record
-from energy_tracking.record.table import invocation, markdown_text
-from energy_tracking.record.text import call_text, total_text
+from energy_tracking.record.table import invocation, markdown_text, typeset
+from energy_tracking.record.text import call_text, names_in, total_text
+from energy_tracking.record.tuning import is_search
 from energy_tracking.report.drawing import is_wanted, render_in_subprocess
 
 if TYPE_CHECKING:
@@ -101,16 +103,18 @@ def _or_warn(what: str, command: str) -> Iterator[None]:
 
 def as_description(markdown: str) -> str:
     """MLflow's renderer shows the backslash before some characters, and takes them as entities instead."""
-    return re.sub(r"\\(.)", lambda escaped: f"&#{ord(escaped[1])};" if escaped[1] in "<&$@" else escaped[0], markdown)
+    return re.sub(r"\\(.)", lambda escaped: f"&#{ord(escaped[1])};" if escaped[1] in "<&$" else escaped[0], markdown)
 
 
 def _summary(record: Mapping[str, Any]) -> str:
     title = "Simulated energy" if record["source"] == "simulated" else "GPU energy"
     main = record["tasks"].get(record["task"], {})
-    figure = "not measured"
-    if main.get("unadjusted_mj_per_task") is not None:
-        figure = f"{call_text(main)} for each {invocation(record['task'])}"
-    total = "" if record["total_j"] is None else f"{total_text(record)}; "
+    parts = [] if record["total_j"] is None else [total_text(record)]
+    if main.get("unadjusted_mj_per_task") is None:
+        parts.append("not measured")
+    elif not is_search(record):
+        parts.append(f"{call_text(main)} for each {invocation(record['task'])}")
+    found = f"{verdict_text(record['tuning'])} In all, " if record.get("tuning") else ""
     spoiled = "SPOILED, so do not rely on these figures. " * bool(spoiling(record["flags"]))
-    sentence = f"{spoiled}{total}{figure}. Quality: {record['quality']}."
-    return f"**{title}:** {as_description(markdown_text(sentence))}"
+    sentence = f"{spoiled}{found}{'; '.join(parts)}. Quality: {record['quality']}."
+    return f"**{title}:** {as_description(markdown_text(typeset(sentence, names_in(record))))}"

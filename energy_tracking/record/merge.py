@@ -26,6 +26,7 @@ from energy_tracking.record.resumes import counted, successors
 from energy_tracking.record.segment import FORMAT_VERSION, Attempt, Segment
 from energy_tracking.record.text import record_table
 from energy_tracking.record.totals import run_totals, task_totals
+from energy_tracking.record.tuning import latest_tuning
 
 SENSOR_GAIN_ERROR_PCT = 5.0  # in no margin: it cancels on one GPU, and not between two
 MINOR_SHARE = 0.05  # of the run's energy; a wide margin on a smaller task is no reason to doubt the run
@@ -53,7 +54,7 @@ def merge(segments: Sequence[Segment]) -> Record:
         record["peaks"] = peaks
     if tokens := run_tokens(segments, headline(apart)):
         record["tokens"] = tokens
-    record["tuning"] = next((segment.tuning for segment in reversed(segments) if segment.tuning), None)
+    record["tuning"] = latest_tuning(segments, record["flags"])
     record["findings"] = findings(record, headline(apart))
     record["resumes"] = len({(attempt.training_id, attempt.started_unix_s) for attempt in _attempts(segments, resumed)})
     record["stopped_by"] = next((segment.stopped_by for segment in reversed(segments) if segment.attempt), None)

@@ -11,6 +11,11 @@ from typing import NamedTuple
 from energy_tracking import console
 from energy_tracking.record.names import CHECKPOINT, is_step
 
+_FIGURE_WITH_MARGIN = re.compile(r"\d(?:[\d,.]*\d)? \+- \d(?:[\d,.]*\d)?")
+_WORD = re.compile(r"([\w:/.@%?=+#-]*[\w:/])")
+_LINK_OR_EMOJI = re.compile(r"://|www\.|@\w|:[\w+-]+:", re.IGNORECASE)
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
+
 
 class Table(NamedTuple):
     """The first column holds names, and the others figures. Each line of the note is a paragraph.
@@ -22,6 +27,11 @@ class Table(NamedTuple):
     headings: Sequence[str] = ()
     rows: Sequence[Sequence[str]] = ()
     note: str = ""
+    names: Sequence[str] = ()  # what a user has named, besides the first column, that it may mention
+
+    def typeset(self, text: str) -> str:
+        """Give the margins in one of its cells or paragraphs their proper sign."""
+        return typeset(text, [*self.names, *(row[0] for row in self.rows)])
 
     def text(self) -> str:
         table = console.table(self.headings, self.rows) if self.rows else ""
@@ -30,20 +40,22 @@ class Table(NamedTuple):
     def html(self, labelled: bool = False) -> str:
         """With `labelled`, each cell holds its heading too, for a narrow page that shows a row as a card."""
         labels = [f' data-label="{_html_text(" ".join(heading.split()))}"' * labelled for heading in self.headings]
-        head, body = _html_row("th", self.headings, ()), "".join(_html_row("td", row, labels) for row in self.rows)
+        head = _html_row("th", self.headings, ())
+        body = "".join(_html_row("td", map(self.typeset, row), labels) for row in self.rows)
         parts = [
             f"<p><b>{_html_text(self.title)}</b></p>" if self.title else "",
             f"<table><thead>{head}</thead><tbody>{body}</tbody></table>" if self.rows else "",
-            *(f"<p>{_html_text(line)}</p>" for line in self.note.splitlines()),
+            *(f"<p>{_html_text(line)}</p>" for line in self.typeset(self.note).splitlines()),
         ]
         # Jupyter takes what lies between two dollar signs for mathematics, except under these classes.
         return f'<div class="sheet tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
 
     def markdown(self) -> str:
         rule = "|---" + "|--:" * (len(self.headings) - 1) + "|"
-        table = "\n".join([_markdown_row(self.headings), rule, *map(_markdown_row, self.rows)]) if self.rows else ""
+        rows = [_markdown_row(map(self.typeset, row)) for row in self.rows]
+        table = "\n".join([_markdown_row(self.headings), rule, *rows]) if rows else ""
         title = f"**{markdown_text(self.title)}**" if self.title else ""
-        return "\n\n".join(filter(None, [title, table, *map(markdown_text, self.note.splitlines())]))
+        return "\n\n".join(filter(None, [title, table, *map(markdown_text, self.typeset(self.note).splitlines())]))
 
 
 def call(task: str | None) -> str:
@@ -53,22 +65,33 @@ def call(task: str | None) -> str:
 
 def invocation(task: str) -> str:
     """Likewise, with the task's name."""
-    return f"call of {task}" if call(task) == "call" else f"{task} {call(task)}"
+    if call(task) == "call":
+        return f"call of {task}"
+    return task if task.endswith("step") else f"{task} {call(task)}"
 
 
-def typeset(text: str) -> str:
-    """Terminals and log files get ASCII, and pages the proper sign."""
-    return text.replace(" +- ", " ± ")
+def typeset(text: str, names: Iterable[str] = ()) -> str:
+    """Give each margin the sign of a page, where a terminal gets ASCII. What is in one of `names` is no margin."""
+    if " +- " not in text:
+        return text
+    in_names = set(_FIGURE_WITH_MARGIN.findall("\n".join(names)))
+    return _FIGURE_WITH_MARGIN.sub(
+        lambda found: found[0] if found[0] in in_names else found[0].replace("+-", "±"), text
+    )
 
 
 def markdown_text(text: str) -> str:
-    """One line, in which nothing is markup. An @ is a mention only at the start of a word."""
-    return re.sub(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])[_@]|_(?![^\W_])", r"\\\g<0>", typeset(" ".join(text.split())))
+    """Give one line, in which nothing is markup.
+
+    Renderers make links, mentions and emoji even of escaped text, but not of code. So such words are set as code.
+    """
+    parts = _WORD.split(" ".join(text.split()))
+    return "".join(f"`{part}`" if _LINK_OR_EMOJI.search(part) else _MARKUP.sub(r"\\\g<0>", part) for part in parts)
 
 
 def _html_text(text: str) -> str:
     indent = len(text) - len(text.lstrip(" "))
-    return "&ensp;" * indent + escape(typeset(text[indent:])).replace("\n", "<br>")
+    return "&ensp;" * indent + escape(text[indent:]).replace("\n", "<br>")
 
 
 def _html_row(tag: str, cells: Iterable[str], labels: Iterable[str]) -> str:

@@ -13,7 +13,7 @@ from energy_tracking.console import printable
 from energy_tracking.record.footprint import footprint_text
 from energy_tracking.record.host import HOST_KINDS
 from energy_tracking.record.table import Table, call, invocation
-from energy_tracking.record.totals import UNTRACKED, Share, task_tree, total_margin_j, with_idle_mj_per_sample
+from energy_tracking.record.totals import Share, task_tree, total_margin_j, untracked_name, with_idle_mj_per_sample
 
 MAX_ROWS = 12
 MAX_NAME = 200
@@ -86,6 +86,7 @@ def record_table(record: Mapping[str, Any]) -> Table:
     return table._replace(
         title=heading(record["source"], [device["name"] for device in devices], _kind(first)),
         note=_note(sentences, lines),
+        names=names_in(record),
     )
 
 
@@ -136,6 +137,26 @@ def finding_lines(record: Mapping[str, Any]) -> list[str]:
     return lines
 
 
+def tuning_table(tuning: Mapping[str, Any], source: str) -> Table:
+    """Give all that a search tried, the cheapest first, and its verdict."""
+    figures, unit = ("power_limit_w", "mj_per_sample", "ms_per_sample"), tuning.get("unit", "sample")
+    return Table(
+        f"{'Simulated energy' if source == 'simulated' else 'Energy'} by candidate, idle included",
+        ("candidate", "limit, W", f"mJ/{unit}", f"ms/{unit}", "status"),
+        [
+            (str(row["name"]), *(number(row[key]) for key in figures), row["status"].replace("_", " "))
+            for row in tuning["candidates"]
+        ],
+        verdict_text(tuning),
+    )
+
+
+def names_in(record: Mapping[str, Any]) -> list[str]:
+    """List what the user has named in a record, which is to be shown as it was typed."""
+    candidates = (record.get("tuning") or {}).get("candidates", ())
+    return [*record["tasks"], *(row["name"] for row in candidates)]
+
+
 def task_table(record: Mapping[str, Any], max_rows: int) -> Table:
     """Give each task's figures for one call, and its whole energy with that of the tasks indented under it."""
     tasks, total_j, tree = record["tasks"], record["total_j"], task_tree(record)
@@ -158,7 +179,7 @@ def task_table(record: Mapping[str, Any], max_rows: int) -> Table:
         for name, share in named[:max_rows]
     ]
     rows += _left_out_rows([share for _, share in named[max_rows:]], total_j)
-    rows += [_share_cells(UNTRACKED, 0, share.whole_j, total_j) for share in tree if share.task is None]
+    rows += [_share_cells(untracked_name(tasks), 0, share.whole_j, total_j) for share in tree if share.task is None]
     if len(tree) == len(named):  # the tasks overlapped, so their shares do not add up
         del headings["share"]
     return _table_of_known(headings, rows)

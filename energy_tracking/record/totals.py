@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -105,6 +105,14 @@ def covered_s(segments: Iterable[Segment]) -> float:
 def with_idle_mj_per_sample(figures: Mapping[str, Any]) -> float | None:
     step_mj, samples = figures.get("unadjusted_mj_per_task"), figures.get("samples")
     return step_mj * figures["invocations"] / samples if samples and step_mj is not None else None
+
+
+def untracked_name(tasks: Container[str]) -> str:
+    """Give a name for the energy between those tasks, which none of them has."""
+    name = "between tasks" if UNTRACKED in tasks else UNTRACKED
+    while name in tasks:
+        name = f"({name})"
+    return name
 
 
 def outermost(record: Mapping[str, Any]) -> Tasks:

@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from energy_tracking.record.table import call
-from energy_tracking.record.totals import UNTRACKED, task_tree
+from energy_tracking.record.totals import task_tree, untracked_name
 from energy_tracking.report.drawing import Series
 from energy_tracking.report.history import BINS, History
-from energy_tracking.report.page import BLUE, GREY, WIDE, label, name_rows, new_figure, row_in
+from energy_tracking.report.page import BLUE, GREEN, GREY, WIDE, label, name_rows, new_figure, pareto_front, row_in
 
 MAX_LANES = 8
 MAX_BARS = 12
@@ -78,6 +78,7 @@ def steps(width: int, series: Series) -> Figure | None:
         axes.set_ylim(0, 1.15 * energy_mj.max() if energy_mj.max() > 0 else None)
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
         axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.yaxis.set_major_formatter("{x:,.10g}")
         axes.grid(axis="y")
     return figure
 
@@ -98,7 +99,30 @@ def by_task(width: int, record: Mapping[str, Any]) -> Figure | None:
     bars = axes.barh(range(len(parts)), energy_j, 0.6 if width == WIDE else 0.35, color=colours)
     axes.bar_label(bars, [f"{each / record['total_j']:.1%}" for each in energy_j], padding=4)
     axes.set(xlabel="Energy over the whole run, idle included, J", xmargin=0.2)
-    name_rows(axes, [share.task or UNTRACKED for share in parts], width)
+    name_rows(axes, [share.task or untracked_name(record["tasks"]) for share in parts], width)
+    return figure
+
+
+def candidates(width: int, tuning: Mapping[str, Any]) -> Figure | None:
+    """Draw the energy of all that a search tried against its time. One alone is no chart."""
+    tried = [row for row in tuning["candidates"] if row["status"] != "failed"]
+    if len(tried) < 2:
+        return None
+
+    def point(row: Mapping[str, Any]) -> tuple[float, float]:
+        return row["ms_per_sample"], row["mj_per_sample"]
+
+    figure = new_figure(width, 3.2)
+    axes, unit = figure.subplots(), label(tuning.get("unit", "sample"))
+    axes.plot(*zip(*map(point, tried), strict=True), "o", color=GREY, label="tried")
+    axes.plot(*zip(*pareto_front(map(point, tried), lambda each: each), strict=True), "o-", label="Pareto front")
+    for row in tried:
+        if row["status"] in ("best", "baseline"):
+            axes.plot(*point(row), "o", markersize=11, fillstyle="none", color=GREEN)
+            axes.annotate(row["status"], point(row), (0, 9), textcoords="offset points", ha="center")
+    axes.set(xlabel=f"ms per {unit}", ylabel=f"mJ per {unit}, idle included", xmargin=0.15, ymargin=0.2)
+    axes.locator_params(axis="x", nbins=8 if width == WIDE else 4)
+    _legend(axes, width)
     return figure
 
 

@@ -16,6 +16,7 @@ from matplotlib.axes import Axes
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.layout_engine import TightLayoutEngine
+from rich.cells import cell_len, set_cell_size
 
 from energy_tracking.record.table import typeset
 
@@ -127,5 +128,7 @@ def row_in(width: int) -> float:
 def label(name: str) -> str:
     """Short enough for an axis, with both ends kept, since names often differ only in one of them."""
     name = "".join(character if character.isprintable() else " " for character in name)
-    half = MAX_LABEL // 2
-    return name if len(name) <= MAX_LABEL else f"{name[: half - 1]}…{name[-half:]}"
+    if cell_len(name) <= MAX_LABEL:  # in which a Japanese character counts twice
+        return name
+    start, reversed_end = set_cell_size(name, MAX_LABEL // 2 - 1), set_cell_size(name[::-1], MAX_LABEL // 2)
+    return f"{start.rstrip()}…{reversed_end.rstrip()[::-1]}"

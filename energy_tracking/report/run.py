@@ -14,14 +14,18 @@ from energy_tracking.record.profile_tables import stored_tables
 from energy_tracking.record.table import call, invocation
 from energy_tracking.record.text import (
     MAX_NAME,
+    digits,
     finding_lines,
     heading,
+    names_in,
     number,
     task_table,
     token_count_text,
     token_figure_texts,
+    tuning_table,
 )
-from energy_tracking.record.totals import total_margin_j, with_idle_mj_per_sample
+from energy_tracking.record.totals import total_margin_j, untracked_name, with_idle_mj_per_sample
+from energy_tracking.record.tuning import is_search, setting_name
 from energy_tracking.report import charts, tables
 from energy_tracking.report.drawing import Series
 from energy_tracking.report.history import read_history
@@ -34,8 +38,11 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
     history = read_history(folder, segments, tables.notable_gpus(record)) if folder else None
     gpus = tables.gpu_labels(record)
     tasks = tables.largest_tasks(record)
-    series = {task: points for task, points in series.items() if len(points) > 1}  # a lone call has no course
+    tuning = record.get("tuning")
+    # A lone call has no course, and nor have a search's trials.
+    series = {task: points for task, points in series.items() if len(points) > 1 and not is_search(record)}
     drawn = {
+        "candidates": tuning and chart(charts.candidates, tuning),
         "power": history and chart(charts.power, history, gpus, list(tasks)),
         "steps": chart(charts.steps, series),
         "by_task": chart(charts.by_task, record),
@@ -46,7 +53,9 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
         name=name,
         record=record,
         heading=_heading(record),
-        headlines=_headlines(record),
+        names=names_in(record),
+        headlines=_search_headlines(record) if is_search(record) else _headlines(record),
+        candidates=tuning and tuning_table(tuning, record["source"]),
         findings=finding_lines(record),
         token_counts=record.get("tokens") and token_count_text(record["tokens"]),
         checked=_checked(record),
@@ -58,6 +67,7 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
         charts=drawn,
         boards_left_out=len(gpus) - len(history.lines("power_w")) if history else 0,
         tasks=task_table(record, tables.MAX_TASKS),
+        untracked=untracked_name(record["tasks"]),
         further=tables.further_tables(record) + stored_tables(folder),
         hardware=tables.hardware(record),
         software=tables.software(record),
@@ -82,6 +92,18 @@ def _checked(record: Mapping[str, Any]) -> list[str]:
         "no other job, profiler or overheating was seen": real,
     }
     return [check for check, applies in checks.items() if applies and record["total_j"] is not None]
+
+
+def _search_headlines(record: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Give the saving that `tune` proved, and the two figures that it lies between."""
+    tuning, tiles = record["tuning"], []
+    if tuning["verdict"] == "lower":
+        tiles.append((f"{tuning['saving_pct']:.1f} +- {tuning['margin_pct']:.1f}%", "saved by the best"))
+    for row in tuning["candidates"]:
+        if row["status"] in ("best", "baseline"):
+            what = f"with idle, each {tuning['unit']} of the {row['status']}, {setting_name(row)[:MAX_NAME]}"
+            tiles.append((f"{digits(row['mj_per_sample'])} mJ", what))
+    return [*tiles, (f"{number(record['total_j'], total_margin_j(record))} J", "for the whole search, idle included")]
 
 
 def _headlines(record: Mapping[str, Any]) -> list[tuple[str, str]]:

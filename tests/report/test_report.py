@@ -126,7 +126,7 @@ def test_in_a_browser_names_stay_text_nothing_is_fetched_and_a_phone_suffices():
             "Power over time", "Energy per call", "Where the energy went", "Temperature and clocks",
             "Hardware", "Hashes",
         ]  # fmt: skip
-        assert page.locator(".notice.bad").inner_text().endswith("a run without one.")
+        assert page.locator(".notice.bad").inner_text().endswith("Flagged profiled.")
         assert (page.locator("svg:visible").count(), page.locator("script").count(), page.outside) == (3, 0, [])
         assert page.evaluate("document.documentElement.scrollWidth") <= 900
         check_on_a_phone(page)

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from energy_tracking.record.merge import SENSOR_GAIN_ERROR_PCT
 from energy_tracking.record.table import Table, call
 from energy_tracking.record.text import MISSING, digits, number
-from energy_tracking.record.totals import UNTRACKED
+from energy_tracking.record.totals import untracked_name
 from energy_tracking.tools.comparison.difference import (
     CANNOT_TELL,
     HIGHER,
@@ -51,7 +51,7 @@ def check(comparison: Mapping[str, Any]) -> list[Table]:
     if comparison["passed"] is None:
         return []
     title = "The check passed" if comparison["passed"] else "The check did not pass"
-    return [Table(title, note="\n".join([*comparison["failures"], *comparison["unjudged"]]))]
+    return [Table(title, note="\n".join([*comparison["failures"], *comparison["unjudged"]]), names=_names(comparison))]
 
 
 def verdict(comparison: Mapping[str, Any]) -> Table:
@@ -86,6 +86,7 @@ def verdict(comparison: Mapping[str, Any]) -> Table:
         ),
         [_ranked(side, own_column, comparison["metrics"]) for side in ranked],
         "\n".join([*_ranked_by(comparison, measure), *paragraphs, *_warnings(comparison)]),
+        _names(comparison),
     )
 
 
@@ -187,7 +188,14 @@ def _to_target(comparison: Mapping[str, Any], ranked: Sequence[Row], energy: str
         ("run", "energy, J", "time, s", "reached", f"best {target.metric}", *others, "difference", "verdict"),
         rows,
         "\n".join([*paragraphs, *_warnings(comparison)]),
+        _names(comparison),
     )
+
+
+def _names(comparison: Mapping[str, Any]) -> list[str]:
+    """List the names of the runs and of their tasks."""
+    sides = [comparison["baseline"], *comparison["runs"]]
+    return [*(side["name"] for side in sides), *(row["task"] for row in comparison["comparisons"])]
 
 
 def _warnings(comparison: Mapping[str, Any]) -> list[str]:
@@ -265,13 +273,14 @@ def _reasons(run: Row, baseline: Row) -> list[str]:
 def _task_changes(headline: Row, run: str, baseline: str) -> list[str]:
     """Name the tasks that explain a real difference, and those that only one side has."""
     changes, tasks = [], headline["tasks"]
+    untracked = untracked_name([row["task"] for row in tasks])
     for row in tasks:
         only_in = run if row["baseline_j"] is None else baseline if row["run_j"] is None else None
         is_large = abs(row["difference_mj"]) >= EXPLAINS * abs(tasks[0]["difference_mj"])
         if only_in or (is_large and headline["verdict"] != CANNOT_TELL):
             amount = ("-" if row["difference_mj"] < 0 else "+") + _amount(headline, abs(row["difference_mj"]))
             where = f" (only in {only_in})" if only_in else ""
-            changes.append(f"{row['task'] or UNTRACKED} {amount} {_unit(headline)}{where}")
+            changes.append(f"{row['task'] or untracked} {amount} {_unit(headline)}{where}")
     return changes
 
 
@@ -328,6 +337,7 @@ def _detail(baseline: Mapping[str, Any], run: Mapping[str, Any], rows: Sequence[
             for label, row in labelled
         ],
         "\n".join(filter(None, notes)),
+        [baseline["name"], run["name"], run["work"]["text"]],
     )
 
 

@@ -11,7 +11,6 @@ from typing import Any
 from typing_extensions import Unpack
 
 from energy_tracking import console
-from energy_tracking.analysis.flags import spoiling
 from energy_tracking.analysis.search import Cost, Limits, Search, Setting
 from energy_tracking.devices import cuda
 from energy_tracking.devices.base import DeviceError
@@ -31,12 +30,13 @@ from energy_tracking.options import (
     watts,
 )
 from energy_tracking.record.names import stored_name
+from energy_tracking.record.tuning import TUNE, spoiling_a_search
 from energy_tracking.recorder.gpus import check_sensors
 from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
 from energy_tracking.runs.router import Caller
 from energy_tracking.runs.task import Task
-from energy_tracking.tools.tuning.result import Tuning, log_tuning
+from energy_tracking.tools.tuning.result import Tuning, log_candidates
 
 
 @lists_options
@@ -95,6 +95,11 @@ def tune(
     return result
 
 
+def _printable(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Copy a candidate's row, with its name as a record holds a task's."""
+    return {**row, "name": console.printable(row["name"])}
+
+
 class _Bench:
     """Runs the trials."""
 
@@ -104,6 +109,7 @@ class _Bench:
         self._subjects: dict[str, tuple[Subject, float]] = {}  # each with its samples
         self._call_s: dict[str, float] = {}
         self._tasks: dict[str, Task] = {}
+        self._limit_w: float | None = None  # that the first device has as the search begins
         self._no_limit: str | None = None  # why none can be tried
         self._failed: dict[str, str] = {}
         self._run = self._session.router.unlogged(quiet=True)
@@ -120,6 +126,8 @@ class _Bench:
         self._check_any_left()
         targets = [replace(each, by_default=False) for each in current.gpus.select(self._options.devices)]
         check_sensors(targets, strict=True)
+        if device := targets[0].device:
+            self._limit_w = device.telemetry().get("power_limit_w", device.info.power_limit_w)
         self._run = current.router.route(self._options, Caller(rank=0))
         for name, (subject, _) in self._subjects.items():
             subject.targets, self._tasks[name] = targets, Task(stored_name(name), self._options, targets)
@@ -151,27 +159,34 @@ class _Bench:
     def conclude(self, search: Search) -> Tuning:
         if self.limiter:
             self.limiter.put_back()
+        found, first = self._found(search), next(iter(self._tasks.values()))
+        # The record holds it, and the run's metrics, report and description are made from that.
+        first.tuning = found | {
+            "by": TUNE,
+            "best": _printable(found["best"]),
+            "candidates": [_printable(row) for row in found["candidates"]],
+        }
         self._session.close(self._run)
         record = self._run.record
-        found_w = self.limiter.found_w if self.limiter else record["hardware"][0]["power_limit_w"]
-        result = Tuning(search.result(found_w), source=record["source"], quality=record["quality"])
-        result["no_limit"] = self._no_limit or result["no_limit"]
-        result["unit"] = self._options.unit or "sample"
-        blank = dict.fromkeys(("power_limit_w", "mj_per_sample", "ms_per_sample"))
-        result["candidates"] += [
-            {"name": name, **blank, "status": "failed", "error": error} for name, error in self._failed.items()
-        ]
-        if spoiled := {
-            name: record["flags"][name] for name in spoiling(record["flags"]) if not name.startswith("idle_")
-        }:
+        result = Tuning(found, source=record["source"], quality=record["quality"])
+        if spoiled := spoiling_a_search(record["flags"]):
             self.close(failed=True)
             raise no_figure("tune", spoiled)
         try:
-            log_tuning(result, self._run)
+            log_candidates(result, self._run)
         except Exception as error:
             warn_and_continue(error, "logging the candidates")
         self.close(failed=False, table=result)
         return result
+
+    def _found(self, search: Search) -> dict[str, Any]:
+        """Give the search's result, with the candidates that failed."""
+        found = search.result(self.limiter.found_w if self.limiter else self._limit_w)
+        blank = dict.fromkeys(("power_limit_w", "mj_per_sample", "ms_per_sample"))
+        found["candidates"] += [
+            {"name": name, **blank, "status": "failed", "error": error} for name, error in self._failed.items()
+        ]
+        return found | {"no_limit": self._no_limit or found["no_limit"], "unit": self._options.unit or "sample"}
 
     def _round(self, settings: list[Setting], may_raise: bool) -> list[Cost] | None:
         """Give the cost of each setting, or None if a candidate has failed. A missed trial is repeated."""
