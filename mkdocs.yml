@@ -9,9 +9,11 @@ theme:
 nav:
   - index.md
   - tutorial.md
-  - Guides: [autolog.md, comparing.md, saving.md, forecast.md, serving.md, tokens.md, experiments.md, reports.md, jobs.md, other-trackers.md, run.md, profiling.md, notebooks.md]
-  - Reference: [api.md, options.md, logged-keys.md, flags.md, devices.md, formats.md]
-  - Background: [method.md, accuracy.md, hardware.md, development.md]
+  - Guides: [training.md, comparing.md, saving.md, inference.md, cluster.md, doubts.md, trackers.md, profiling.md, devices.md]
+  - Background: [method.md, accuracy.md]
+  - Reference: [reference.md, api.md]
+
+exclude_docs: generate.py
 
 validation:
   omitted_files: warn

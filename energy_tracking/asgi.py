@@ -29,9 +29,15 @@ QUIET_S = 1.0  # after a request, by when the GPU has done its work
 class EnergyMiddleware:
     """Tracks each HTTP request, to the end of its reply, as a call of a task that is named for its route's template.
 
-    `exclude` gives the routes to leave out, as a list or as "/health,/metrics". A request counts the tokens of a
-    tracked `generate`, or those that its handler gives with `current_call().samples = n`. See docs/serving.md and
-    docs/options.md.
+    Where a template takes several methods, all but GET are named like "POST /notes". Outside Starlette, FastAPI and
+    Django, the task is "request". A request counts the tokens of a tracked `generate`, or those that its handler gives
+    with `current_call().samples = n`. One that raises keeps its energy, and does not fail the run.
+
+    The run is logged when the server shuts down. With no lifespan events, as under Django, that is after SIGTERM, once
+    the last request has ended. The shared options are in docs/reference.md.
+
+    Args:
+        exclude: The routes to leave out, as a list or as "/health,/metrics".
     """
 
     @lists_options

@@ -61,7 +61,8 @@ def track_generate(model: Model, *, wait: bool = True, **options: Unpack[Keyword
     idle power unless `wait` is False, and `flush()` gives the record.
 
     - Padding is not counted, and nor is what follows a sequence's end token. A cache that you pass in is counted apart.
-    - With beams, each prompt counts once, and the output tokens are those of the sequences that are returned.
+    - With beams, each prompt counts once, and the output tokens are those of the sequences that are returned. If a
+      criterion of your own ends one, and it is padded with the end token, that token counts too.
     - An encoder's input is the prompt. Speech or images are no prompt tokens.
     - An assistant model, prompt lookup or `custom_generate` leaves only the figure that includes prefill.
     - A copy of the model is not tracked. Nor is `generate_batch`, or a model's own replacement for `generate`.
@@ -140,7 +141,8 @@ class EnergyCallback(TrainerCallback):
     def forecast(self, *, epochs: float | None = None, steps: int | None = None) -> Forecast:
         """Forecast the energy and time of the whole training, from any hook or after a trial.
 
-        `epochs` or `steps` takes the place of the Trainer's own limits. The result is like that of Lightning's callback.
+        `epochs` or `steps` takes the place of the Trainer's own limits. The result is like that of Lightning's
+        callback.
         """
         return ((self._stage and self._stage.basis) or self._basis).forecast(epochs, steps)
 

@@ -1,1 +1,1 @@
-"""Checks of the package on a real GPU, which take under eight minutes. docs/hardware.md describes them."""
+"""Checks of the package on a real GPU, which take under eight minutes. README.md here describes them."""

@@ -18,6 +18,9 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 from mlflow.store.db import utils as mlflow_database
+from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+from mlflow.tracking._tracking_service.registry import TrackingStoreRegistry
+from torch.nn.modules.module import register_module_forward_hook
 
 import rig
 from energy_tracking import autolog, errors
@@ -102,6 +105,24 @@ def fresh_process(tmp_path, monkeypatch, clock):
     monkeypatch.undo()
     os.environ.clear()
     os.environ.update(environment)
+
+
+@pytest.fixture
+def as_a_reader(fresh_process, monkeypatch):
+    """Runs an example on the simulated GPU. On the virtual clock, a layer takes time only if it says so."""
+    monkeypatch.setenv("ENERGY_TRACKING_DEVICES", "simulated")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    # MLflow would take sqlite:///mlflow.db for the file that an earlier test opened by that name.
+    TrackingStoreRegistry._get_store_with_resolved_uri.cache_clear()
+    (
+        getattr(SqlAlchemyStore, "_engine_map", None) or getattr(SqlAlchemyStore, "_db_uri_sql_alchemy_engine_map", {})
+    ).clear()
+
+    def take_time(layer, *_):
+        rig.sleep(0.002 + 2e-8 * sum(weights.numel() for weights in layer.parameters(recurse=False)))
+
+    with register_module_forward_hook(take_time):
+        yield
 
 
 @pytest.fixture

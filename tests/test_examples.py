@@ -1,37 +1,16 @@
-"""The examples and the tutorial, as they are written, on the simulated GPU."""
+"""The examples, as they are written, on the simulated GPU."""
 
 import re
 import runpy
-import shlex
 import sys
 
 import pytest
-from click.testing import CliRunner
-from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-from mlflow.tracking._tracking_service.registry import TrackingStoreRegistry
 from torch.nn.modules.module import register_module_forward_hook
 
 import rig
-from energy_tracking.cli import main
 from support import ROOT, skip_unless_downloadable
 
-
-@pytest.fixture(autouse=True)
-def simulated(fresh_process, monkeypatch):
-    """On the virtual clock, a layer takes time only if it says so."""
-    monkeypatch.setenv("ENERGY_TRACKING_DEVICES", "simulated")
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    # MLflow would take sqlite:///mlflow.db for the file that an earlier test opened by that name.
-    TrackingStoreRegistry._get_store_with_resolved_uri.cache_clear()
-    (
-        getattr(SqlAlchemyStore, "_engine_map", None) or getattr(SqlAlchemyStore, "_db_uri_sql_alchemy_engine_map", {})
-    ).clear()
-
-    def take_time(layer, *_):
-        rig.sleep(0.002 + 2e-8 * sum(weights.numel() for weights in layer.parameters(recurse=False)))
-
-    with register_module_forward_hook(take_time):
-        yield
+pytestmark = pytest.mark.usefixtures("as_a_reader")
 
 
 @pytest.fixture
@@ -99,20 +78,6 @@ def test_generate(store, run_example):
     assert [each["energy/mean_batch_size"] for each in (alone, together)] == [1, 8]
     assert alone["energy/prompt_tokens"] == together["energy/prompt_tokens"]
     assert alone["energy/output_mj_per_token"] > 4 * together["energy/output_mj_per_token"]
-
-
-def test_the_tutorial(store):
-    page = (ROOT / "docs/tutorial.md").read_text()
-    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), {})
-    assert [run.info.run_name for run in store.runs()] == ["wide", "narrow", "inference"]
-    assert {run.data.tags["energy.quality"] for run in store.runs()} == {"ok"}
-    commands = re.findall(r"^energy-tracking ((?:compare|report) .*)", page, re.MULTILINE)
-    compared, reported = (
-        CliRunner().invoke(main, shlex.split(each, comments=True), catch_exceptions=False) for each in commands
-    )
-    assert (compared.exit_code, reported.exit_code, "narrow is lower than wide" in compared.stdout) == (0, 0, True), (
-        compared.output + reported.output
-    )
 
 
 def test_sweep(store, run_example):

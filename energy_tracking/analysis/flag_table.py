@@ -127,8 +127,8 @@ _MORE_WORK = Remedy(
 
 _WHOLE_WORK = Remedy(
     "Track the whole of the work",
-    "Put @track_energy outermost, around all of the GPU's work. If a call returns before its work is done, pass "
-    "synchronize, a function that waits for it.",
+    "If a call returns before the GPU is done, pass synchronize, a function that waits for it. Otherwise put "
+    "@track_energy outermost, around all of the GPU's work.",
     {
         "work_not_awaited": Kind(
             "Calls outside torch drew under a third of the work that came between them",

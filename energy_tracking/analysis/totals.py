@@ -29,8 +29,8 @@ class Totals:
     busy_s: float = 0.0  # `device_s`, with each moment shared among the calls in flight
     measured_s: float = 0.0  # the part of `busy_s` that the sensor covered, to which the rest refers
     energy_j: float = 0.0
-    variance_j2: float = 0.0
-    bias_j: float = 0.0
+    variance_j2: float = 0.0  # of the error that averages out over a run
+    bias_j: float = 0.0  # the standard deviation of the error that does not
     first: CounterValue | None = None
     conditions: Conditions = field(default_factory=Conditions)
     running_s: float = 0.0  # the part of `busy_s`, and the joules in it, of calls that have yet to be counted

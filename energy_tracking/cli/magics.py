@@ -1,4 +1,4 @@
-"""The notebook magics, which `%load_ext energy_tracking` registers. docs/notebooks.md describes them."""
+"""The notebook magics, which `%load_ext energy_tracking` registers. docs/profiling.md describes them."""
 
 from __future__ import annotations
 

@@ -1,7 +1,8 @@
 """What one process has yet to send to one run, as a folder of small files.
 
-Each file is an entry, named by its number, its size and its kind. So one that was half written shows as such, and is
-passed over. A job locks nothing, as a cluster's home folders often cannot be.
+`journal.json` has the version, the run's address and the process. Each other file is an entry, named by its number, its
+size and its kind. So one that was half written shows as such, and is passed over. A job locks nothing, as a cluster's
+home folders often cannot be.
 """
 
 from __future__ import annotations

@@ -61,8 +61,13 @@ def track_energy(
     """Track the GPU energy of each call of a function, or of each pass through a `with` block.
 
     The first call waits for the GPU's idle power. `flush()`, or the end of the process, waits for it again and logs the
-    figures. With `wait=False` neither waits. A block gives a handle, with the call's own result. The options are
-    described in docs/options.md.
+    figures. A block gives a handle, with the call's own result. A coroutine is tracked while it is awaited, and a
+    generator only while it runs. A process may have 1,000 names. The shared options are in docs/reference.md.
+
+    Args:
+        name: The task's name. By default, the function's.
+        synchronize: A function of the call's result, which waits for GPU work that torch's current stream cannot see.
+        wait: Whether to pause for idle power. If not, it is learned when the GPU happens to be quiet.
     """
     if function is None and compiling.is_tracing():
         compiling.note_traced(name or BLOCK_NAME)

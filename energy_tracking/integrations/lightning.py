@@ -50,8 +50,8 @@ class EnergyCallback(Callback):
     """Tracks the GPU energy of each batch of fit, validate, test and predict, and logs it to MLflow.
 
     During and after each Trainer call, `record` holds the run's figures. `last` has those of the last call alone. A
-    checkpoint that is saved in the middle of a step stays part of that step. A search by the Tuner is the task `tuning`.
-    The shared options are in docs/reference.md.
+    checkpoint that is saved in the middle of a step stays part of that step. A search by the Tuner is the task
+    `tuning`. The shared options are in docs/reference.md.
 
     Args:
         log_every_n_steps: The fewest steps in a point of a chart. By default, the Trainer's own.

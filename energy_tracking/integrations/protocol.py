@@ -59,10 +59,20 @@ def measure(
 ) -> Result:
     """Repeat `task` for `target_seconds` in each trial, and return its energy above paired idle.
 
-    `task` is a callable, or has `run()` and `outputs() -> (predictions, metadata)`. If the predictions, or metadata
-    whose key contains "sha256" or "hash", differ after the trials, RepeatError is raised and carries the result.
-    With `precision`, trials are added until the margin is within that share of the figure, or `max_seconds` run out.
-    The options are described in docs/options.md.
+    `task` is a callable, or has `run()` and `outputs() -> (predictions, metadata)`. If the predictions, the `state`, or
+    metadata whose key contains "sha256" or "hash" differ after the trials, RepeatError is raised and carries the
+    result. `settle_s` and `idle_s` are 3 by default, as the protocol asks. The shared options are in docs/reference.md.
+
+    The result has the protocol's keys. `summary` has the `mean`, `sample_sd` and `values` of each figure, and
+    `summary["idle_adjusted_mj_per_task"]` also has its `margin`. Each of `trials` has its `invocations`, its figures,
+    and its windows `idle_before`, `active` and `idle_after`. `stopped_by` says what ended the trials. `source`,
+    `quality` and `flags` are as in a record.
+
+    Args:
+        trials: How many trials to run.
+        target_seconds: How long the task is repeated in each trial.
+        precision: Add trials until the margin is within this share of the figure.
+        max_seconds: Add no trial that would end later than this.
     """
     options = Options.checked(strict=strict, **keywords)
     if check_amount("target_seconds", target_seconds) == 0:

@@ -1,4 +1,4 @@
-"""What a stored record must hold before anything is computed or shown from it."""
+"""The keys of a stored record, which is checked against them. The manual's schema is generated from this."""
 
 from __future__ import annotations
 
@@ -18,33 +18,34 @@ Amount = Annotated[Figure, Field(ge=0)]
 
 
 class _Task(TypedDict):
-    """What a stored record must hold for each task."""
+    """One task's figures. In their names, "per task" means for one step or call."""
 
-    idle_adjusted_mj_per_task: Figure | None
-    margin_mj_per_task: Amount | None
-    unadjusted_mj_per_task: Figure | None
-    idle_adjusted_mj_per_sample: Figure | None
-    cuda_ms_per_task: Figure | None
-    wall_ms_per_task: Figure | None
-    paired_idle_w: Figure | None
-    invocations: Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+    idle_adjusted_mj_per_task: Figure | None  # above idle
+    margin_mj_per_task: Amount | None  # half the width of that figure's 95% interval
+    unadjusted_mj_per_task: Figure | None  # with idle
+    idle_adjusted_mj_per_sample: Figure | None  # only if the samples of every call are known
+    cuda_ms_per_task: Figure | None  # time on the GPU
+    wall_ms_per_task: Figure | None  # time on the host, which is less where a call only queues its work
+    paired_idle_w: Figure | None  # the plain mean of the idle power before and after
+    invocations: Annotated[int, Field(strict=True, ge=0, lt=2**63)]  # finished steps or calls
     samples: Amount | None
-    energy_j: Figure | None
-    state_before: str | None
+    energy_j: Figure | None  # with idle, and with the tasks inside it
+    state_before: str | None  # a hash, as are the next two
     state_after: str | None
     predictions: str | None
-    busy_s: NotRequired[Figure | None]
-    idle_w: NotRequired[Figure | None]
-    unit: NotRequired[str | None]
-    parent: NotRequired[str | None]
-    inside: NotRequired[dict[str, Amount]]
-    own_j: NotRequired[Amount | None]
-    margin_j: NotRequired[Amount | None]
-    scatter_above_idle_j: NotRequired[Amount | None]
+    busy_s: NotRequired[Figure | None]  # its time, with each moment shared among the calls in flight
+    idle_w: NotRequired[Figure | None]  # the idle power that was subtracted
+    unit: NotRequired[str | None]  # what its samples are
+    parent: NotRequired[str | None]  # the task that encloses all of it
+    inside: NotRequired[dict[str, Amount]]  # the share of its energy that each other task encloses
+    own_j: NotRequired[Amount | None]  # without the tasks inside it
+    margin_j: NotRequired[Amount | None]  # how far `energy_j` may differ in a repeat
+    scatter_above_idle_j: NotRequired[Amount | None]  # the standard deviation that uneven calls give it
+    resolved: NotRequired[bool | None]  # whether the sensor could tell it from the work around it
 
 
 class _Device(TypedDict):
-    """What a stored record must hold for each entry of `hardware`."""
+    """One device that was measured."""
 
     uuid: str
     name: str | None
@@ -53,7 +54,7 @@ class _Device(TypedDict):
 
 
 class _Gpu(TypedDict):
-    """What a stored record must hold for each entry of `boards`."""
+    """One GPU's own figures, for the main task."""
 
     uuid: str
     ranks: list[int]
@@ -63,9 +64,9 @@ class _Gpu(TypedDict):
     temperature_c: Figure | None
     graphics_clock_mhz: Figure | None
     utilization_pct: Figure | None
-    stands_out: list[str]
-    power_limit_w: NotRequired[Figure | None]
-    power_capped_pct: NotRequired[Figure | None]
+    stands_out: list[str]  # any of "straggler" (10% slower than the median), "hot" (by 8 C) and "hungry" (by 10%)
+    power_limit_w: NotRequired[Figure | None]  # the limit that was enforced
+    power_capped_pct: NotRequired[Figure | None]  # the share of its work at that limit
 
 
 class _Footprint(TypedDict):
@@ -82,7 +83,7 @@ class _Finding(TypedDict):
 
     kind: str
     evidence: str
-    saving_j: Amount | None
+    saving_j: Amount | None  # an estimate of the most that the remedy could save
     remedy: str
 
 
@@ -126,33 +127,45 @@ class _Section(TypedDict):
     """The figures of one kind of device: the GPUs, the CPU or its memory."""
 
     source: Literal["counter", "power_samples", "simulated", "none"]
-    quality: str
-    flags: dict[str, str]
+    quality: str  # "ok", or the flags that are doubts, joined by commas
+    flags: dict[str, str]  # each flag's message
     tasks: dict[str, _Task]
-    total_j: Figure | None
+    total_j: Figure | None  # with idle, from the first task's start to the last one's end
     hardware: list[_Device]
 
 
 class _Record(_Section):
-    """What a stored record must hold to be shown and compared."""
+    """A run's figures, merged from its segments."""
 
-    task: str | None
-    idle_source: str
-    sensor_gain_error_pct: Amount | None
-    total_margin_j: NotRequired[Amount | None]
-    duration_s: NotRequired[Amount | None]
-    waits_j: NotRequired[Figure | None]
+    format_version: int
+    task: str | None  # the main task
+    spoiled: NotRequired[bool]  # whether a flag spoils the figures
+    scope: NotRequired[str | None]  # the user's sentence on what the figures cover
+    idle_source: str  # "measured", "given" or "none"
+    sensor_gain_error_pct: Amount | None  # the sensor's own error, which is in no margin
+    total_margin_j: NotRequired[Amount | None]  # how far the total may differ in a repeat
+    duration_s: NotRequired[Amount | None]  # the time that the total covers
+    waits_j: NotRequired[Figure | None]  # what the GPUs drew, apart from the total, while idle power was measured
+    whole_gpu_j: NotRequired[Figure | None]  # all that the GPUs drew, if the total is only this job's share
+    context_w: NotRequired[Figure | None]  # what the job's CUDA context drew, if that was seen
+    ranks: NotRequired[int]  # how many reported
+    resumes: NotRequired[int]  # how often training was resumed
+    stopped_by: NotRequired[str | None]  # "budget", if that ended the latest attempt at training
+    recovered: NotRequired[bool]  # whether it was cut short and then went on
+    repeated: NotRequired[bool]  # whether its calls repeat one piece of work, as those of `measure` do
     findings: NotRequired[list[_Finding]]
-    tuning: NotRequired[_Tuning | None]
-    tokens: NotRequired[_Tokens]
+    tuning: NotRequired[_Tuning | None]  # what a search for a power limit found
+    tokens: NotRequired[_Tokens]  # absent if nothing was generated
     boards: NotRequired[list[_Gpu]]
     footprint: NotRequired[_Footprint | None]
-    peaks: NotRequired[dict[str, Figure | None]]
+    peaks: NotRequired[dict[str, Figure | None]]  # the most memory and utilisation on any one GPU
     cpu: NotRequired[_Section]
     dram: NotRequired[_Section]
-    software: NotRequired[dict[str, Any]]
-    settings: NotRequired[dict[str, Any]]
-    packages: NotRequired[dict[str, Any]]
+    software: NotRequired[dict[str, Any]]  # versions
+    settings: NotRequired[dict[str, Any]]  # torch's, such as TF32
+    packages: NotRequired[dict[str, Any]]  # the version of every one that was installed
+    platform: NotRequired[str]
+    segments: NotRequired[list[str]]  # their ids
 
 
 def checked_record(document: Any, origin: object) -> Record:

@@ -68,20 +68,20 @@ class Segment:
     pair_id: str  # shared by the segments that saw the same invocations on different devices
     device: DeviceInfo | None
     clock: str  # "cuda" or "host"
-    opened_s: float
+    opened_s: float  # on its process's `perf_counter` clock, as are all its times
     closed_s: float
     idle_before: Idle | None
     idle_after: Idle | None
-    given_idle_w: float | None
+    given_idle_w: float | None  # the power that was given in place of those idles
     opening_idle_w: float | None  # which recomputing from the trace starts from
-    tick_period_s: float | None
-    total_j: float
+    tick_period_s: float | None  # between the sensor's updates, as the fit found it
+    total_j: float  # from its first span's start to its last one's end
     tasks: dict[str, Totals]
     checks: dict[str, Checks]
     flags: Flags
     scope: str | None
-    trial: int | None
-    environment: dict[str, Any]
+    trial: int | None  # its number, under `measure`
+    environment: dict[str, Any]  # what the record says of the software
     # Each later field needs a default, for the segments that were stored before it.
     finished: bool = True  # if not, these are the sums so far, and a later version may replace them
     process: Process | None = None

@@ -1,4 +1,8 @@
-"""The raw readings behind a segment, in parts of a bounded size."""
+"""The raw readings behind a segment, in parts of a bounded size.
+
+A part is a NumPy archive that opens without pickle. Its tables `stamps`, `spans` and `telemetry` have the columns that
+`analysis/data.py` names, and NaN is a missing value. A span's `task` indexes the array `tasks`.
+"""
 
 from __future__ import annotations
 

@@ -69,7 +69,7 @@ def test_every_key_reaches_a_real_server(server, board, cuda):
     assert "mlflow.user" in tags
     assert server.record() == record
 
-    manual = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("logged-keys", "devices"))
+    manual = (ROOT / "docs/reference.md").read_text()
     keys = [key for key in [*metrics, *tags] if not key.startswith("mlflow.")]
     assert len(keys) >= 37
     assert [key for key in keys if key.replace("/", ".").rsplit(".")[-1] + "`" not in manual] == []

@@ -1,5 +1,4 @@
 import json
-from dataclasses import fields
 from pathlib import Path
 
 import jsonschema
@@ -7,7 +6,6 @@ import pytest
 
 import rig
 from energy_tracking import flush, track_energy
-from energy_tracking.record.segment import Segment
 from support import NO_WAIT, ROOT
 
 SCHEMAS = {name: json.loads((ROOT / f"docs/schemas/{name}.json").read_text()) for name in ("record", "segment")}
@@ -30,7 +28,7 @@ def test_what_is_stored_now_fits_the_schemas_and_is_described_in_them(store):
         rig.sleep(0.3)
     record = flush()
     check(store.artifacts())
-    assert {field.name for field in fields(Segment)} <= SCHEMAS["segment"]["properties"].keys()
+    assert record["tasks"]["step"].keys() <= SCHEMAS["record"]["$defs"]["_Task"]["properties"].keys()
     assert record.keys() <= SCHEMAS["record"]["properties"].keys()
     with pytest.raises(jsonschema.ValidationError):
         jsonschema.validate(record | {"total_j": "much"}, SCHEMAS["record"])

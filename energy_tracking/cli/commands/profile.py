@@ -78,7 +78,13 @@ class _Given:
 @click.option("--json", "as_json", is_flag=True, help="Print them whole, as JSON. A command's output goes to stderr.")
 @click.argument("options", metavar="[PROFILER OPTIONS] [-- COMMAND...]", nargs=-1, type=click.UNPROCESSED)
 def command(**arguments: Any) -> None:
-    """Find the kernels behind a task with nsys or ncu, and add them to its run."""
+    """Find the kernels behind a task with nsys or ncu, and add them to its run.
+
+    Each step of a tracked task is an NVTX range in the domain energy_tracking. A process counts them from 0, across
+    epochs. A Lightning loop ends with a short range that is no step: these tables leave it out, but `nsys stats` and
+    ncu do not. The tables are logged under energy/profile/TOOL/, as profile.json and as CSV files. The program's exit
+    code passes through, and it is 2 if the program succeeded but nothing was captured.
+    """
     _check(given := _Given(**arguments))
     from energy_tracking.integrations.command.child import CannotStart
     from energy_tracking.tools.profiling.command import NothingCaptured

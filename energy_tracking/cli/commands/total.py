@@ -20,7 +20,11 @@ from energy_tracking.options import Tariff
 @click.option("--model-card", is_flag=True, help="Print a paragraph for a paper, and the Hugging Face Hub's block.")
 @tracking_uri_option
 def command(experiment: str, as_json: bool, model_card: bool, tracking_uri: str | None, **rates: float | None) -> None:
-    """Add up an experiment's energy, failed and nested runs included, each joule once."""
+    """Add up an experiment's energy, failed and nested runs included, each joule once.
+
+    The runs that are not counted are named under the table: those with no figures, and simulated ones if any other was
+    measured. So are those that are counted with a doubt, such as spoiled ones. Deleted runs do not count.
+    """
     if as_json and model_card:
         raise click.UsageError("Only one of --json and --model-card can be printed.")
     try:

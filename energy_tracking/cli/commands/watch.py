@@ -37,7 +37,8 @@ def command(
     """Measure a live LLM server's energy per token, and log a run.
 
     ADDRESS is the metrics page of vLLM, SGLang or llama.cpp on this machine, such as http://127.0.0.1:8000/metrics.
-    No request is sent to the model.
+    No request is sent to the model. The address may start with USER:PASSWORD@, or with :KEY@ for a bearer token.
+    Neither is printed or stored. A wrong address, or a page with no known counters, exits with 2.
     """
     import psutil
 

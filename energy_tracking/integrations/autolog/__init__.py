@@ -52,8 +52,15 @@ def autolog(
 ) -> None:
     """From here on, track every Lightning and Hugging Face Trainer, any plain PyTorch loop, and every `generate`.
 
-    A plain loop has the tasks `train`, `validation` and `checkpoint`. What has a callback or a decorator of its own is
-    left to that. `disable=True` undoes it. The options are described in docs/options.md.
+    What has a callback or a decorator of its own is left to that. The other options are those of the callback.
+
+    A plain loop has the tasks `train`, `validation` and `checkpoint`. Its total runs from its first step to the end of
+    the MLflow run, the notebook's cell or the process. It counts no samples if it has no DataLoader, or takes over 16
+    steps on one batch. These are not taken for evaluation: gradients turned off in every step, or for under a tenth of
+    a step, and `eval()` on a model that no optimiser trains. What a compiled function does with those is not seen.
+
+    Args:
+        disable: Undo an earlier call.
     """
     global _patches
     if check_switch("disable", disable):

@@ -23,9 +23,10 @@ OF_RUN = ("total_j", "duration_s", "source", "quality", "spoiled")
 def load_runs(experiment: str | int, *, tracking_uri: str | os.PathLike[str] | None = None) -> pandas.DataFrame:
     """Load an MLflow experiment, by its name or id, with a row for each run and task, the oldest run first.
 
-    `parent` is the enclosing task, whose `energy_j` holds this one's too; `own_j` leaves out the tasks inside. Params
-    are in `params.NAME`, and the last values of your own metrics in `metrics.NAME`. An unknown experiment raises
-    ValueError. See docs/experiments.md.
+    A row has the task's figures, and the run's `run_name`, `run_id`, `status`, `start_time`, `total_j`, `duration_s`,
+    `source`, `quality` and `spoiled`. Params are in `params.NAME`, and the last values of your own metrics in
+    `metrics.NAME`. `parent` is the enclosing task, whose `energy_j` holds this one's too, so sum `own_j`, which leaves
+    out the tasks inside. An unknown experiment raises ValueError.
     """
     store, rows, unread = Store(tracking_uri), list[dict[str, Any]](), []
     for run in filter(is_tracked, store.runs_of(experiment)):

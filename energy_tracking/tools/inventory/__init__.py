@@ -28,9 +28,13 @@ def look() -> Inventory:
 
 
 def gpus() -> Inventory:
-    """What `energy-tracking gpus --json` lists, whatever the masks hide. A reading that cannot be had is None.
+    """Give what `energy-tracking gpus --json` lists, whatever the masks hide. A reading that cannot be had is None.
 
-    With no GPU the list is empty, and a warning says what was tried. The keys are in docs/devices.md.
+    Each key names its unit. `cuda_ordinal` is the GPU's number in this process, if that is known. `method` says where
+    its energy would come from. `power_limit_w` is the limit that is enforced. Each of `processes` has an
+    `estimated_power_w`, which only shares out the GPU's power by `sm_pct`, and is no tracked figure.
+
+    With no GPU the list is empty, and a warning says what was tried.
     """
     if not (inventory := look()):
         warn_once(repr(inventory))
