@@ -59,14 +59,17 @@ class Problem:
         end_s: float,
     ) -> Problem:
         """`rivals` differ in their window or tail. Axis 0 holds every offset of `shifted_s` for each in turn."""
-        updates, integrals = rivals[0], terms.integrals()
-        both_s = np.array([shifted_s, shifted_s.clip(start_s, end_s)])
-        both = np.stack([np.diff(integral(both_s))[..., used] for integral in integrals], axis=-1)
-        seconds, counted = np.tile(both, (1, len(rivals), 1, 1))
+        updates, integral = rivals[0], terms.integral()
+
+        def of_used(by_rival: list[Floats]) -> Floats:
+            # The updates stay next to each other in memory, since numpy is slow along an axis as short as the terms'.
+            return np.moveaxis(np.concatenate([each.compress(used, axis=-1) for each in by_rival], axis=1), 0, -1)
+
+        seconds = of_used([np.diff(integral(shifted_s))] * len(rivals))
+        counted = of_used([np.diff(integral(shifted_s.clip(start_s, end_s)))] * len(rivals))
         seen, window = seconds, np.ones(len(updates.time_s) - 1)
         if updates.window_s or any(each.tail_s for each in rivals):
-            by_term = [np.concatenate([each.seen(integral, shifted_s) for each in rivals]) for integral in integrals]
-            seen = np.stack(by_term, axis=-1)[:, used]
+            seen = of_used([each.seen(integral, shifted_s) for each in rivals])
         if updates.window_s:
             window = updates.window_s / np.diff(updates.time_s)
         membership = _membership(terms.states, pieces, start_s, end_s)[:, terms.state]
@@ -81,29 +84,22 @@ class Problem:
 
     def task_j(self, powers: Powers) -> Floats:
         """Each task's energy, at each offset."""
-        unseen_j = ((self.seconds - self.seen) * powers.power_w[:, None, :]).sum(axis=2, keepdims=True)
-        term_j = ((self.energy_j[:, None] + unseen_j) * self._term_shares(powers)).sum(axis=1)
+        total_j, seen_j = (np.einsum("out,ot->ou", each, powers.power_w) for each in (self.seconds, self.seen))
+        measured = (self.energy_j + total_j - seen_j) / total_j  # as a multiple of what the powers give each update
+        term_j = np.einsum("out,ou->ot", self.counted, measured) * powers.power_w
         return np.asarray(term_j @ self.membership.T)
-
-    def spread_j(self, powers: Powers, chances: Floats, best: int) -> Floats:
-        """The standard deviation that not knowing the offset gives each task's energy."""
-        task_j = self.task_j(powers)
-        away_j = np.abs(task_j - task_j[best])
-        # Tasks that take turns swap their powers at a rival offset, which no normal curve allows for.
-        order = np.argsort(away_j, axis=0)
-        likely = np.cumsum(chances[order], axis=0) - chances[order] < COVERED * chances.sum()
-        reach_j = (np.take_along_axis(away_j, order, axis=0) * likely).max(axis=0)
-        return np.asarray(np.maximum(np.sqrt(chances @ away_j**2), reach_j / Z_95))
 
     def errors(self, fit: Fit) -> tuple[Floats, Floats]:
         """Each task's variance and bias."""
         seen, counted_s = self.seen[fit.best], self.counted[fit.best].sum(axis=0)
-        share = self._term_shares(fit.powers)[fit.best] @ self.membership.T  # [update, task]
+        power_w = fit.powers.power_w[fit.best]
+        term_shares = self.counted[fit.best] * power_w / (self.seconds[fit.best] @ power_w)[:, None]
+        share = term_shares @ self.membership.T  # [update, task]
 
         scatter_j = fit.powers.scatter_j[fit.best]
         noise_j2 = np.minimum(scatter_j, MAX_SENSOR_NOISE * self.energy_j) ** 2 @ share**2
         # What the fit leaves unexplained in an update could be any sharer's, and a short window may not be typical.
-        unexplained_j = np.maximum(scatter_j, np.abs(self.energy_j - seen @ fit.powers.power_w[fit.best]))
+        unexplained_j = np.maximum(scatter_j, np.abs(self.energy_j - seen @ power_w))
         unseen = (1 - self.window[:, None]).clip(0)
         contested = share * (1 - share)
         if self.seen is not self.seconds:  # a reading may show work from beyond its own update
@@ -118,20 +114,25 @@ class Problem:
         pooled_j = self.membership @ ((self.terms.state == MAX_STATES - 1) * counted_s * fit.prior.error_w)
         overlap = max(1.0, float(np.median(self.window)))  # so many updates show each moment, and are one witness
         variance_j2 = noise_j2 + overlap * (unexplained_j2.clip(0) + (fit_j2 - guess_j2).clip(0))
-        return variance_j2, np.sqrt(self.spread_j(fit.powers, fit.chances, fit.best) ** 2 + guess_j2 + pooled_j**2)
+        offset_j = spread_j(self.task_j(fit.powers), fit.chances, fit.best)
+        return variance_j2, np.sqrt(offset_j**2 + guess_j2 + pooled_j**2)
 
-    def _term_shares(self, powers: Powers) -> Floats:
-        power_w = powers.power_w[:, None, :]
-        return np.asarray(self.counted * power_w / (self.seconds * power_w).sum(axis=2, keepdims=True))
+
+def spread_j(task_j: Floats, chances: Floats, best: int) -> Floats:
+    """The standard deviation that not knowing the offset gives each task's energy."""
+    away_j = np.abs(task_j - task_j[best])
+    # Tasks that take turns swap their powers at a rival offset, which no normal curve allows for.
+    order = np.argsort(away_j, axis=0)
+    likely = np.cumsum(chances[order], axis=0) - chances[order] < COVERED * chances.sum()
+    reach_j = (np.take_along_axis(away_j, order, axis=0) * likely).max(axis=0)
+    return np.asarray(np.maximum(np.sqrt(chances @ away_j**2), reach_j / Z_95))
 
 
 def _membership(states: States, pieces: Pieces, start_s: float, end_s: float) -> Floats:
     """The share of each state's time in which each task runs: 0 or 1, but for the state that pools the rarest."""
     pieces = pieces.clipped(start_s, end_s)
     edges_s = np.array([np.r_[pieces.start_s, start_s], np.r_[pieces.end_s, end_s]])
-    columns = []
-    for state in range(len(states)):
-        before_s, after_s = states.integral((states.state == state).astype(float), edges_s)
-        seconds = after_s - before_s
-        columns.append(np.bincount(pieces.task, seconds[:-1]) / max(seconds[-1], 1e-12))
+    in_state = (states.state == np.arange(len(states))[:, None]).astype(float)
+    by_state_s = np.diff(states.integral(in_state, edges_s), axis=1)[:, 0]
+    columns = [np.bincount(pieces.task, seconds[:-1]) / max(seconds[-1], 1e-12) for seconds in by_state_s]
     return np.stack(columns, axis=1).clip(0, 1)

@@ -17,7 +17,7 @@ from scipy.special import logsumexp, softmax
 from energy_tracking.analysis.attribution import TELLING, possible_offsets_s, states_near_work
 from energy_tracking.analysis.data import Floats
 from energy_tracking.analysis.powers import fit_powers
-from energy_tracking.analysis.problem import Problem
+from energy_tracking.analysis.problem import Problem, spread_j
 from energy_tracking.analysis.states import Pieces, States
 from energy_tracking.analysis.terms import Terms
 from energy_tracking.analysis.updates import SensorUpdates
@@ -161,8 +161,9 @@ class _Contest:
         problem = Problem.of(rivals, shifted_s, chosen, terms, self._pieces, self._start_s, self._end_s)
         powers = fit_powers(problem.seen, problem.energy_j, terms.prior(self._floor_w, updates.power_w[near_work]))
         joint = caution * powers.evidence.reshape(len(rivals), -1) + np.array(earlier)[:, None]
-        doubt_j = problem.spread_j(powers, softmax(joint.ravel()), int(joint.argmax()))
-        task_j = problem.task_j(powers).reshape(*joint.shape, -1)[np.arange(len(rivals)), joint.argmax(axis=1)]
+        by_offset_j = problem.task_j(powers)
+        doubt_j = spread_j(by_offset_j, softmax(joint.ravel()), int(joint.argmax()))
+        task_j = by_offset_j.reshape(*joint.shape, -1)[np.arange(len(rivals)), joint.argmax(axis=1)]
         scale = near_work.sum() / chosen.sum()
         return _Weighing(joint, doubt_j * scale, task_j * scale)
 

@@ -96,17 +96,24 @@ class States:
     def integral(self, rate: Floats, time_s: Floats, tail_s: float = 0.0) -> Floats:
         """Integrate, up to those times, something that has one rate from each knot to the next.
 
-        With `tail_s`, give what a sensor shows by then if it follows the rate with that time constant.
+        `rate` may have a row for each of several things, and the result then has them on its first axis. With `tail_s`,
+        give what a sensor shows by then if it follows the rate with that time constant.
         """
-        whole = np.interp(time_s, self.knot_s, np.r_[0, np.cumsum(rate * np.diff(self.knot_s))])
-        return whole - tail_s * self._lagging(rate, time_s, tail_s) if tail_s else whole
-
-    def _lagging(self, rate: Floats, time_s: Floats, tail_s: float) -> Floats:
-        """Pass a rate that is never negative through a first-order lag, and read it at those times."""
-        age = (self.knot_s - self.knot_s[0]) / tail_s
-        gained = np.r_[rate[0], -rate * np.expm1(-np.diff(age))]
-        with np.errstate(divide="ignore"):  # summed as logarithms, since exp(age) would overflow
-            at_knots = np.exp(np.logaddexp.accumulate(np.log(gained) + age) - age)
+        time_s = time_s.clip(self.knot_s[0], self.knot_s[-1])
         knot = np.searchsorted(self.knot_s[1:-1], time_s)
-        fading = np.exp((self.knot_s[knot] - time_s).clip(max=0) / tail_s)
-        return np.asarray(rate[knot] + (at_knots[knot] - rate[knot]) * fading)
+        since_s, gains = time_s - self.knot_s[knot], rate * np.diff(self.knot_s)
+        at_knots = np.zeros_like(gains)
+        np.cumsum(gains[..., :-1], axis=-1, out=at_knots[..., 1:])
+        if not tail_s:
+            return np.asarray(at_knots.take(knot, axis=-1) + rate.take(knot, axis=-1) * since_s)
+        # A sensor that has caught up with a rate is `tail_s` of it behind. What differs from that at a knot then fades.
+        fading = tail_s * (rate - self._lagging(rate, tail_s))
+        caught_up = at_knots.take(knot, axis=-1) + rate.take(knot, axis=-1) * (since_s - tail_s)
+        return np.asarray(caught_up + fading.take(knot, axis=-1) * np.exp(-since_s / tail_s))
+
+    def _lagging(self, rate: Floats, tail_s: float) -> Floats:
+        """Pass a rate that is never negative through a first-order lag, and read it at each knot but the last."""
+        age = (self.knot_s[:-1] - self.knot_s[0]) / tail_s
+        gained = np.concatenate([rate[..., :1], -rate[..., :-1] * np.expm1(-np.diff(age))], axis=-1)
+        with np.errstate(divide="ignore"):  # summed as logarithms, since exp(age) would overflow
+            return np.asarray(np.exp(np.logaddexp.accumulate(np.log(gained) + age, axis=-1) - age))

@@ -57,9 +57,9 @@ class Terms:
         call_s = total_s / np.bincount(states.state, states.calls)
         return cls(states, state, works, total_s / occurrences, call_s[states.state] * states.calls / length_s)
 
-    def integrals(self) -> list[Callable[..., Floats]]:
-        """For each term, how much of it there has been by given times."""
-        return [partial(self.states.integral, self.rate_w(one)) for one in np.eye(len(self.state))]
+    def integral(self) -> Callable[..., Floats]:
+        """How much of each term there has been by given times. The terms are the result's first axis."""
+        return partial(self.states.integral, np.array([self.rate_w(one) for one in np.eye(len(self.state))]))
 
     def rate_w(self, power_w: Floats) -> Floats:
         """The GPU's power from each knot to the next, given each term's."""
