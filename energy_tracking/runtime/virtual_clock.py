@@ -21,12 +21,15 @@ class VirtualClock(Clock):
         self._asleep: dict[threading.Thread, tuple[float, threading.Lock]] = {}  # until when, and on what
         self._threads: set[threading.Thread] = set()
         self._driving, self._turn_over = threading.RLock(), threading.Semaphore(0)
+        self._turn_ends_s = -math.inf  # when the job or another thread falls due
         self._stopped = False
 
     def sleep(self, seconds: float) -> None:
         until_s = self.time_s + max(0.0, seconds)
         if threading.current_thread() not in self._threads:
             self._run_until(until_s)
+        elif until_s < self._turn_ends_s:  # it would be the next to wake, so it saves two switches of thread
+            self.time_s = until_s
         elif not self._stopped:
             turn = self._wake_at(threading.current_thread(), until_s)
             self._turn_over.release()
@@ -49,7 +52,7 @@ class VirtualClock(Clock):
         return stopped.set
 
     def stop(self) -> None:
-        self._stopped = True
+        self._stopped, self._turn_ends_s = True, -math.inf
         for thread, (_, turn) in list(self._asleep.items()):
             turn.release()
             thread.join()
@@ -61,6 +64,7 @@ class VirtualClock(Clock):
     def _wake_at(self, thread: threading.Thread, due_s: float) -> threading.Lock:
         (turn := threading.Lock()).acquire()
         self._asleep[thread] = due_s, turn
+        self._turn_ends_s = min(self._turn_ends_s, due_s)
         return turn
 
     def _run_until(self, until_s: float) -> None:
@@ -70,6 +74,8 @@ class VirtualClock(Clock):
                 if (due_s := self._asleep[thread][0]) > until_s:
                     break
                 self.time_s = max(self.time_s, due_s)
-                self._asleep.pop(thread)[1].release()
+                _, turn = self._asleep.pop(thread)
+                self._turn_ends_s = min([until_s, *(other_s for other_s, _ in self._asleep.values())])
+                turn.release()
                 self._turn_over.acquire()
             self.time_s = max(self.time_s, until_s)
