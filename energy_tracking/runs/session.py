@@ -36,7 +36,7 @@ from energy_tracking.runs.ranks.coordinator import Coordinator
 from energy_tracking.runs.router import Router, open_runs
 from energy_tracking.runs.run import Run
 from energy_tracking.runs.task import Task, TaskNames
-from energy_tracking.runtime import exit_code, process
+from energy_tracking.runtime import process
 from energy_tracking.runtime.clock import Clock
 
 COLLECT_EVERY_S = 1.0
@@ -423,7 +423,6 @@ def current() -> Session:
     if _current is None:
         with _creating:
             _current = _current or Session(clock)
-            exit_code.watch()
     return _current
 
 

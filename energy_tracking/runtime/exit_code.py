@@ -7,8 +7,10 @@ is replaced by one which gives the same value, and notices a read with no Python
 from __future__ import annotations
 
 import ctypes
+import functools
 import gc
 import sys
+from typing import NoReturn
 
 _CODE = vars(SystemExit)["code"]
 _has_failed = False
@@ -20,10 +22,17 @@ def has_failed() -> bool:
 
 
 def watch() -> None:
-    """Begin to notice. Calling it again does no harm."""
+    """Begin to notice. It must come early, as `sys.exit(main())` looks `exit` up before `main` runs."""
     [attributes] = gc.get_referents(vars(SystemExit))  # a built-in type shows only a read-only view of them
     attributes["code"] = property(_read_code, _CODE.__set__, _CODE.__delete__, _CODE.__doc__)
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(SystemExit))  # or cached look-ups would find the old one
+    if sys.version_info < (3, 12):  # whose own `exit` hands the interpreter the code with no SystemExit around it
+        sys.exit = _exit
+
+
+@functools.wraps(sys.exit)
+def _exit(code: object = None, /) -> NoReturn:
+    raise SystemExit(code)
 
 
 def _read_code(error: SystemExit) -> object:

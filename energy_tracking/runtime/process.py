@@ -199,6 +199,7 @@ def _die() -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
+exit_code.watch()
 sigterm = _SigtermWatcher()
 # A child that is terminated at once must not write to its parent's pipe.
 around_fork(before=sigterm.pause, after_in_parent=sigterm.listen, after_in_child=sigterm.stop)
