@@ -81,6 +81,7 @@ def test_candidates_are_judged_per_sample_and_logged_and_one_that_fails_is_liste
     assert "takes root" in warning
     parent, *nested = store.runs()
     assert [run.data.tags["mlflow.parentRunId"] for run in nested] == [parent.info.run_id] * 3
+    assert [run.info.run_name for run in nested] == ["512", "baseline: 32", "best: 128"]
     assert parent.data.metrics["energy/saving_pct"] == approx(25, abs=0.5)
     assert store.record(parent)["tuning"]["candidates"] == result["candidates"]
 
