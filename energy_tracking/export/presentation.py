@@ -40,7 +40,7 @@ def present(tracking_uri: str, run_id: str) -> None:
     with _or_warn("the view of them", "energy-tracking ui"):
         store = Store(tracking_uri)
         run = store.client.get_run(run_id)
-        add_view(store.client, experiment_id := run.info.experiment_id, user_metrics(run.data.metrics))
+        add_view(store.client, experiment_id := run.info.experiment_id, run.data.metrics)
         if tracking_uri.startswith(("http://", "https://")):
             console.say(f"See this experiment's energy at {view_link(tracking_uri, experiment_id)}")
         with contextlib.suppress(InputError):  # a run with no record yet has nothing to draw

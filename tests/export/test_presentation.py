@@ -56,19 +56,25 @@ def test_our_line_is_replaced_and_the_users_text_stays(store):
 
 
 def test_a_view_that_nobody_changed_gains_the_first_runs_validation_metrics(store):
-    for metrics in ([], ["loss", "val_acc"], ["val_f1"]):
-        view.add_view(store.client, "0", metrics)
+    for keys in (["loss"], ["energy_train/samples", "loss", "val_acc"], ["val_f1"]):
+        view.add_view(store.client, "0", dict.fromkeys(keys, 1.0))
     state = json.loads(json.loads(store.client.get_experiment("0").tags[view.TAG])["state"])
-    assert state["selectedColumns"][-2:] == ["tags.`energy.quality`", "metrics.`val_acc`"]
+    assert state["selectedColumns"] == [*view.COLUMNS, "metrics.`val_acc`"]
+    assert [each["name"] for each in state["compareRunSections"]] == ["GPU energy", "Model metrics", "energy_train"]
+
+
+def test_the_view_of_a_run_with_very_many_tasks_fits_a_tag(store):
+    view.add_view(store.client, "0", {f"energy_{'long' * 36}{task}/samples": 1.0 for task in range(500)})
+    assert len(store.client.get_experiment("0").tags[view.TAG]) < 5000
 
 
 def test_the_users_views_stay_as_they_are(store):
     store.client.set_experiment_tag("0", "mlflow.sharedViewState.theirs", "{}")
-    view.add_view(store.client, "0")
+    view.add_view(store.client, "0", {})
     tags = store.client.get_experiment("0").tags
     assert (tags["mlflow.sharedViewState.theirs"], json.loads(tags[view.TAG])["name"]) == ("{}", "GPU energy")
     store.client.set_experiment_tag("0", view.TAG, "changed")
-    view.add_view(store.client, "0", ["val_acc"])
+    view.add_view(store.client, "0", {"val_acc": 1.0})
     assert store.client.get_experiment("0").tags[view.TAG] == "changed"
 
 

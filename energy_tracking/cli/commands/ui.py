@@ -18,7 +18,6 @@ def command(port: int | None, tracking_uri: str | None) -> None:
     quieten_mlflow()
     from energy_tracking.cli.server import serving
     from energy_tracking.export.stored import Store
-    from energy_tracking.export.user_metrics import user_metrics
     from energy_tracking.export.view import add_view, view_link
 
     store = Store(tracking_uri)
@@ -26,7 +25,7 @@ def command(port: int | None, tracking_uri: str | None) -> None:
     with store.asking("save the view"):
         for experiment_id in experiments:
             newest = store.client.search_runs([experiment_id], "tags.energy.source LIKE '%'", max_results=1)
-            add_view(store.client, experiment_id, user_metrics(newest[0].data.metrics))
+            add_view(store.client, experiment_id, newest[0].data.metrics)
 
     def show_links(address: str) -> None:
         for experiment_id, name in experiments.items():
