@@ -54,7 +54,7 @@ class Session:
         self.recorders = Recorders(self.gpus, clock)
         self.ledgers = Ledgers(self.recorders, clock)
         self._lock, self._calls = self.recorders.lock, self.recorders.calls
-        self.router = Router(self._queue, self.finish, self._lock)
+        self.router = Router(self._queue, self._finish_with_tracker, self._lock)
         self._placement = Placement(self.gpus, self.recorders, self.ledgers)
         self._closer = Closer(self.recorders, self.ledgers, clock)
         self._job, self._names = Job(), TaskNames()
@@ -295,6 +295,10 @@ class Session:
         self._job.shutdown()
         self.gpus.stop()
         self._queue.shutdown()
+
+    def _finish_with_tracker(self, run: Run) -> None:
+        _stop_chains()  # or a plain loop's open call would outlast the tracker's run
+        self.finish(run)
 
     def _placement_now(
         self, targets: list[Target], chosen: Sequence[Target], ledger: Ledger, home: int | None
