@@ -54,6 +54,7 @@ _MODULES = {
     "measure": "integrations.protocol",
     "profile": "tools.profiling.block",
 }
+_NEEDING = {"EnergyCallback": "pytorch_lightning", "load_runs": "pandas"}
 
 errors.configure_logging()
 
@@ -72,4 +73,6 @@ def load_ipython_extension(shell: Any) -> None:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    # `help` fetches every name, and would stop at one whose package is absent.
+    absent = {name for name, module in _NEEDING.items() if not packages.are_installed(module)}
+    return sorted({*globals(), *__all__} - absent)

@@ -23,7 +23,7 @@ _NEEDS = {
     "markupsafe": REPORTS,
     "matplotlib": REPORTS,
     "mlflow": ("mlflow",),
-    "pandas": ("pandas",),
+    "pandas": ("mlflow", "pandas"),
     "pytorch_lightning": ("lightning",),
     "sqlalchemy": ("sqlalchemy",),
     "torch": ("torch",),

@@ -21,7 +21,7 @@ LEFT_OUT = {"jinja2", "lightning", "markupsafe", "matplotlib", "mlflow", "nvtx",
 LEFT_OUT |= {"scikit-learn", "sqlalchemy", "torch"}
 
 JOB = """
-import json, pathlib, time
+import inspect, json, pathlib, time
 from click.testing import CliRunner
 import energy_tracking
 from energy_tracking import autolog, cli, flush, gpus, measure, track_energy
@@ -37,6 +37,7 @@ def refusal(statement):
     except ImportError as error:
         return str(error)
 
+inspect.getmembers(energy_tracking)  # as `help` does
 autolog()
 for _ in range(2):
     track_energy(name="step", devices="simulated", idle_w=60)(time.sleep)(0.2)

@@ -24,6 +24,7 @@ class Destination:
         self._channels = [Channel(mlflow, self.keys)] if mlflow else []  # replaced, never changed: threads share it
         self._closed: list[Segment] = []
         self._submitted = self._flushed = 0  # batches
+        self._has_news = False  # whether more than a status has come since it said where the figures are
 
     @property
     def exporters(self) -> list[Exporter]:
@@ -56,6 +57,7 @@ class Destination:
 
     def submit(self, batch: Batch) -> None:
         self._submitted += 1
+        self._has_news |= bool(batch.metrics or batch.tags or batch.artifacts or batch.segments)
         if self.mlflow and batch.status:  # as the run begins and ends, which the job's own threads mostly say
             self.mlflow.note_active_model()
         if batch.segments:
@@ -75,10 +77,11 @@ class Destination:
                     sent.add(channel)
         finally:  # Ctrl-C ends the wait too
             flushed, self._flushed = self._flushed, submitted
+            has_news, self._has_news = self._has_news, False
             for channel in channels if flushed != submitted else ():  # of two threads that waited, one speaks
                 if channel not in sent:
                     console.say(f"energy-tracking: {self._where_unsent(channel)}")
-                elif not channel.exporter.quiet:
+                elif has_news and not channel.exporter.quiet:
                     console.say(f"Logged to {channel.exporter}")
 
     def mlflow_run(self, timeout_s: float) -> tuple[str, str] | None:

@@ -175,7 +175,8 @@ class Router:
                 run = self.unlogged()
             elif not mlflow_store.can_open(caller.tracking_uri):
                 run = self.unlogged()
-                run.destination.add(FileExporter())
+                if not ((command := enclosing()) and command.autolog):  # which keeps these figures with its own
+                    run.destination.add(FileExporter())
             elif inherited := mlflow_runs.inherited_run_id():
                 run = self._in_mlflow(inherited)
             else:
