@@ -232,7 +232,7 @@ def _saving_text(result: Mapping[str, Any], best: str) -> str:
         return f"No saving was proved, to within {result['margin_pct']:.1f}%, so {best} is kept."
     pace = f"{abs(result['slowdown_pct']):.1f}% {'more' if result['slowdown_pct'] >= 0 else 'less'} time"
     saving = f"{result['saving_pct']:.1f} +- {result['margin_pct']:.1f}%"
-    return f"{best} saves {saving} of the energy per sample, and takes {pace}."
+    return f"{best} saves {saving} of the energy per {result.get('unit', 'sample')}, and takes {pace}."
 
 
 def _mean(costs: Sequence[Cost]) -> Cost:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent import futures
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from energy_tracking.devices import nvml
@@ -72,6 +73,9 @@ class Search:
         for its_own in self._found.values():
             found.gpus += its_own.gpus
             found.tried |= its_own.tried
+        for index, gpu in enumerate(found.gpus):
+            if gpu and gpu.info.index != index:
+                gpu.info = replace(gpu.info, index=index, host=socket.gethostname().partition(".")[0])
         if self._now() >= self._retry_s:
             self._retry([vendor for vendor, its_own in self._found.items() if None in its_own.gpus or not found.gpus])
         return found

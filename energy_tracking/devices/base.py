@@ -5,6 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Protocol
 
+UUID_START = len("GPU-1a2b3c4d")
+
+
+def gpu_name(uuid: str, index: int | None, host: str | None, kind: str = "gpu") -> str:
+    """Call a GPU what nvidia-smi calls it, with its host. One that was stored without those goes by its UUID."""
+    if kind != "gpu":
+        return kind.upper()
+    if index is None:
+        return uuid[:UUID_START]
+    return f"GPU {index} on {host}" if host else f"GPU {index}"
+
 
 class DeviceError(Exception):
     """A device cannot be found or read. The message is the cause, as a clause."""
@@ -25,10 +36,18 @@ class DeviceInfo:
     power_window_s: float | None = None  # what its power reading averages over, where that is known
     kind: str = "gpu"  # or "cpu" or "dram", whose energy is never added to a GPU's
     caveat: str | None = None  # the flag that says what else its sensor covers
+    index: int | None = None  # its number in nvidia-smi and in `energy-tracking gpus`, which is not CUDA's ordinal
+    host: str | None = None  # the name of its machine, without the domain
+
+    def __str__(self) -> str:
+        """Say which device it is, and of what model."""
+        if self.index is None:
+            return self.shown_name
+        return f"{gpu_name(self.uuid, self.index, self.host)} ({self.shown_name})"
 
     @property
     def shown_name(self) -> str:
-        """Its name for a message, which it has even if the driver gives none."""
+        """Its model's name for a message, which it has even if the driver gives none."""
         return self.name or f"an unnamed {self.kind.upper()}"
 
 

@@ -55,7 +55,7 @@ class Gpu(ABC):
         """Ends what `start` began."""
 
     def energy_mj(self) -> float:
-        raise DeviceError(f"{self.backend} gives no energy counter for {self.info.shown_name}")
+        raise DeviceError(f"{self.backend} gives no energy counter for {self.info}")
 
     def power_w(self) -> float:
         return self._known(self.readings().get("power_w"))
@@ -84,5 +84,5 @@ class Gpu(ABC):
 
     def _known(self, power_w: float | None) -> float:
         if power_w is None:
-            raise DeviceError(f"{self.backend} gives no power reading for {self.info.shown_name}")
+            raise DeviceError(f"{self.backend} gives no power reading for {self.info}")
         return float(power_w)

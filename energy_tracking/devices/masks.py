@@ -64,9 +64,7 @@ def named(name: str, gpus: Gpus) -> Gpu:
 def listing(gpus: Gpus) -> str:
     """Each by a name that `devices` takes."""
     found = (gpu.info for gpu in gpus if gpu)
-    return ", ".join(
-        f"{each.uuid if each.uuid.startswith('GPU-') else each.pci_address} ({each.name})" for each in found
-    )
+    return ", ".join(f"{each.uuid if each.uuid.startswith('GPU-') else each.pci_address} for {each}" for each in found)
 
 
 def settings() -> str:

@@ -146,7 +146,7 @@ class NvmlDevice(Gpu):
 
     def energy_mj(self) -> float:
         if not self._has_own_counter:
-            raise DeviceError(f"the energy counter of {self.info.shown_name} may cover another GPU on its module")
+            raise DeviceError(f"the energy counter of {self.info} may cover another GPU on its module")
         return self._sense("energy counter", pynvml.nvmlDeviceGetTotalEnergyConsumption)
 
     def power_w(self) -> float:
@@ -210,7 +210,7 @@ class NvmlDevice(Gpu):
         except pynvml.NVMLError as error:
             if error.value not in _LASTING and time.monotonic() >= self._reopen_s:
                 self._reopen()
-            raise DeviceError(f"the {sensor} of {self.info.shown_name} cannot be read ({error})") from error
+            raise DeviceError(f"the {sensor} of {self.info} cannot be read ({error})") from error
 
     def _reopen(self) -> None:
         """For the next read: the GPU may have been reset, or another library may have shut NVML down."""

@@ -25,7 +25,7 @@ class Target:
     def __str__(self) -> str:
         if self.device is None:
             return f"no device ({self.no_sensor})"
-        return f"{self.device.info.shown_name} ({self.device.info.uuid})"
+        return f"{self.device.info}, {self.device.info.uuid}"
 
 
 def select(devices: tuple[int | str, ...] | None, gpus: Gpus, home: Sequence[int] = ()) -> list[Target]:

@@ -118,6 +118,11 @@ def reading_key(gpu: int, reading: str) -> str:
     return f"system/energy_gpu_{gpu}/{reading}"
 
 
+def gpu_tag(gpu: int) -> str:
+    """Give the tag that says which GPU the readings under that number are of."""
+    return f"energy.gpu_{gpu}"
+
+
 def is_reading(key: str) -> bool:
     """Whether it is logged by time. A peak is under system/ too, but is a whole-run figure."""
     return key.startswith("system/") and not key.startswith("system/energy_peak/")

@@ -50,6 +50,8 @@ class _Device(TypedDict):
     uuid: str
     name: str | None
     kind: NotRequired[str]
+    index: NotRequired[int | None]  # its number in nvidia-smi
+    host: NotRequired[str | None]  # the name of its machine
     power_limit_w: NotRequired[Figure | None]
 
 
@@ -64,7 +66,7 @@ class _Gpu(TypedDict):
     temperature_c: Figure | None
     graphics_clock_mhz: Figure | None
     utilization_pct: Figure | None
-    stands_out: list[str]  # any of "straggler" (10% slower than the median), "hot" (by 8 C) and "hungry" (by 10%)
+    stands_out: list[str]  # any of "straggler" (10% slower than the median), "hot" (8 C), "hungry" (10%), "unused"
     power_limit_w: NotRequired[Figure | None]  # the limit that was enforced
     power_capped_pct: NotRequired[Figure | None]  # the share of its work at that limit
 
@@ -94,10 +96,22 @@ class _Best(TypedDict):
     power_limit_w: Amount | None
 
 
+class _Candidate(_Best):
+    """One setting that a stored search tried. Its figures include idle."""
+
+    mj_per_sample: Figure | None
+    ms_per_sample: Figure | None
+    status: str  # "best", "baseline", "dropped", "not_proved", "too_slow" or "failed"
+    error: NotRequired[str]  # with which it failed
+
+
 class _Tuning(TypedDict):
-    """What a stored search for a power limit found."""
+    """What a stored search found."""
 
     best: _Best
+    candidates: list[_Candidate]  # the cheapest first
+    by: NotRequired[str]  # "tune", unless a training searched for its own power limit
+    unit: NotRequired[str]  # what its samples are
     verdict: str
     saving_pct: Figure
     margin_pct: Amount
@@ -154,7 +168,7 @@ class _Record(_Section):
     recovered: NotRequired[bool]  # whether it was cut short and then went on
     repeated: NotRequired[bool]  # whether its calls repeat one piece of work, as those of `measure` do
     findings: NotRequired[list[_Finding]]
-    tuning: NotRequired[_Tuning | None]  # what a search for a power limit found
+    tuning: NotRequired[_Tuning | None]  # what `tune`, or a search for a power limit, found
     tokens: NotRequired[_Tokens]  # absent if nothing was generated
     boards: NotRequired[list[_Gpu]]
     footprint: NotRequired[_Footprint | None]

@@ -15,7 +15,7 @@ from energy_tracking.record.findings import LARGE_OUTSIDE, findings
 from energy_tracking.record.findings.evidence import work_outside_j
 from energy_tracking.record.footprint import footprint
 from energy_tracking.record.generation import run_tokens
-from energy_tracking.record.gpus import gpu_figures, limit_in_force_w
+from energy_tracking.record.gpus import gpu_figures, limit_in_force_w, with_gpus_named
 from energy_tracking.record.host import headline, host_sections
 from energy_tracking.record.main_task import main_task
 from energy_tracking.record.names import CHECKPOINT, shown_name
@@ -87,7 +87,7 @@ def _merged(segments: Sequence[Segment], resumed: Container[str]) -> Record:
         flags.pop("not_above_idle", None)  # it is the share that is in doubt, which has a flag of its own
     for name, task in reversed(names.items()):
         flags |= _coverage_flags(stored[task], task, name)
-    flags |= rank_flags(by_rank, resumed) | _queued_work_flags(measured)
+    flags |= with_gpus_named(rank_flags(by_rank, resumed), by_rank) | _queued_work_flags(measured)
     sources = {segment.source for segment in segments}
     own = [segment for segment in segments if segment.rank == by_rank[0].rank]
     return Record(

@@ -57,6 +57,8 @@ def build_result(task: str, trials: Sequence[Trial], cuda_pci_address: str | Non
         hardware={
             "gpu": gpu.get("name"),
             "uuid": gpu.get("uuid"),
+            "index": gpu.get("index"),
+            "host": gpu.get("host"),
             "total_memory_bytes": gpu.get("memory_bytes"),
             "power_limit_w": gpu.get("power_limit_w"),
             "driver": gpu.get("driver"),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -11,12 +12,14 @@ from energy_tracking.analysis.flags import notes, spoiling
 from energy_tracking.analysis.search import verdict_text
 from energy_tracking.console import printable
 from energy_tracking.record.footprint import footprint_text
+from energy_tracking.record.gpus import gpu_names
 from energy_tracking.record.host import HOST_KINDS
 from energy_tracking.record.table import Table, call, invocation
 from energy_tracking.record.totals import Share, task_tree, total_margin_j, untracked_name, with_idle_mj_per_sample
 
 MAX_ROWS = 12
 MAX_NAME = 200
+MAX_NAMED_GPUS = 2
 MISSING = "-"
 WITH_IDLE, ABOVE_IDLE = "with idle", "above idle"
 STOPPED = {
@@ -39,14 +42,23 @@ def digits(value: float | None, margin: float | None = None) -> str:
     return f"{round(value, decimals) + 0.0:,.{max(0, decimals)}f}"
 
 
-def heading(source: str, gpus: list[str | None], kind: str = "gpu") -> str:
+def heading(source: str, hardware: Sequence[Mapping[str, Any]]) -> str:
+    """Say what was measured: the models, and which GPUs they are if those are few."""
     if source == "simulated":
         return "Simulated energy: no GPU was measured"
     if source == "none":
         return "No energy sensor: times only"
+    kind = _kind(hardware[0] if hardware else {}).upper()
+    names = gpu_names(each for each in hardware if each.get("index") is not None)
+    which = f" ({', '.join(names.values())})" if 0 < len(names) == len(hardware) <= MAX_NAMED_GPUS else ""
     how = ", from power readings" if source == "power_samples" else ""
-    names = ", ".join(printable(name or f"an unnamed {kind.upper()}") for name in gpus)
-    return f"{kind.upper()} energy on {names}{how}"
+    return f"{kind} energy on {models_text(hardware)}{which}{how}"
+
+
+def models_text(hardware: Sequence[Mapping[str, Any]]) -> str:
+    """Count the devices of each model."""
+    models = Counter(printable(each["name"] or f"an unnamed {_kind(each).upper()}") for each in hardware)
+    return ", ".join(name if count == 1 else f"{count} x {name}" for name, count in models.items())
 
 
 def quality_note(record: Mapping[str, Any]) -> str:
@@ -84,7 +96,7 @@ def record_table(record: Mapping[str, Any]) -> Table:
     lines = [*token_lines(record.get("tokens")), *_host_lines(record, record["task"], first), *finding_lines(record)]
     table = task_table(record, MAX_ROWS)
     return table._replace(
-        title=heading(record["source"], [device["name"] for device in devices], _kind(first)),
+        title=heading(record["source"], devices),
         note=_note(sentences, lines),
         names=names_in(record),
     )
@@ -200,7 +212,7 @@ def result_table(result: Mapping[str, Any]) -> Table:
     def cells(figures: Mapping[str, Any]) -> dict[str, str]:
         return {
             "with_idle": digits(figures["unadjusted_mj_per_task"], margin_mj),
-            "per_sample": _per_sample(figures, margin_mj),
+            "per_sample": per_sample_text(figures, margin_mj),
             "above_idle": digits(figures["idle_adjusted_mj_per_task"], margin_mj),
             "time": digits(figures["wall_ms_per_task"]),
         }
@@ -212,7 +224,8 @@ def result_table(result: Mapping[str, Any]) -> Table:
     rows.append(cells(means) | {"name": "mean", "above_idle": number(means["idle_adjusted_mj_per_task"], margin_mj)})
     sentences = [STOPPED.get(result["stopped_by"], ""), quality_note(result), footprint_text(result["footprint"])]
     return _table_of_known(headings, rows)._replace(
-        title=heading(result["source"], [gpu["gpu"]], _kind(gpu)), note=_note(sentences, _host_lines(result, None, gpu))
+        title=heading(result["source"], [gpu | {"name": gpu["gpu"]}]),
+        note=_note(sentences, _host_lines(result, None, gpu)),
     )
 
 
@@ -229,7 +242,7 @@ def _note(sentences: Iterable[str], lines: Iterable[str]) -> str:
 def _task_cells(figures: Mapping[str, Any], unit: str) -> dict[str, str]:
     """Give a task's figures for one call. The one per sample names its unit if that is not the column's."""
     margin_mj = figures["margin_mj_per_task"]
-    per_sample = _per_sample(figures, margin_mj)
+    per_sample = per_sample_text(figures, margin_mj)
     if per_sample != MISSING and (its_unit := figures.get("unit") or "sample") != unit:
         per_sample += f"/{its_unit}"
     return {
@@ -241,7 +254,7 @@ def _task_cells(figures: Mapping[str, Any], unit: str) -> dict[str, str]:
     }
 
 
-def _per_sample(figures: Mapping[str, Any], margin_mj: float | None) -> str:
+def per_sample_text(figures: Mapping[str, Any], margin_mj: float | None) -> str:
     """Give the energy of a sample with idle, to the digits that the margin of a call supports."""
     samples = figures.get("samples")
     sample_margin_mj = margin_mj * figures["invocations"] / samples if margin_mj and samples else None

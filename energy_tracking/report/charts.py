@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ MAX_BARS = 12
 MIN_SHARE = 0.0005
 MAX_IDLES = 400
 FEW_POINTS = 40
+KEY_PX, LETTER_PX, AXIS_PX, LEGEND_ROW_IN = 45, 7, 50, 0.19  # what a legend needs, and the axis beside it
 IDLE_COLOUR = "#d5ecdd"
 INNER_COLOUR = "#92b8de"
 TIME_UNITS = (("days", 86_400), ("hours", 3_600), ("minutes", 60), ("seconds", 1))
@@ -34,16 +35,17 @@ READINGS = {
 
 
 def power(width: int, history: History, gpus: Mapping[str, str], tasks: Sequence[str]) -> Figure | None:
-    """`boards` gives a label for each UUID."""
+    """`gpus` gives a name for each UUID."""
     if not (lines := history.lines("power_w")):
         return None
     lanes = [task for task in tasks if task in history.running][:MAX_LANES]
     lanes_in = 0.1 + row_in(width) * len(lanes)
-    figure = new_figure(width, 2.5 + lanes_in)
+    figure = new_figure(width, 2.5 + lanes_in + _legend_in(width, gpus, lines))
     top, bottom = figure.subplots(2, sharex=True, height_ratios=(2, lanes_in))
     unit_s = _time_axis(bottom, history)
-    for uuid, (time_s, power_w) in lines.items():
-        top.plot(time_s / unit_s, power_w, label=gpus.get(uuid) if len(lines) > 1 else None)
+    for uuid in filter(lines.__contains__, gpus):
+        time_s, power_w = lines[uuid]
+        top.plot(time_s / unit_s, power_w, label=label(gpus[uuid]) if len(lines) > 1 else None)
     if history.idles:
         windows = np.unique(history.idles, axis=0)[:: math.ceil(len(history.idles) / MAX_IDLES)] / unit_s
         bands = PolyCollection([[(start, 0), (start, 1), (end, 1), (end, 0)] for start, end in windows])
@@ -119,8 +121,9 @@ def candidates(width: int, tuning: Mapping[str, Any]) -> Figure | None:
     for row in tried:
         if row["status"] in ("best", "baseline"):
             axes.plot(*point(row), "o", markersize=11, fillstyle="none", color=GREEN)
-            axes.annotate(row["status"], point(row), (0, 9), textcoords="offset points", ha="center")
+            axes.annotate(row["status"], point(row), (0, -16), textcoords="offset points", ha="center")
     axes.set(xlabel=f"ms per {unit}", ylabel=f"mJ per {unit}, idle included", xmargin=0.15, ymargin=0.2)
+    axes.yaxis.set_major_formatter("{x:,.10g}")
     axes.locator_params(axis="x", nbins=8 if width == WIDE else 4)
     _legend(axes, width)
     return figure
@@ -130,12 +133,13 @@ def conditions(width: int, history: History, gpus: Mapping[str, str]) -> Figure 
     if not (readings := {name: lines for name in READINGS if (lines := history.lines(name))}):
         return None
     rows = 1 if width == WIDE else len(readings)
-    figure = new_figure(width, 0.8 + 1.3 * rows)
+    figure = new_figure(width, 0.8 + 1.3 * rows + _legend_in(width, gpus, history.lines("power_w")))
     grid = figure.subplots(rows, len(readings) // rows, squeeze=False)
     for axes, (reading, lines) in zip(grid.flat, readings.items(), strict=True):
         unit_s = _time_axis(axes, history)
-        for uuid, (time_s, values) in lines.items():
-            axes.plot(time_s / unit_s, values, marker="." if len(values) <= FEW_POINTS else "", label=gpus.get(uuid))
+        for uuid in filter(lines.__contains__, gpus):
+            time_s, values = lines[uuid]
+            axes.plot(time_s / unit_s, values, marker="." if len(values) <= FEW_POINTS else "", label=label(gpus[uuid]))
         axes.set(title=READINGS[reading], ymargin=0.2)
         axes.locator_params(nbins=4)
         axes.grid(axis="y")
@@ -144,7 +148,7 @@ def conditions(width: int, history: History, gpus: Mapping[str, str]) -> Figure 
     handles, labels = figure.axes[0].get_legend_handles_labels()
     if len(handles) > 1:
         figure.set_layout_engine("constrained")  # which alone makes room for it
-        figure.legend(handles, labels, loc="outside upper right", ncols=_columns(width), columnspacing=1)
+        figure.legend(handles, labels, loc="outside upper right", ncols=_columns(width, labels), columnspacing=1)
     return figure
 
 
@@ -156,10 +160,18 @@ def _time_axis(axes: Axes, history: History) -> int:
     return unit_s
 
 
-def _columns(width: int) -> int:
-    return MAX_LANES + 1 if width == WIDE else 3
+def _columns(width: int, labels: Iterable[str]) -> int:
+    """Count the columns of a legend that fit across the chart."""
+    return max(1, (width - AXIS_PX) // (KEY_PX + LETTER_PX * max(map(len, labels))))
+
+
+def _legend_in(width: int, gpus: Mapping[str, str], drawn: Iterable[str]) -> float:
+    """Give the height that a legend of those GPUs needs beyond its first row."""
+    labels = [label(gpus[uuid]) for uuid in drawn]
+    return LEGEND_ROW_IN * (len(labels) // _columns(width, labels)) if labels[1:] else 0.0
 
 
 def _legend(axes: Axes, width: int) -> None:
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=_columns(width), borderaxespad=0, columnspacing=1)
+    if labels := axes.get_legend_handles_labels()[1]:
+        columns = _columns(width, labels)
+        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=columns, borderaxespad=0, columnspacing=1)

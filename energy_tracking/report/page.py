@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import jinja2
 import matplotlib.style
-from markupsafe import Markup
+from markupsafe import Markup, escape
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
@@ -65,6 +65,14 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.filters |= {"typeset": typeset, "table": lambda table: Markup(table._replace(title="").html(labelled=True))}
+
+
+def _commands(text: str) -> Markup:
+    """Set as code the commands that a message quotes."""
+    return Markup(re.sub(r"`(energy-tracking [^`]*)`", r"<code>\1</code>", str(escape(text))))
+
+
+_templates.filters["commands"] = _commands
 
 
 def fill(template: str, **content: Any) -> str:

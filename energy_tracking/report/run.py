@@ -9,23 +9,26 @@ from typing import Any
 from energy_tracking.analysis.flags import doubts, notes
 from energy_tracking.record.folder import read_segments
 from energy_tracking.record.footprint import footprint_text
+from energy_tracking.record.gpus import gpu_names
 from energy_tracking.record.host import headline
 from energy_tracking.record.profile_tables import stored_tables
 from energy_tracking.record.table import call, invocation
 from energy_tracking.record.text import (
     MAX_NAME,
+    MISSING,
     digits,
     finding_lines,
     heading,
     names_in,
     number,
+    per_sample_text,
     task_table,
     token_count_text,
     token_figure_texts,
     tuning_table,
 )
-from energy_tracking.record.totals import total_margin_j, untracked_name, with_idle_mj_per_sample
-from energy_tracking.record.tuning import is_search, setting_name
+from energy_tracking.record.totals import total_margin_j, untracked_name
+from energy_tracking.record.tuning import is_search
 from energy_tracking.report import charts, tables
 from energy_tracking.report.drawing import Series
 from energy_tracking.report.history import read_history
@@ -36,7 +39,7 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
     """`folder` holds the run's energy/ artifacts. Without it there are no charts over time."""
     segments = headline(read_segments(folder)) if folder else []
     history = read_history(folder, segments, tables.notable_gpus(record)) if folder else None
-    gpus = tables.gpu_labels(record)
+    gpus = gpu_names(record["hardware"])
     tasks = tables.largest_tasks(record)
     tuning = record.get("tuning")
     # A lone call has no course, and nor have a search's trials.
@@ -52,7 +55,7 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
         "run.html",
         name=name,
         record=record,
-        heading=_heading(record),
+        heading=heading(record["source"], record["hardware"]),
         names=names_in(record),
         headlines=_search_headlines(record) if is_search(record) else _headlines(record),
         candidates=tuning and tuning_table(tuning, record["source"]),
@@ -66,6 +69,7 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
         notes=notes(record["flags"]).values(),
         charts=drawn,
         boards_left_out=len(gpus) - len(history.lines("power_w")) if history else 0,
+        is_search=is_search(record),
         tasks=task_table(record, tables.MAX_TASKS),
         untracked=untracked_name(record["tasks"]),
         further=tables.further_tables(record) + stored_tables(folder),
@@ -73,12 +77,6 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
         software=tables.software(record),
         hashes=tables.hashes(record),
     )
-
-
-def _heading(record: Mapping[str, Any]) -> str:
-    devices = record["hardware"]
-    kind = devices[0].get("kind", "gpu") if devices else "gpu"
-    return heading(record["source"], list(dict.fromkeys(device["name"] for device in devices)), kind)
 
 
 def _checked(record: Mapping[str, Any]) -> list[str]:
@@ -101,22 +99,23 @@ def _search_headlines(record: Mapping[str, Any]) -> list[tuple[str, str]]:
         tiles.append((f"{tuning['saving_pct']:.1f} +- {tuning['margin_pct']:.1f}%", "saved by the best"))
     for row in tuning["candidates"]:
         if row["status"] in ("best", "baseline"):
-            what = f"with idle, each {tuning['unit']} of the {row['status']}, {setting_name(row)[:MAX_NAME]}"
-            tiles.append((f"{digits(row['mj_per_sample'])} mJ", what))
+            tiles.append((f"{digits(row['mj_per_sample'])} mJ", f"with idle, each {tuning['unit']}: {row['status']}"))
     return [*tiles, (f"{number(record['total_j'], total_margin_j(record))} J", "for the whole search, idle included")]
 
 
 def _headlines(record: Mapping[str, Any]) -> list[tuple[str, str]]:
     """Figures with their units, and what each one is."""
     main = record["tasks"].get(record["task"], {})
-    task = invocation(str(record["task"])[:MAX_NAME])
+    task, margin_mj = invocation(str(record["task"])[:MAX_NAME]), main.get("margin_mj_per_task")
     figures = [
-        (main.get("unadjusted_mj_per_task"), None, "mJ", f"with idle, each {task}"),
-        (with_idle_mj_per_sample(main), None, "mJ", f"with idle, each {main.get('unit') or 'sample'}"),
-        (record["total_j"], total_margin_j(record), "J", "in all, idle included"),
-        (main.get("idle_adjusted_mj_per_task"), main.get("margin_mj_per_task"), "mJ", f"above idle, each {task}"),
+        (digits(main.get("unadjusted_mj_per_task"), margin_mj), "mJ", f"with idle, each {task}"),
+        (per_sample_text(main, margin_mj), "mJ", f"with idle, each {main.get('unit') or 'sample'}"),
+        (number(record["total_j"], total_margin_j(record)), "J", "in all, idle included"),
+        (number(main.get("idle_adjusted_mj_per_task"), margin_mj), "mJ", f"above idle, each {task}"),
     ]
-    tiles = [(f"{number(value, margin)} {unit}", what) for value, margin, unit, what in figures if value is not None]
+    if record.get("tokens") and main.get("invocations") == 1:
+        del figures[0]  # a watched server's one call is its total again
+    tiles = [(f"{text} {unit}", what) for text, unit, what in figures if text != MISSING]
     return [
         (text, f"with idle, each {what}") for what, text in token_figure_texts(record.get("tokens")).items()
     ] + tiles

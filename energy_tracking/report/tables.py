@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from energy_tracking.record.gpus import gpu_names
 from energy_tracking.record.host import HOST_KINDS
 from energy_tracking.record.table import Table, invocation
-from energy_tracking.record.text import MAX_NAME, number, task_table, total_text
+from energy_tracking.record.text import MAX_NAME, MISSING, digits, models_text, number, task_table, total_text
 
 MAX_TASKS = 50
 MAX_GPUS = 16
-GPU_FIGURES = {
-    "total_j": "J in all\nwith idle",
-    "idle_adjusted_mj_per_task": "mJ\nabove idle",
-    "ms_per_task": "ms",
-    "temperature_c": "°C",
-    "graphics_clock_mhz": "MHz",
-    "utilization_pct": "Busy, %",
+GPU_READINGS = {"temperature_c": "°C", "graphics_clock_mhz": "MHz", "utilization_pct": "Busy, %"}
+STANDING_OUT = {
+    "straggler": "A straggler is slower than the others, or has a lower clock.",
+    "hot": "A hot GPU is warmer than the others.",
+    "hungry": "A hungry GPU uses more energy than the others.",
+    "unused": "An unused GPU was never seen at work.",
 }
 SOURCES = {
     "counter": "the device's energy counter",
@@ -48,36 +47,42 @@ def further_tables(record: Mapping[str, Any]) -> list[Table]:
     return gpus + [_host_table(kind, record[kind]) for kind in HOST_KINDS if record.get(kind)]
 
 
-def gpu_labels(record: Mapping[str, Any]) -> dict[str, str]:
-    """By UUID."""
-    return {gpu["uuid"]: f"{gpu.get('kind', 'gpu').upper()} {place}" for place, gpu in enumerate(record["hardware"])}
-
-
 def notable_gpus(record: Mapping[str, Any]) -> list[str]:
     """All the UUIDs, first those of the GPUs that stand out from the others."""
     standing_out = {gpu["uuid"] for gpu in record.get("boards", ()) if gpu["stands_out"]}
-    return sorted(gpu_labels(record), key=lambda uuid: uuid not in standing_out)
+    return sorted(gpu_names(record["hardware"]), key=lambda uuid: uuid not in standing_out)
+
+
+def _shown_gpus(record: Mapping[str, Any]) -> dict[str, str]:
+    """Name as many GPUs as a page has room for, by their UUIDs."""
+    shown = notable_gpus(record)[:MAX_GPUS]
+    return {uuid: name for uuid, name in gpu_names(record["hardware"]).items() if uuid in shown}
 
 
 def _gpu_table(record: Mapping[str, Any]) -> Table:
-    labels, gpus = gpu_labels(record), sorted(record["boards"], key=lambda gpu: not gpu["stands_out"])
+    names, gpus = _shown_gpus(record), record["boards"]
+    by_uuid = {gpu["uuid"]: gpu for gpu in gpus}
+    margin_mj = record["tasks"].get(record["task"], {}).get("margin_mj_per_task")
     rows = [
         (
-            labels.get(gpu["uuid"], gpu["uuid"]),
+            names[gpu["uuid"]],
             ", ".join(map(str, gpu["ranks"])),
-            *(number(gpu[figure]) for figure in GPU_FIGURES),
+            number(gpu["total_j"]),
+            digits(gpu["idle_adjusted_mj_per_task"], margin_mj),
+            number(gpu["ms_per_task"]),
+            *(MISSING if gpu[reading] is None else f"{gpu[reading]:,.0f}" for reading in GPU_READINGS),
             ", ".join(gpu["stands_out"]),
         )
-        for gpu in gpus[:MAX_GPUS]
+        for gpu in filter(None, map(by_uuid.get, names))
     ]
+    meanings = [meaning for why, meaning in STANDING_OUT.items() if any(why in gpu["stands_out"] for gpu in gpus)]
     notes = [
-        f"Energy and time are for each {invocation(record['task'])}, and the readings are means.",
-        "A straggler is slower than the others or has a lower clock, and a hungry GPU uses more energy."
-        if gpus[0]["stands_out"]
-        else "No GPU stands out.",
+        f"The mJ and ms are for each {invocation(record['task'] or 'a task')}, and the readings are means.",
+        *(meanings or ["No GPU stands out."]),
         f"{len(gpus) - len(rows):,} more are in record.json." if len(gpus) > len(rows) else "",
     ]
-    return Table("Boards", ("Board", "Ranks", *GPU_FIGURES.values(), "Stands out"), rows, " ".join(filter(None, notes)))
+    headings = ("GPU", "Ranks", "J in all\nwith idle", "mJ\nabove idle", "ms", *GPU_READINGS.values(), "Stands out")
+    return Table("GPUs", headings, rows, " ".join(filter(None, notes)), list(record["tasks"]))
 
 
 def _host_table(kind: str, section: Mapping[str, Any]) -> Table:
@@ -88,16 +93,16 @@ def _host_table(kind: str, section: Mapping[str, Any]) -> Table:
 def hardware(record: Mapping[str, Any]) -> list[tuple[str, str]]:
     gpus, main = record["hardware"], record["tasks"].get(record["task"], {})
     idle_w = main.get("idle_w") or main.get("paired_idle_w")
-    models = Counter(gpu["name"] or "unnamed" for gpu in gpus)
+    has_uuids = record["source"] != "simulated" and all(gpu.get("kind", "gpu") == "gpu" for gpu in gpus)
     facts = {
-        "Devices": ", ".join(name if count == 1 else f"{count} x {name}" for name, count in models.items()),
-        "UUID": gpus[0]["uuid"] if len(gpus) == 1 else None,
+        "Devices": models_text(gpus),
+        **{name: uuid for uuid, name in _shown_gpus(record).items() if has_uuids},
         "Driver": ", ".join(dict.fromkeys(str(gpu["driver"]) for gpu in gpus if gpu.get("driver"))),
         "Power limit": ", ".join(
             dict.fromkeys(f"{gpu['power_limit_w']:g} W" for gpu in gpus if gpu.get("power_limit_w"))
         ),
         "Source of energy": SOURCES[record["source"]],
-        "Idle power": idle_w and f"{idle_w:.1f} W, {record['idle_source']}",
+        "Idle power": idle_w and f"{idle_w:.1f} W{' in all' if gpus[1:] else ''}, {record['idle_source']}",
         "Platform": record.get("platform"),
     }
     for key, (name, scale, unit) in PEAKS.items():

@@ -99,7 +99,7 @@ class SegmentBuilder:
         self._trace.add(np.empty(0, READING), np.sort(spans, order="end_s"), np.empty(0, TELEMETRY))
         self._is_replayable &= not (costs["waited_s"] > SHARED).any()
         if sums.start and (total := sums.total(with_running=True)):
-            self._means.claim(sums.start.time_s, total.time_s)
+            self._means.claim(sums.start.time_s, total.time_s, self.waits)
             self._limit.claim(sums.start.time_s, total.time_s)
 
     def sums_with(self, tail: SettledWindow | None) -> RunSums:

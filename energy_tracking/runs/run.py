@@ -13,9 +13,10 @@ from energy_tracking.errors import RepeatError, no_figure, warn
 from energy_tracking.export.base import RUNNING, Batch, Metric
 from energy_tracking.export.destination import Destination
 from energy_tracking.export.enclosing import HandBack
-from energy_tracking.export.keys import FOLDER, reading_key
+from energy_tracking.export.keys import FOLDER, gpu_tag, reading_key
 from energy_tracking.record.chart_data import ChartData, TelemetryPoint
 from energy_tracking.record.folder import TRACE
+from energy_tracking.record.gpus import names_of
 from energy_tracking.record.host import HOST_KINDS
 from energy_tracking.record.merge import Record, merge
 from energy_tracking.record.names import shown_name
@@ -47,6 +48,7 @@ class Run:
         self._unsent_charts = ChartData()  # for as long as it is provisional
         self._warned: set[str] = set()
         self._gpus: dict[str, int] = {}  # each GPU's number in the charts
+        self._gpu_tags: dict[str, str] = {}  # which say what GPU each of those is
         self._names: set[str] = set()
         self._strict: set[str] = set()
 
@@ -145,6 +147,7 @@ class Run:
     def log_progress(self, ledger: int, unfinished: Sequence[Segment], refresh: bool = False) -> None:
         """Send a ledger's sums so far to the journal. With `refresh`, the trackers get figures from them too."""
         self._by_ledger[ledger] = updated(self._by_ledger.get(ledger, ()), unfinished)
+        self._tag_gpus()
         self.destination.submit(Batch(fallback=self._unfinished, unfinished=self._unfinished if refresh else None))
 
     def log_segments(self, ledger: int | None, segments: Sequence[Segment], strict_tasks: Iterable[str] = ()) -> None:
@@ -153,6 +156,7 @@ class Run:
         self._by_ledger = {number: each for number, each in self._by_ledger.items() if number != ledger}
         self._strict.update(strict_tasks)
         self.is_active = True
+        self._tag_gpus()
         self.destination.submit(Batch(segments=list(segments), unfinished=[], fallback=self._unfinished))
 
     def revise(self, segment: Segment) -> None:
@@ -199,6 +203,14 @@ class Run:
                 raise no_figure(name, record["flags"])
             if figures["state_unchanged"] is False:
                 raise RepeatError(f"The state changed during {name!r}, which must leave it as it is.", record)
+
+    def _tag_gpus(self) -> None:
+        if len(self._gpu_tags) < min(len(self._gpus), MAX_CHARTED_GPUS):
+            names = names_of([*self._closed, *self._unfinished])
+            tags = {gpu_tag(n): names[uuid] for uuid, n in self._gpus.items() if uuid in names and n < MAX_CHARTED_GPUS}
+            if tags != self._gpu_tags:
+                self._gpu_tags = tags
+                self.log_tags(tags)
 
     def _reading(self, reading: TelemetryPoint) -> Metric | None:
         device, name, value, step, timestamp_ms = reading

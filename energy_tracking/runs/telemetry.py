@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
-from energy_tracking.analysis.data import TELEMETRY, Floats, Rows
+from energy_tracking.analysis.data import TELEMETRY, Floats, Rows, Window
 from energy_tracking.record import gpus
 from energy_tracking.record.chart_data import CHARTED_READINGS, TelemetryPoint
 from energy_tracking.record.provenance.environment import clock_zero_unix_s
@@ -69,7 +70,7 @@ class TelemetryChart:
 
 
 class TelemetryMeans:
-    """The means of one device's readings while a run's work went on, gaps included."""
+    """The means of one device's readings while a run's work went on: with its gaps, and without our waits for idle."""
 
     def __init__(self) -> None:
         self._unclaimed: Rows = np.empty(0, TELEMETRY)  # since the work last went on. They count if more follows
@@ -78,22 +79,25 @@ class TelemetryMeans:
 
     @property
     def values(self) -> dict[str, float]:
-        """Work that was too short for any reading has the next one."""
+        """Work that was too short for any reading has the next one's temperature and clock, but no utilisation."""
         after = {name: float(column[0]) for name, column in _columns(self._unclaimed[:1]).items() if len(column)}
+        after.pop("utilization_pct", None)
         means = after | {name: total / self._counts[name] for name, total in self._sums.items()}
-        if self._counts["working_pct"] < MIN_READINGS:
-            means.pop("working_pct", None)
+        if self._counts["utilization_pct"] >= MIN_READINGS:
+            means["working_pct"] = means["utilization_pct"]  # which findings may rely on
         return means
 
     def add(self, telemetry: Rows) -> None:
         self._unclaimed = np.concatenate([self._unclaimed[-MAX_UNCLAIMED:], telemetry])
 
-    def claim(self, start_s: float, end_s: float) -> None:
+    def claim(self, start_s: float, end_s: float, waits: Sequence[Window]) -> None:
         """Count the readings of work that began at one moment, and has gone on until another."""
         is_claimed = self._unclaimed["time_s"] <= end_s
         claimed, self._unclaimed = self._unclaimed[is_claimed], self._unclaimed[~is_claimed]
-        working = _columns(claimed[claimed["time_s"] > start_s + LOOKS_BACK_S])["utilization_pct"]
-        for name, column in (_columns(claimed) | {"working_pct": working}).items():
+        rests_s = [(-math.inf, start_s), *((wait.start.time_s, wait.end.time_s) for wait in waits)]
+        columns = _columns(_outside(claimed, rests_s))
+        columns["utilization_pct"] = _columns(_outside(claimed, rests_s, LOOKS_BACK_S))["utilization_pct"]
+        for name, column in columns.items():
             if len(column):
                 self._sums[name] = self._sums.get(name, 0.0) + float(column.sum())
                 self._counts[name] += len(column)
@@ -125,6 +129,13 @@ class LimitInForce:
             self._latest_w = float(claimed["power_limit_w"][-1])
         is_at_work = (claimed["time_s"] > start_s) & (claimed["utilization_pct"] != 0)
         self._at_work.update(claimed["power_limit_w"][is_at_work].tolist())
+
+
+def _outside(telemetry: Rows, periods_s: Sequence[tuple[float, float]], lasting_s: float = 0.0) -> Rows:
+    """Leave out the readings of those periods, and of so long after each."""
+    for start_s, end_s in periods_s:
+        telemetry = telemetry[(telemetry["time_s"] < start_s) | (telemetry["time_s"] > end_s + lasting_s)]
+    return telemetry
 
 
 def _columns(telemetry: Rows) -> dict[str, Floats]:

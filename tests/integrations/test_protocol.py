@@ -1,4 +1,5 @@
 import json
+import socket
 import statistics
 import time
 
@@ -61,6 +62,8 @@ def test_the_result_has_the_protocols_keys_and_its_formulas_hold(board, cuda, ca
     assert summary["sample_sd"] == statistics.stdev(summary["values"])
     assert 0 < summary["margin"] < 200
     assert result["hardware"] == {
+        "index": 0,
+        "host": socket.gethostname().partition(".")[0],
         "gpu": board.name,
         "uuid": board.uuid,
         "total_memory_bytes": 80 * 2**30,

@@ -72,7 +72,7 @@ class AmdGpu(Gpu):
         if self.info.source != "counter":
             return super().energy_mj()
         if (energy_mj := self._energy_mj()) is None:
-            raise DeviceError(f"the energy counter of {self.info.shown_name} cannot be read")
+            raise DeviceError(f"the energy counter of {self.info} cannot be read")
         return energy_mj
 
     def power_w(self) -> float:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from energy_tracking.record.findings import evidence, remedies
 from energy_tracking.record.findings.chores import CHECKPOINTS, EVALUATION, chore_shares
+from energy_tracking.record.gpus import UNUSED_PCT, gpu_names, unused_gpus
 from energy_tracking.record.names import NO_GRADIENTS_SCOPE, shown_name
 from energy_tracking.record.ranks import gpu_of, grouped
 from energy_tracking.record.resumes import successors
@@ -27,6 +28,7 @@ LEAST_WAIT = 0.1  # of the time; a well-fed GPU too shows a little under 100%
 BUSY_PCT = 70.0
 SLOW_CLOCK = 0.1  # below that of the other GPUs
 LOWERED_LIMIT = 0.99  # of the limit that the GPU had at first
+MAX_NAMED = 4  # GPUs in one sentence
 
 _Record = Mapping[str, Any]
 
@@ -45,11 +47,8 @@ def findings(record: _Record, segments: Sequence[Segment]) -> list[dict[str, Any
     # On a shared GPU, neither its utilisation nor its power tells of this job.
     if record["spoiled"] or "share_estimated" in record["flags"] or not record["total_j"]:
         return []
-    gpus = grouped((each for each in segments if each.device and each.device.kind == "gpu"), gpu_of)
-    unused = {uuid: own for uuid, own in gpus.items() if evidence.is_unused(own)}
-    if len(unused) == len(gpus):
-        unused = {}  # there is no other GPU to keep, and the work may have been too short to show
-    used = [each for each in segments if gpu_of(each) not in unused]
+    unused = unused_gpus(segments)
+    used = [each for each in segments if gpu_of(each) not in unused] or list(segments)
     stored = {task for each in segments for task in each.tasks}
     names = {shown_name(task, stored): task for task in stored}
 
@@ -67,19 +66,35 @@ def findings(record: _Record, segments: Sequence[Segment]) -> list[dict[str, Any
     return [each._asdict() for each in (*savings, *without_figure, *_power_limit(record, used))]
 
 
-def _unused(record: _Record, unused: Mapping[Any, Sequence[Segment]]) -> Iterator[Finding]:
-    held = {
-        uuid
-        for uuid, own in unused.items()
-        if any(each.peaks.get("own_memory_bytes") or each.clock == "cuda" for each in own)
-    }
+def _unused(record: _Record, unused: Mapping[str, Sequence[Segment]]) -> Iterator[Finding]:
+    """Find the GPUs that did no work. Only one that the job held can be given up, and so promises a saving."""
+    total_j = {gpu["uuid"]: gpu["total_j"] or 0 for gpu in record["boards"]}
+    held = [uuid for uuid, own in unused.items() if evidence.is_held(own)]
+    well_read = [uuid for uuid, own in unused.items() if any("working_pct" in each.readings for each in own)]
+    only_measured = [uuid for uuid in well_read if uuid not in held]
+    if len(unused) == len(total_j):
+        held = []  # there is no other GPU to keep, and the work may have been too light to show
     if held:
+        text = f"The job held {_listed(record, held)} without using {'them' if held[1:] else 'it'}."
+        yield Finding("unused_boards", text, sum(total_j[uuid] for uuid in held), "Ask for fewer GPUs.")
+    if only_measured:
+        share = sum(total_j[uuid] for uuid in only_measured) / record["total_j"]
         yield Finding(
-            "unused_boards",
-            f"The job held {len(held)} of its {len(record['boards'])} GPUs without using them.",
-            sum(gpu["total_j"] or 0 for gpu in record["boards"] if gpu["uuid"] in held),
-            "Ask for fewer GPUs.",
+            "idle_boards_measured",
+            f"{_listed(record, only_measured)} drew {share:.0%} of the total, and "
+            f"{'were' if only_measured[1:] else 'was'} never seen over {UNUSED_PCT:g}% busy.",
+            None,
+            "Name in devices only the GPUs that do the work, which `energy-tracking gpus` shows.",
         )
+
+
+def _listed(record: _Record, uuids: Sequence[str]) -> str:
+    """Name the first few of those GPUs."""
+    names = gpu_names(record["hardware"])
+    *others, last = [names[uuid] for uuid in uuids]
+    if len(uuids) > MAX_NAMED:
+        others, last = others[: MAX_NAMED - 1], f"{len(uuids) - MAX_NAMED + 1} more GPUs"
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _chores(record: _Record, used: Sequence[Segment], names: Mapping[str, str]) -> Iterator[Finding]:
@@ -134,7 +149,7 @@ def _straggler(record: _Record, used: Sequence[Segment], stalls: Sequence[eviden
         lag = 1 - gpu["graphics_clock_mhz"] / statistics.median(clocks_mhz)
         if lag >= SLOW_CLOCK:
             # At a higher clock it would draw more, which may outweigh all that the others' waits cost.
-            text = f"{gpu['uuid']}, of rank {gpu['ranks'][0]}, ran at a clock {lag:.0%} below the others'."
+            text = f"{_with_rank(record, gpu)} ran at a clock {lag:.0%} below the others'."
             yield Finding("straggler", text, None, "Check its cooling and its power limit.")
             return
     gpu = max(slow, key=lambda each: each["ms_per_task"] or 0)
@@ -146,8 +161,12 @@ def _straggler(record: _Record, used: Sequence[Segment], stalls: Sequence[eviden
             saving_j += evidence.waited_j(own[other["uuid"]], ahead_s)
     if saving_j >= LEAST_SHARE * record["total_j"]:
         longer = gpu["ms_per_task"] / statistics.median(filter(None, (each["ms_per_task"] for each in others))) - 1
-        text = f"{gpu['uuid']}, of rank {gpu['ranks'][0]}, took {longer:.0%} longer than the others, which waited."
+        text = f"{_with_rank(record, gpu)} took {longer:.0%} longer than the others, which waited."
         yield Finding("straggler", text, saving_j, "Give the ranks equal work.")
+
+
+def _with_rank(record: _Record, gpu: Mapping[str, Any]) -> str:
+    return f"{_listed(record, [gpu['uuid']])}, of rank {gpu['ranks'][0]},"
 
 
 def _outside(record: _Record, used: Sequence[Segment]) -> Iterator[Finding]:
@@ -165,12 +184,15 @@ def _outside(record: _Record, used: Sequence[Segment]) -> Iterator[Finding]:
 
 
 def _power_limit(record: _Record, used: Sequence[Segment]) -> Iterator[Finding]:
-    busy_pct = max((evidence.mean(own, "working_pct") or 0 for own in grouped(used, gpu_of).values()), default=0)
+    well_read = {gpu_of(each) for each in used if "working_pct" in each.readings}
+    busy_pct = {gpu["uuid"]: gpu["utilization_pct"] or 0 for gpu in record["boards"] if gpu["uuid"] in well_read}
+    busiest = max(busy_pct, key=busy_pct.__getitem__, default=None)
     is_nvidia = all(each["uuid"].startswith("GPU-") and each["power_limit_w"] for each in record["boards"])
-    if is_nvidia and busy_pct >= BUSY_PCT and not any(map(_is_limited, used)):
+    if is_nvidia and busiest and busy_pct[busiest] >= BUSY_PCT and not any(map(_is_limited, used)):
         yield Finding(
             "try_power_limit",
-            f"The GPU was {busy_pct:.0f}% busy, so a lower power limit may save energy for little time.",
+            f"{_listed(record, [busiest])} was {busy_pct[busiest]:.0f}% busy, so a lower power limit may save energy "
+            "for little time.",
             None,
             remedies.power_limit(used),
         )

@@ -12,7 +12,6 @@ from energy_tracking.record.ranks import gpu_of, grouped
 from energy_tracking.record.segment import Segment
 from energy_tracking.record.totals import covered_s
 
-UNUSED_PCT = 2.0
 UTILIZATION_ERROR = 0.05  # of the time, as it is only sampled
 # A GPU that draws more than both of these just after a task may still be at work.
 MOST_AWAKE = 1.5  # times idle power
@@ -36,15 +35,9 @@ class Gaps(NamedTuple):
     duration_s: float
 
 
-def is_unused(own: Sequence[Segment]) -> bool:
-    peaks = [each.peaks.get("utilization_pct") for each in own]
-    return all(peak is not None and peak <= UNUSED_PCT for peak in peaks)
-
-
-def mean(own: Sequence[Segment], reading: str) -> float | None:
-    read = [(each.readings[reading], covered_s([each])) for each in own if reading in each.readings]
-    duration_s = sum(seconds for _, seconds in read)
-    return sum(value * seconds for value, seconds in read) / duration_s if duration_s else None
+def is_held(own: Sequence[Segment]) -> bool:
+    """Tell whether the job had memory or a CUDA context on the GPU of those segments."""
+    return any(each.peaks.get("own_memory_bytes") or each.clock == "cuda" for each in own)
 
 
 def each_gpu_once(segments: Sequence[Segment]) -> list[Segment]:

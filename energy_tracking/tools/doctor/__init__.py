@@ -42,9 +42,7 @@ def examine(
     target = session.current().gpus.select(options.devices)[0]
     if target.device is None or target.no_sensor:
         return Diagnosis(None, flags=flag("no_sensor", cause=target.no_sensor))
-    console.say(
-        f"energy-tracking: examining {target.device.info.shown_name} for up to a minute. Leave it alone meanwhile."
-    )
+    console.say(f"energy-tracking: examining {target.device.info} for up to a minute. Leave it alone meanwhile.")
     sampler, repeats = session.current().gpus.sampler(target.device), 0
     if load := find_load(target):
         subject = Subject(load.run, None, lambda _: load.wait(), clock)

@@ -114,7 +114,7 @@ class Diagnosis:
             )
         if self.device is None:
             return Table("", note="\n".join(notes))
-        title = f"{self.device.shown_name} ({self.device.uuid}), source: {self.source}"
+        title = f"{self.device}, {self.device.uuid}, source: {self.source}"
         return Table(title, ("check", "reading"), list(self._rows().items()), "\n".join(notes))
 
     def _advice(self) -> list[str]:
