@@ -76,6 +76,9 @@ class TrackedFunction:
             try:
                 if self._synchronize and not raised:
                     self._synchronize(result)
+            except Exception:
+                self._task.may_queue_work = True  # so its figure is doubted as if nothing had been given
+                raise
             finally:
                 current.end_call(call, counts, raised and _may_fail_the_run(call))
         except Exception as error:

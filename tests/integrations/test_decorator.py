@@ -200,7 +200,13 @@ def test_the_arrays_that_jax_returns_are_waited_for_by_default(board, monkeypatc
 
 
 @pytest.mark.parametrize(
-    ("method", "synchronize", "flags"), [("launch", None, ["work_not_awaited"]), ("run", None, []), ("launch", id, [])]
+    ("method", "synchronize", "flags"),
+    [
+        ("launch", None, ["work_not_awaited"]),
+        ("run", None, []),
+        ("launch", id, []),
+        ("launch", lambda: "which takes no result, and so raises", ["work_not_awaited"]),
+    ],
 )
 def test_calls_that_only_queue_their_work_spoil_the_run_unless_it_says_how_to_wait(board, method, synchronize, flags):
     step = track_energy(name="step", synchronize=synchronize, **OFFLINE)(getattr(board, method))
