@@ -124,10 +124,10 @@ class EnergyCallback(TrainerCallback):
         return vars(self) | plain | {"_wish": tuple(self._wish)} | dict.fromkeys(live)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_budget_kwh": None, "_planner": None} | state, _wish=PowerLimitOptions(*state["_wish"]))
+        vars(self).update(state, _wish=PowerLimitOptions(*state["_wish"]))
         self._options, record = from_keywords(state["_options"]), vars(self).pop("record")
         self._record, self.last = record and Record(record), Record(state["last"]) if state["last"] else None
-        self._basis = Basis.from_text(state["_basis"]) if "_basis" in state else Basis()
+        self._basis = Basis.from_text(state["_basis"])
 
     @property
     def record(self) -> Record | None:

@@ -94,7 +94,7 @@ class EnergyCallback(Callback):
         return vars(self) | plain | {"_stage": None, "_exporter": None, "_counters": {}, "_planner": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_budget_kwh": None, "_planner": None} | state, _wish=PowerLimitOptions(*state["_wish"]))
+        vars(self).update(state, _wish=PowerLimitOptions(*state["_wish"]))
         self._options, self._runs, self._exporter = from_keywords(state["_options"]), CallbackRuns(state["_runs"]), None
 
     @property
