@@ -155,7 +155,7 @@ class Options:
         Args:
             devices: Which GPUs to measure. By default, those that the job uses.
             settle_s: How long the GPU rests before idle power is measured. By default, as long as it needs.
-            idle_s: How long idle power is measured. 0 skips it, and the figures above idle.
+            idle_s: How long idle power is measured. With 0 it is not, and there are no figures above idle.
             idle_w: Each GPU's known idle power, in place of measuring it.
             trackers: A list from "mlflow" and "wandb". An empty one logs nowhere.
             run_id: The MLflow run to log to.
@@ -166,7 +166,7 @@ class Options:
             state: The module or tensors to hash, or False. A callback hashes its model.
             grams_co2_per_kwh: Your grid's rate, for the run's carbon.
             price_per_kwh: Your price, for the run's cost.
-            pue: Your site's power over its computers'. It multiplies carbon, cost and every kWh.
+            pue: Your site's power usage effectiveness, such as 1.2. It multiplies carbon, cost and every kWh.
         """
         if unknown:
             raise TypeError(_no_such_option(next(iter(unknown))))

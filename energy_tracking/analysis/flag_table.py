@@ -84,7 +84,7 @@ _FINISH = Remedy(
 
 _REST = Remedy(
     "Let the GPU rest",
-    "Let the GPU rest for longer (settle_s=5, idle_s=3), or pass its idle power as idle_w.",
+    "Let the GPU rest for longer (wait=True, settle_s=5, idle_s=3), or pass its idle power as idle_w.",
     {
         "idle_unsettled": Kind(
             "Power moved by over 5% at rest, and neither clocks nor warmth explain it",
@@ -101,7 +101,7 @@ _REST = Remedy(
             "no figures above idle.",
         ),
         "includes_context": Kind(
-            "A command never rested with its CUDA context open",
+            "Under `energy-tracking run`, the command never paused, so idle power lacks its CUDA context",
             "The program never rested with its CUDA context open, so the figures above idle include what that drew: "
             "7 to 67 W on the GPUs on record.",
         ),
@@ -127,11 +127,11 @@ _MORE_WORK = Remedy(
 
 _WHOLE_WORK = Remedy(
     "Track the whole of the work",
-    "If a call returns before the GPU is done, pass synchronize, a function that waits for it. Otherwise put "
-    "@track_energy outermost, around all of the GPU's work.",
+    "Make the tracked function wait for its GPU work, or give track_energy a synchronize function, which takes the "
+    "call's result and waits. Put track_energy around all of the work, and outside any compiled function or graph.",
     {
         "work_not_awaited": Kind(
-            "Calls outside torch drew under a third of the work that came between them",
+            "Most of the GPU's work came between the calls, which seem to return before it is done",
             "The GPU did {outside_j:,.0f} J of work between the tracked calls, which drew {inside_j:,.1f} J, so they "
             "may only have queued it.",
             spoils=True,

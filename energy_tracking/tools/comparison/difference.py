@@ -94,9 +94,9 @@ def difference(baseline: Estimate, other: Estimate, unshared: float, warmer_w: f
         enough = (count for count in range(runs + 1, MAX_REPEATS + 1) if _reach(count) <= shrink * _reach(runs))
         if needed := next(enough, None):
             run_longer = needed / runs
-            reason = f"Run longer, to about {needed} repeats of each, for a margin of {aim_pct:,.1f}%."
+            reason = f"It would take about {needed} repeats of each for a margin of {aim_pct:,.1f}%."
         else:
-            reason = f"Running longer would take over {MAX_REPEATS} repeats of each to show a difference this small."
+            reason = f"It would take over {MAX_REPEATS} repeats of each to show a difference this small."
     return found(run_longer=run_longer, reason=reason)
 
 
