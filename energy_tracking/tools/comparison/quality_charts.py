@@ -78,10 +78,11 @@ def _curves(
     axes, handles = figure.subplots(), {}
     for place, energy_j, value in lines:
         (handles[place],) = axes.plot(energy_j, value, color=f"C{place}", marker="o", markevery=[0], markersize=4)
+    drawn, names = list(handles.values()), [label(sides[place]["name"]) for place in handles]
     if goal is not None:
-        axes.axhline(goal, color=INK, linewidth=0.8, linestyle="--")
-        axes.annotate("target", (0.01, goal), (0, 3), xycoords=("axes fraction", "data"), textcoords="offset points")
-    axes.legend(handles.values(), [label(sides[place]["name"]) for place in handles], loc="best")
+        drawn.append(axes.axhline(goal, color=INK, linewidth=0.8, linestyle="--"))
+        names.append("target")
+    axes.legend(drawn, names, loc="best")
     _name_axes(axes, width, f"{energy}, so far", metric)
     return figure
 

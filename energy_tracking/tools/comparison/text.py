@@ -324,7 +324,7 @@ def _detail(baseline: Mapping[str, Any], run: Mapping[str, Any], rows: Sequence[
     labelled = [(f"per {row['kind']} token, with idle", row) for row in run["tokens"]]
     labelled += [(f"{row['task']}: {_label(row)}", row) for row in shown]
     return Table(
-        f"{_named(run)} against {_named(baseline)}",
+        f"{_named(run)} against {_named(baseline)}" + (", over the whole runs" if run["target"] else ""),
         ("figure", "baseline, mJ", "this, mJ", "difference", "verdict"),
         [
             (
