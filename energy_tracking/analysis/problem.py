@@ -60,10 +60,12 @@ class Problem:
     ) -> Problem:
         """`rivals` differ in their window or tail. Axis 0 holds every offset of `shifted_s` for each in turn."""
         updates, integral = rivals[0], terms.integral()
+        is_edge = np.r_[used, False] | np.r_[False, used]  # of an update that is used
+        shifted_s, kept = shifted_s[:, is_edge], np.r_[used, False][is_edge][:-1]
 
         def of_used(by_rival: list[Floats]) -> Floats:
             # The updates stay next to each other in memory, since numpy is slow along an axis as short as the terms'.
-            return np.moveaxis(np.concatenate([each.compress(used, axis=-1) for each in by_rival], axis=1), 0, -1)
+            return np.moveaxis(np.concatenate([each.compress(kept, axis=-1) for each in by_rival], axis=1), 0, -1)
 
         seconds = of_used([np.diff(integral(shifted_s))] * len(rivals))
         counted = of_used([np.diff(integral(shifted_s.clip(start_s, end_s)))] * len(rivals))
