@@ -1,5 +1,6 @@
 """The core's three rules, held against the GPUs' true energy in random programs. `PROGRAMS=500` tries more of them."""
 
+import contextlib
 import json
 import os
 import sys
@@ -32,9 +33,13 @@ def hear(event, _):
 sys.addaudithook(hear)
 
 
-@pytest.fixture(params=SEEDS)
-def program(request, store, monkeypatch):
-    return Program(request.param, store, monkeypatch)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_program_keeps_the_rules(seed, store, clock, monkeypatch):
+    program = Program(seed, store, monkeypatch)
+    with no_lock_held_across_a_sleep_a_fit_or_io(clock):
+        program.run(clock)
+    check_that_every_joule_is_charged_once(program)
+    check_that_every_view_agrees(program, store)
 
 
 def stored_records(program):
@@ -51,8 +56,7 @@ def command(*arguments):
     return result.stdout
 
 
-def test_every_joule_is_charged_once(program, clock):
-    program.run(clock)
+def check_that_every_joule_is_charged_once(program):
     records = stored_records(program).values()
     stretches = {gpu: found for gpu in program.gpus if (found := program.busy_stretches(gpu))}
     in_calls_j = sum(gpu.joules(*stretch).total for gpu in stretches for stretch in stretches[gpu])
@@ -69,8 +73,7 @@ def test_every_joule_is_charged_once(program, clock):
     assert json.loads(command("total", "--experiment", "Default", "--json"))["total_j"] == approx(total_j, rel=0.002)
 
 
-def test_every_view_agrees(program, clock, store):
-    program.run(clock)
+def check_that_every_view_agrees(program, store):
     records, results = stored_records(program), defaultdict(list)
     for call in program.calls:
         results[call.run_id, call.task].append(call.handle.result())
@@ -92,7 +95,8 @@ def test_every_view_agrees(program, clock, store):
         assert counted["energy_task_joules_total", name] == approx(sum(task["energy_j"] for task in tasks), rel=0.01)
 
 
-def test_no_lock_is_held_across_a_sleep_a_fit_or_io(program, clock, monkeypatch):
+@contextlib.contextmanager
+def no_lock_held_across_a_sleep_a_fit_or_io(clock):
     locks, faults, checked = [session.current().recorders.lock, session.current().recorders.calls.lock], [], set()
 
     def check(what):
@@ -109,12 +113,13 @@ def test_no_lock_is_held_across_a_sleep_a_fit_or_io(program, clock, monkeypatch)
 
         return call
 
-    monkeypatch.setattr(clock, "sleep", checking("sleep", clock.sleep))
-    monkeypatch.setattr(recorders, "settle", checking("fit", recorders.settle))
-    io_listeners.append(check)
-    try:
-        program.run(clock)
-    finally:
-        io_listeners.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(clock, "sleep", checking("sleep", clock.sleep))
+        patch.setattr(recorders, "settle", checking("fit", recorders.settle))
+        io_listeners.append(check)
+        try:
+            yield
+        finally:
+            io_listeners.clear()
     assert checked >= {"sleep", "fit", "open"}
     assert faults == []
