@@ -1,6 +1,8 @@
 import os
 
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+# glibc would give the fit's arrays back to the kernel, and fault them in again, at every iteration.
+os.environ |= {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**27)}
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or every child process would compile the package again
 os.environ["PYTHONPATH"] = f"{os.path.dirname(__file__)}/startup:{os.getenv('PYTHONPATH', '')}".rstrip(":")
 

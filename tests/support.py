@@ -13,6 +13,7 @@ import pytest
 from energy_tracking import EnergyWarning
 
 ROOT = Path(__file__).parents[1]
+QUICK_START = (ROOT / "tests/startup/sitecustomize.py").read_text()  # for a test with a sitecustomize of its own
 ADJUSTED, UNADJUSTED = "idle_adjusted_mj_per_task", "unadjusted_mj_per_task"
 
 QUICK = {"settle_s": 0.15, "idle_s": 0.8}

@@ -20,7 +20,7 @@ from energy_tracking.export.enclosing import VARIABLE, Enclosing
 from energy_tracking.record.segment import segments_to_json
 from jobs import command_line, free_port
 from records import segment_of
-from support import ADJUSTED, ROOT, Store
+from support import ADJUSTED, QUICK_START, ROOT, Store
 
 RUN = [sys.executable, "-c", "from energy_tracking.cli import main; main()", "run"]
 NO_WAIT = ["--devices", "simulated", "--idle-w", "60"]
@@ -161,7 +161,7 @@ def test_an_unchanged_script_has_its_steps_in_the_commands_one_table_and_record(
     """`benchmarks/autolog.py` has the two Trainers too."""
     board.set(query_cost_j=0)  # a given idle leaves our reads in the figure, and a busy machine's steps hold more
     Path("site").mkdir()
-    Path("site/sitecustomize.py").write_text("print('the site has one too')")
+    Path("site/sitecustomize.py").write_text(f"{QUICK_START}\nprint('the site has one too')")
     monkeypatch.setenv("PYTHONPATH", f"site:{ROOT}/tests/rig")
     script = [sys.executable, ROOT / "tests/jobs/unchanged.py", "loop", 40]
     done = command_line("run", "--autolog", "--idle-w", 67.3, "--record", "out.json", *options, *script)
