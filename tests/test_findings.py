@@ -276,7 +276,7 @@ def test_the_waits_of_an_evaluation_are_promised_once(board):
 
 def test_the_loading_that_follows_a_checkpoint_is_not_part_of_it(board):
     saving = {"callbacks": [ModelCheckpoint(".", every_n_train_steps=1)], "enable_checkpointing": True}
-    assert kinds(fit(board.run, Rows(10, 0.2), **saving)) == ["waiting_for_data"]
+    assert kinds(fit(board.run, Rows(10, 0.2), max_epochs=2, **saving)) == ["waiting_for_data"]
 
 
 @pytest.mark.parametrize("is_persistent", [False, True])

@@ -168,7 +168,12 @@ def test_without_enough_to_go_by_there_are_no_figures_but_a_reason(board):
 def test_any_hook_may_ask(board, recwarn):
     callback, answers = EnergyCallback(**ON_BOARD), []
     hooks = [name for name in inspect.signature(pl.callbacks.LambdaCallback).parameters if name != "on_exception"]
-    asking = dict.fromkeys(hooks, lambda *_, **__: answers.append((callback.forecast(), callback.record)))
+
+    def ask(trainer, *_, **__):
+        if not 2 <= trainer.global_step < 11:  # each answer takes a fit, and the middle steps are like the first
+            answers.append((callback.forecast(), callback.record))
+
+    asking = dict.fromkeys(hooks, ask)
     trainer = make_trainer(
         callback, pl.callbacks.LambdaCallback(**asking), enable_checkpointing=True, num_sanity_val_steps=1
     )
