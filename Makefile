@@ -8,14 +8,18 @@ END_TO_END := tests/export tests/integrations/test_callback.py tests/devices/tes
 
 export MLFLOW_DISABLE_TELEMETRY := true
 
-.PHONY: demo test test-oldest test-install lint docs benchmark hardware
+.PHONY: demo test test-pretrained test-oldest test-install lint docs benchmark hardware
 
 demo: $(INSTALLED)
 	$(BIN)/energy-tracking demo
 
 # Some tests wait on other processes, so more workers than cores pays.
 test: $(INSTALLED)
-	$(BIN)/pytest -n 3 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup -m "not pretrained"
+
+# These download about 1 GB of models from Hugging Face, and skip where they cannot.
+test-pretrained: $(INSTALLED)
+	$(BIN)/pytest -m pretrained tests/test_examples.py tests/integrations/test_generate.py
 
 test-oldest: $(OLDEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/pytest -n 3 --dist loadgroup $(END_TO_END)

@@ -47,13 +47,18 @@ def test_energy_to_target(store, run_example, loggers_on_clock):
 
 
 def test_the_check_in_a_test_passes_until_the_model_gets_slower(run_example):
-    run_example("test_energy.py")
+    def layers_taking(seconds):
+        return register_module_forward_hook(lambda *_: rig.sleep(seconds))
+
     check = runpy.run_path(str(ROOT / "examples/test_energy.py"))["test_inference_uses_no_more_energy"]
-    check()
-    with register_module_forward_hook(lambda *_: rig.sleep(0.001)), pytest.raises(AssertionError, match="over 5%"):
+    with layers_taking(0.03):  # so that few real products of matrices fill a measurement
+        run_example("test_energy.py")
+        check()
+    with layers_taking(0.04), pytest.raises(AssertionError, match="over 5%"):
         check()
 
 
+@pytest.mark.pretrained
 def test_finetune_resnet(store, run_example):
     pytest.importorskip("timm", reason="timm is not installed, and the package does not depend on it")
     skip_unless_downloadable("timm/resnet18.a1_in1k")
@@ -63,6 +68,7 @@ def test_finetune_resnet(store, run_example):
     assert (metrics["energy_validation/samples"], metrics["accuracy"] > 0.3) == (359, True)
 
 
+@pytest.mark.pretrained
 def test_finetune_distilbert(store, run_example):
     skip_unless_downloadable("distilbert/distilbert-base-uncased")
     run_example("finetune_distilbert.py", "--batch-size", "16", "--epochs", "1")
@@ -71,6 +77,7 @@ def test_finetune_distilbert(store, run_example):
     assert metrics["energy_train/samples"] == metrics["num_input_tokens_seen"]
 
 
+@pytest.mark.pretrained
 def test_generate(store, run_example):
     skip_unless_downloadable("distilbert/distilgpt2")
     run_example("generate.py", "--prompts", "8", "--new-tokens", "4")

@@ -108,6 +108,7 @@ def test_counts_are_exact_outputs_unchanged_and_figures_true(make, mode, cuda, b
     assert (record["task"], record["quality"], energy_warnings(recwarn)) == ("generate", "ok", [])
 
 
+@pytest.mark.pretrained
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
 def test_a_pretrained_model_in_every_mode(name, cuda, board):
     skip_unless_downloadable(name)
