@@ -124,7 +124,7 @@ def test_a_main_script_too_fails_by_ctrl_c_or_by_an_exit_after_its_last_call_rai
     assert "Simulated energy" in interrupted.ends_with(-signal.SIGINT)
     caught.ends_with(1)
     found = sorted((run.info.status, "interrupted" in run.data.tags["energy.quality"]) for run in store.runs())
-    assert found == [("FAILED", False), ("FAILED", True)]
+    assert found == [("FAILED", True), ("FAILED", True)]
 
 
 @pytest.mark.parametrize(

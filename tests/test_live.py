@@ -6,6 +6,7 @@ import gc
 import threading
 import weakref
 from pathlib import Path
+from unittest.mock import ANY
 
 import mlflow
 import pytest
@@ -85,6 +86,7 @@ def test_with_no_sensor_a_result_has_no_energy_and_inside_its_block_there_is_non
     assert call.result() == dict.fromkeys(("energy_j", "idle_adjusted_j", "margin_j", "samples")) | {
         "seconds": approx(1, abs=0.01),
         "quality": "no_sensor",
+        "flags": {"no_sensor": ANY},
         "spoiled": False,
     }
 

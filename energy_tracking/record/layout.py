@@ -33,6 +33,7 @@ class _Task(TypedDict):
     state_before: str | None  # a hash, as are the next two
     state_after: str | None
     predictions: str | None
+    state_unchanged: NotRequired[bool | None]  # whether the two hashes agree, where they must
     busy_s: NotRequired[Figure | None]  # its time, with each moment shared among the calls in flight
     idle_w: NotRequired[Figure | None]  # the idle power that was subtracted
     unit: NotRequired[str | None]  # what its samples are
