@@ -11,6 +11,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import quote
 
+import mlflow
 import psutil
 import pytest
 import torch
@@ -18,15 +19,22 @@ from click.testing import CliRunner
 from playwright.sync_api import expect
 
 from browser import PATIENCE_MS, check_on_a_phone, chromium, new_page
+from energy_tracking import compare, tune
+from energy_tracking.analysis.flags import flag
 from energy_tracking.cli import main
+from energy_tracking.export.view import view_link
+from energy_tracking.tools.comparison.page import comparison_page
 from jobs import command_line
+from records import record_of
 from support import Store
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="with a GPU, the demo measures it")
 expect.set_options(timeout=PATIENCE_MS)
 
 COMMAND = [sys.executable, "-c", "from energy_tracking.cli import main; main()"]
-COLUMNS = ("energy/total_j", "energy/unit_mj", "energy/samples", "energy.source", "energy.quality")
+COLUMNS = ("energy/total_j", "energy/unit_mj", "energy.source", "energy.quality", "energy/samples")
+COMPARE = ["compare", "wide", "narrow", "wide-big-batch"]
+RUN_NAMES = ".ag-row a"
 
 
 @pytest.fixture(scope="module")
@@ -130,20 +138,32 @@ def test_a_port_that_is_taken_is_refused(store):
     assert (done.exit_code, "is taken" in done.stderr) == (2, True)
 
 
-def check_the_view(demo, page):
-    for key in COLUMNS:
-        expect(page.locator(".ag-header-cell", has_text=key)).to_be_in_viewport(ratio=0.99)
-    for row, total_j in enumerate(sorted(run.data.metrics["energy/total_j"] for run in demo.runs)):
-        expect(page.locator(f'.ag-row[row-index="{row}"] [col-id*="energy/total_j"]')).to_have_text(f"{total_j:g}")
+def cut_short(elements):
+    """The texts that are wider than a box which they stand in."""
+    expect(elements.first).to_be_visible()
+    return elements.evaluate_all(
+        """all => all.filter(each => {
+            const text = document.createRange()
+            text.selectNodeContents(each)
+            const {right} = text.getBoundingClientRect()
+            const boxes = [each, each.parentElement, each.closest('.ag-cell') ?? each]
+            return boxes.some(box => right > box.getBoundingClientRect().right + 1)
+        }).map(each => each.textContent)"""
+    )
 
 
 def test_a_first_visit_shows_the_runs_sorted_by_their_total_beside_the_assistant(demo, ui, page):
     page.goto(ui.link)
     expect(page.get_by_text("MLflow Assistant").first).to_be_visible()
-    check_the_view(demo, page)
+    for key in COLUMNS[:3]:
+        expect(page.locator(".ag-header-cell", has_text=key)).to_be_in_viewport(ratio=0.99)
+    for row, total_j in enumerate(sorted(run.data.metrics["energy/total_j"] for run in demo.runs)):
+        expect(page.locator(f'.ag-row[row-index="{row}"] [col-id*="energy/total_j"]')).to_have_text(f"{total_j:g}")
+    assert cut_short(page.locator(RUN_NAMES)) == []
 
 
 def test_after_the_click_that_ui_advises_the_columns_outlast_back_and_reload(demo, ui, page):
+    page.set_viewport_size({"width": 1600, "height": 800})
     page.goto(ui.link)
     page.get_by_role("button", name="Override saved view").click()
     page.get_by_role("link", name="narrow").click()
@@ -154,21 +174,42 @@ def test_after_the_click_that_ui_advises_the_columns_outlast_back_and_reload(dem
             expect(page.locator(".ag-header-cell", has_text=key)).to_be_attached()
 
 
-def test_the_view_has_the_accuracy(demo, ui, page):
-    page.set_viewport_size({"width": 1600, "height": 800})
+def test_a_wide_window_has_every_column_and_whole_names(ui, page):
+    page.set_viewport_size({"width": 1920, "height": 800})
     page.goto(ui.link)
-    expect(page.locator('.ag-row[row-index="0"] [col-id*="accuracy"]')).to_be_in_viewport()
+    for key in (*COLUMNS, "accuracy"):
+        expect(page.locator(f'.ag-row[row-index="0"] [col-id*="{key}"]')).to_be_in_viewport(ratio=0.99)
+    assert cut_short(page.locator(RUN_NAMES)) == []
+    expect(page.locator(".ag-header-cell", has_text="energy.tune")).to_have_count(0)
 
 
-def test_the_view_has_bar_charts(ui, page):
+def test_the_view_lists_tunes_best_candidate_first_and_marks_it(ui, page, clock):
+    mlflow.set_tracking_uri(ui.address)
+    experiment_id = mlflow.set_experiment("tuning").experiment_id
+    try:
+        candidates = {"eager": lambda: clock.sleep(0.5), "compiled-max-autotune": lambda: clock.sleep(0.25)}
+        tune(candidates, power_limits=[150], devices="simulated")
+        page.set_viewport_size({"width": 1920, "height": 800})
+        page.goto(view_link(ui.address, experiment_id))
+        names = ["best: 150 W, compiled-max-autotune", "baseline: 300 W, eager", "300 W, compiled-max-autotune"]
+        for row, name in enumerate(names, start=1):  # under the search's own run
+            expect(page.locator(f'.ag-row[row-index="{row}"] a')).to_have_text(name)
+            expect(page.locator(f'.ag-row[row-index="{row}"] [col-id*="tune.source"]')).to_have_text("simulated")
+        assert cut_short(page.locator(RUN_NAMES)) == []
+    finally:
+        mlflow.delete_experiment(experiment_id)  # as the other tests know only the demo's
+
+
+def test_the_view_has_bars_and_accuracy_against_energy_with_whole_titles_beside_the_assistant(demo, ui, page):
+    page.set_viewport_size({"width": 1280, "height": 1800})
     page.goto(f"{ui.link}&compareRunsMode=CHART")
     expect(page.locator("[data-testid*=section-header]").first).to_contain_text("GPU energy")
     expect(page.locator(".js-plotly-plot").first.locator(".bars .point")).to_have_count(3)
+    expect(page.get_by_text("MLflow Assistant").first).to_be_visible()
+    titles = page.locator("h4[title]")
+    expect(titles).to_contain_text(["energy/total_j", "energy/unit_mj", "accuracy", "epoch"])  # the last is MLflow's
+    assert cut_short(titles) == []
 
-
-def test_the_view_draws_accuracy_against_energy(demo, ui, page):
-    page.set_viewport_size({"width": 1600, "height": 1200})
-    page.goto(f"{ui.link}&compareRunsMode=CHART")
     plot = page.locator(".js-plotly-plot", has_text="energy/cumulative_j").first
     expect(plot.locator(".scatterlayer .trace").first).to_be_attached()
     ends_j = plot.evaluate("plot => plot.data.filter(line => line.x?.length).map(line => line.x.at(-1))")
@@ -204,11 +245,20 @@ def test_a_runs_description_links_to_its_report(demo, ui, page):
 
 @pytest.mark.parametrize(
     "command",
-    [["report", "wide", "-o"], ["compare", "wide", "narrow", "wide-big-batch", "--html"]],
-    ids=["report", "compare"],
+    [["report", "wide", "-o"], [*COMPARE, "--html"], [*COMPARE, "--until", "accuracy>=0.8", "--html"]],
+    ids=["report", "compare", "compare-until"],
 )
 def test_the_pages_fit_a_phone(demo, page, command):
     store = f"sqlite:///{demo.place['cwd']}/mlflow.db"
     CliRunner().invoke(main, [*command, "page.html", "--tracking-uri", store], catch_exceptions=False)
     page.set_content(Path("page.html").read_text(encoding="utf-8"))
     check_on_a_phone(page)
+
+
+def test_a_comparisons_page_leads_with_the_answer_and_rounds_its_counts(page):
+    other = record_of(1100, batch=22.4 / 3, flags=flag("idle_unpaired"))
+    page.set_content(comparison_page(compare(record_of(), other, fail_above=0.05)))
+    expect(page.locator("h2")).to_contain_text(["cheapest first", "The check did not pass", "run 2 against run 1"])
+    expect(page.locator("p.notice", has_text="run 2 is flagged idle_unpaired")).to_be_in_viewport()
+    shown = page.locator("body").inner_text()
+    assert ("samples 746.7 against 3,200" in shown, re.findall(r"\d\.\d{5}", shown)) == (True, [])
