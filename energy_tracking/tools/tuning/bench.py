@@ -53,10 +53,12 @@ def tune(
 
     `candidates` maps names to tasks that can be repeated, as for `measure`. The first is the baseline, and is kept
     unless a saving is proved. `samples` gives each one's samples in a call. `power_limits` is a list of watts or
-    "auto", and `max_slowdown` a share such as 0.05. With no sensor it raises MeasurementError.
+    "auto", and `max_slowdown` a share such as 0.05. With no sensor it raises MeasurementError. A coroutine is run on an
+    event loop of its own, so from a running loop use `await asyncio.to_thread(tune, ...)`.
 
-    Candidates should do the same maths. A training batch size changes how many samples a model needs, so compare those
-    with `compare(until=...)`. See docs/saving.md.
+    The result's `best` has a `name`, which is your own key, and a `power_limit_w`. `verdict` is "lower" or
+    "cannot_tell". `saving_pct`, `margin_pct` and `slowdown_pct` are per sample, and 0 where nothing was proved.
+    `candidates` lists every setting, also one that failed. `no_limit` says why no limit could be tried, if none could.
     """
     if not (isinstance(candidates, Mapping) and candidates):
         raise ValueError(f"candidates={candidates!r} is not valid. Give a dict of names and tasks, the baseline first.")

@@ -17,7 +17,7 @@ MARKED = ("best", "baseline")  # the statuses that a run's name shows
 
 
 class Tuning(dict[str, Any]):
-    """What `tune` found, under the keys that docs/saving.md lists. It prints as a table."""
+    """What `tune` found, under the keys that its docstring lists. It prints as a table."""
 
     def __repr__(self) -> str:
         return self.table().text()
