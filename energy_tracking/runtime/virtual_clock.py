@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import queue
 import threading
 import time
 from collections.abc import Callable
@@ -20,7 +21,8 @@ class VirtualClock(Clock):
         self.now, self.cpu_s = self._read, lambda: 0.0
         self._asleep: dict[threading.Thread, tuple[float, threading.Lock]] = {}  # until when, and on what
         self._threads: set[threading.Thread] = set()
-        self._driving, self._turn_over = threading.RLock(), threading.Semaphore(0)
+        self._driving = threading.RLock()
+        self._turn_over: queue.SimpleQueue[None] = queue.SimpleQueue()  # far quicker than a Semaphore
         self._turn_ends_s = -math.inf  # when the job or another thread falls due
         self._stopped = False
 
@@ -32,7 +34,7 @@ class VirtualClock(Clock):
             self.time_s = until_s
         elif not self._stopped:
             turn = self._wake_at(threading.current_thread(), until_s)
-            self._turn_over.release()
+            self._turn_over.put(None)
             turn.acquire()
 
     def repeat(self, step: Callable[[], float], name: str) -> Callable[[], None]:
@@ -44,7 +46,7 @@ class VirtualClock(Clock):
                 while not (stopped.is_set() or self._stopped):
                     self.sleep_until(step())
             finally:
-                self._turn_over.release()
+                self._turn_over.put(None)
 
         self._threads.add(thread := threading.Thread(target=run, name=name, daemon=True))
         first_turn = self._wake_at(thread, self.time_s)
@@ -77,5 +79,5 @@ class VirtualClock(Clock):
                 _, turn = self._asleep.pop(thread)
                 self._turn_ends_s = min([until_s, *(other_s for other_s, _ in self._asleep.values())])
                 turn.release()
-                self._turn_over.acquire()
+                self._turn_over.get()
             self.time_s = max(self.time_s, until_s)
