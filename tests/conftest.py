@@ -17,6 +17,7 @@ from types import SimpleNamespace
 
 import mlflow
 import pytest
+import sqlalchemy
 from filelock import FileLock
 from hypothesis import settings
 from mlflow.store.db import utils as mlflow_database
@@ -40,12 +41,24 @@ settings.load_profile("seeded")
 mlflow_database._get_latest_schema_revision = functools.cache(mlflow_database._get_latest_schema_revision)
 
 
+@sqlalchemy.event.listens_for(sqlalchemy.Engine, "connect")
+def never_wait_for_the_disk(connection, _):
+    """A store still outlives a process that is killed. Only a power cut could now harm it."""
+    if isinstance(connection, sqlite3.Connection):
+        connection.execute("PRAGMA synchronous = OFF")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Tests that share a server or a kernel go to one worker, so that it is started once."""
+    """Tests that share a server, a kernel or a browser go to one worker, so that it is started once.
+
+    So do those that wait on the real clock. Side by side they would leave the cores idle.
+    """
     for item in items:
-        for name in {"shared_server", "ordinary", "demo"}.intersection(item.fixturenames):
-            item.add_marker(pytest.mark.xdist_group(name))
+        if shared := [name for name in ("demo", "shared_server", "ordinary", "tab") if name in item.fixturenames]:
+            item.add_marker(pytest.mark.xdist_group(shared[0]))
+        elif item.get_closest_marker("real_time") or "profilers_left" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("waiting"))
 
 
 @pytest.fixture
