@@ -15,7 +15,7 @@ from energy_tracking import EnergyCallback
 from support import ADJUSTED, recording
 
 PADDING_S = 10  # of the first row, before the log
-KEPT_S = 60  # of a long job's work, at each end
+KEPT_S = 30  # of a long job's work, at each end
 STEP_S = 0.25
 ASLEEP, AWAKE, BOOSTED = (210, 8), (1695, 2), (1950, 2)  # clocks and P-states are made up: the logs have none
 

@@ -7,6 +7,7 @@ import torch
 
 import rig
 from energy_tracking import autolog, flush, tune
+from energy_tracking.runs import session
 
 
 def true_cost(board, work, limit_w):
@@ -57,6 +58,7 @@ def limited_training(phases, seed=0, scatter=0.03, max_slowdown=0.05):
     energy_j, seconds = train(optimizer.step)
     result = flush()["tuning"]
     autolog(disable=True)
+    session._stop()  # nothing needs to read the GPU during the same steps with no limit
     base_j, base_s = train(lambda: None)
     return 100 * (1 - energy_j / base_j), 100 * (seconds / base_s - 1), result
 
