@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import mlflow
@@ -88,7 +89,7 @@ def test_a_job_that_a_signal_ends_keeps_its_figures(number, flag):
         jobs.use_virtual_clock()
         for _ in range(40):
             work(1)
-        session.current().router.function_runs["mlflow"].destination.flush(float("inf"))
+        session.current().router.function_runs["mlflow"].destination.flush(time.perf_counter() + 60)
         os.kill(os.getpid(), number)
         while True:
             rig.sleep(0.01)
