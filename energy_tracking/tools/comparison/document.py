@@ -20,7 +20,19 @@ FORMAT_VERSION = 1
 
 
 class Comparison(dict[str, Any]):
-    """Differences, margins and verdicts. It prints as tables, and passes `json.dumps`."""
+    """Differences, margins and verdicts. It prints as tables, and is what `compare --json` prints.
+
+    `ranking` has the names of the ranked runs, cheapest first. `baseline` and each of `runs` have a `name`, `repeats`,
+    `run_ids`, `source`, `quality`, `ending`, `total_j`, `duration_s`, the last values of their `metrics`, and with
+    `until` a `target`: whether it was `reached`, its `energy_j`, `margin_j` and `seconds`, and the `best` value.
+
+    Each of `runs` also has a `summary` in words, and a `headline`, by which it is ranked. `comparisons` has a row for
+    every other figure of each `run` and `task`. A headline and a row have `baseline_mj`, `run_mj`, `difference_pct`,
+    `margin_pct`, a `reason`, and a `verdict`: "lower", "higher", "cannot_tell", "not_reached" or "not_comparable".
+
+    With `fail_above`, `passed` says whether the check passed, and `failures` and `unjudged` say why not. `notes` names
+    the runs that were left out. What does not apply is None.
+    """
 
     prints_details = False
 
