@@ -53,6 +53,7 @@ def run_demo(epochs: int) -> None:
             f"Training on the CPU, with a simulated GPU: {no_gpu}. Its clock is simulated too, and follows the "
             "model's arithmetic."
         )
+        torch.set_num_threads(1)  # on a busy machine, several spend minutes waiting for each other
     clock = VirtualClock() if no_gpu else session.clock
     run_ids = {name: _train(name, epochs, clock, simulated=bool(no_gpu)) for name in CONFIGURATIONS}
     click.echo(f"\nTo see the runs and their reports in MLflow:\n    {_command()} ui")
