@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 LOG_LEVELS = ("debug", "info", "warning", "error")
@@ -78,6 +79,15 @@ def warn_and_continue(error: Exception, doing: str, *, strict: bool = False) -> 
         "missing. Set ENERGY_TRACKING_LOG=debug to see the traceback.",
         key=(doing, type(error)),
     )
+
+
+@contextlib.contextmanager
+def surviving(doing: str, *, strict: bool = False) -> Iterator[None]:
+    """Run a block whose failure is only a warning. On a call's own path, a plain `try` is cheaper."""
+    try:
+        yield
+    except Exception as error:
+        warn_and_continue(error, doing, strict=strict)
 
 
 def configure_logging() -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from energy_tracking.errors import warn_and_continue
+from energy_tracking.errors import surviving, warn_and_continue
 from energy_tracking.runs import session
 from energy_tracking.runs.counters import Counters, Series, publish, read_published
 
@@ -45,14 +45,12 @@ class EnergyCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         families = _families()
-        try:
+        with surviving("reading the counters for Prometheus"):
             for name, values, value in _scrape():
                 kind, _, keys = FAMILIES[name]
                 # An empty label is left out: a task that is inside no other has no `parent`.
                 labels = {key: text for key, text in zip([*keys, "worker"], values, strict=True) if text}
                 families[name].add_sample(f"{name}_total" if kind == "counter" else name, labels, value)
-        except Exception as error:
-            warn_and_continue(error, "reading the counters for Prometheus")
         yield from families.values()
 
 

@@ -11,7 +11,7 @@ from typing_extensions import Unpack, override
 
 from energy_tracking.analysis.plans import Plan
 from energy_tracking.devices.selection import Target
-from energy_tracking.errors import InputError, warn_and_continue
+from energy_tracking.errors import InputError, surviving, warn_and_continue
 from energy_tracking.integrations import compiling, hugging_face_plan
 from energy_tracking.integrations.batches import full_batch_size, length_of, samples_in
 from energy_tracking.integrations.budget import check_budget, check_measurable, warn_of_disabled
@@ -153,11 +153,9 @@ class EnergyCallback(TrainerCallback):
 
     def _see_idle(self, args: Any) -> None:
         """Wait for the GPU's idle power now, unless it has been seen."""
-        try:
+        with surviving("setting up", strict=self._options.strict):
             if not is_disabled():
                 session.current().see_idle(self._targets(args), self._options)
-        except Exception as error:
-            warn_and_continue(error, "setting up", strict=self._options.strict)
 
     @override
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **given: Any) -> None:
@@ -314,7 +312,7 @@ class EnergyCallback(TrainerCallback):
         if is_disabled():
             warn_of_disabled(budget_kwh)
             return
-        try:
+        with surviving("setting up", strict=self._options.strict or budget_kwh is not None):
             options = replace(self._options, state=model if self._options.state is None else self._options.state)
             check_measurable(budget_kwh, targets := self._targets(args))
             check_sensors(targets, options.strict)
@@ -341,19 +339,15 @@ class EnergyCallback(TrainerCallback):
             )
             self._stage.join_or_lead(state)
             self._evaluating = False
-        except Exception as error:
-            warn_and_continue(error, "setting up", strict=self._options.strict or budget_kwh is not None)
 
     def _finish(self, failed: bool) -> None:
         stage, self._stage, self._evaluated = self._stage, None, 0
         if self._forward_hook:
             self._forward_hook = self._forward_hook.remove()
-        try:
+        with surviving("finishing the stage", strict=self._options.strict and not failed):
             if stage and (record := stage.finish(failed)):
                 self._record, self.last, self._basis = record, stage.record, stage.basis or self._basis
                 stage.run.enforce_strict()
-        except Exception as error:
-            warn_and_continue(error, "finishing the stage", strict=self._options.strict and not failed)
 
     def _targets(self, args: Any) -> list[Target]:
         if self._options.devices is None and args.device.type != "cuda":

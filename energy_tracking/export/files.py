@@ -15,7 +15,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from energy_tracking import packages
-from energy_tracking.errors import warn_and_continue
+from energy_tracking.errors import surviving
 from energy_tracking.export.base import Batch, Exporter, ExportError, Metric
 from energy_tracking.export.figures import record_file
 from energy_tracking.export.keys import FOLDER, RECORD, REPORT, SERIES, charted_series
@@ -64,12 +64,10 @@ class FileExporter(Exporter):
         """Draw the report if that can be done. Otherwise `energy-tracking report` can do it later."""
         if self._folder and is_wanted() and packages.are_installed(*packages.REPORTS):
             folder = self._folder / FOLDER
-            try:
+            with surviving("drawing the report"):
                 if (folder / RECORD).exists():
                     series = read_series(folder, read_record(folder / RECORD)["tasks"])
                     write_whole(folder / REPORT, render_in_subprocess(self._folder.name, folder, series))
-            except Exception as error:
-                warn_and_continue(error, "drawing the report")
 
     def _new_folder(self) -> Path:
         """Make one that no other run has, on any host. Its name sorts by time, and says what the run was called."""

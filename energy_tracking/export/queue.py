@@ -10,7 +10,7 @@ import time
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from energy_tracking.errors import warn_and_continue, warn_once
+from energy_tracking.errors import surviving, warn_and_continue, warn_once
 from energy_tracking.export.base import Batch, ExportError
 from energy_tracking.export.channel import Channel
 
@@ -97,10 +97,8 @@ class ExportQueue:
                     return
                 channel = self._writing = next(iter(self._unwritten))
                 batch = self._unwritten.pop(channel)
-            try:
+            with surviving("writing the journal"):
                 channel.journal.write(batch)
-            except Exception as error:
-                warn_and_continue(error, "writing the journal")
             with self._changed:
                 if channel.journal.has_unsent and not channel.error:  # or else its retry is due in time
                     due_s = time.perf_counter() + (channel.exporter.gather_s if batch.can_wait else 0.0)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from energy_tracking.devices.selection import Target
-from energy_tracking.errors import warn_and_continue
+from energy_tracking.errors import surviving
 from energy_tracking.export import registry
 from energy_tracking.export.base import Batch, Exporter, Metric
 from energy_tracking.export.keys import SERIES, is_reading
@@ -55,10 +55,8 @@ class TrainerExporter(Exporter):
 
     def _log(self, values: dict[str, float], step: int) -> None:
         for logger in self._loggers:
-            try:
+            with surviving(f"logging to the {type(logger).__name__}"):
                 logger.log_metrics(values | ({"energy/simulated": 1.0} if self._simulated else {}), int(step))
-            except Exception as error:
-                warn_and_continue(error, f"logging to the {type(logger).__name__}")
 
 
 def is_a(logger: object, *names: str) -> bool:

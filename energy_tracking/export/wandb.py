@@ -16,7 +16,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from energy_tracking.errors import warn_and_continue
+from energy_tracking.errors import surviving, warn_and_continue
 from energy_tracking.export.base import Batch, Metric, RunExporter
 from energy_tracking.export.keys import FOLDER, RECORD, REPORT, SERIES, charted_series, is_reading
 from energy_tracking.export.trainer_loggers import is_a
@@ -108,14 +108,12 @@ class WandbExporter(RunExporter):
     def _fill_charts(self) -> None:
         """Give each point a row of its own, now that the user logs no more."""
         owed, self._owed = self._owed, defaultdict(dict)
-        try:
+        with surviving("filling in the charts of W&B"):
             # A job that numbers its rows would, once resumed, find their numbers taken, and lose those rows.
             if owed and not self.run._telemetry_obj.feature.set_step_log:
                 for rows in owed.values():
                     for row in rows.values():
                         self.run.log(row)
-        except Exception as error:
-            warn_and_continue(error, "filling in the charts of W&B")
 
     def _log_reading(self, metric: Metric) -> None:
         self._first_reading_ms = self._first_reading_ms or metric.timestamp_ms

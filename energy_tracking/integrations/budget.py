@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from energy_tracking import console
 from energy_tracking.devices.selection import Target
-from energy_tracking.errors import MeasurementError, warn, warn_and_continue, warn_once
+from energy_tracking.errors import MeasurementError, surviving, warn, warn_once
 from energy_tracking.integrations.forecasts import Forecast, in_kwh
 from energy_tracking.integrations.limiting import of_all_ranks
 from energy_tracking.options import check_amount
@@ -153,7 +153,7 @@ class Budget:
         )
 
     def _read(self, afresh: bool = False) -> None:
-        try:
+        with surviving("reading the run's total for its budget"):
             ledgers, now_s = self._session.ledgers, self._session.clock.now()
             if afresh:
                 self._session.recorders.collect()
@@ -165,8 +165,6 @@ class Budget:
                 warn_once(f"The sensor has shown no energy for {BLIND_S:.0f} s, so the budget may be passed unseen.")
             closed = [each for each in self._run.segments_since_reset if each.id not in open_ids]
             self._own = _Used(_total_j(closed), totals)
-        except Exception as error:
-            warn_and_continue(error, "reading the run's total for its budget")
 
 
 def _total_j(segments: Sequence[Segment]) -> float:

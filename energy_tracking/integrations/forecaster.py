@@ -10,7 +10,7 @@ from energy_tracking import console
 from energy_tracking.analysis.flags import spoiling
 from energy_tracking.analysis.history import History
 from energy_tracking.analysis.plans import Plan
-from energy_tracking.errors import warn_and_continue
+from energy_tracking.errors import surviving, warn_and_continue
 from energy_tracking.integrations.budget import Budget
 from energy_tracking.integrations.forecasts import Basis, Forecast
 from energy_tracking.integrations.limiting import Limiting
@@ -76,10 +76,8 @@ class Forecaster:
         return self._basis(histories[0], self._job_so_far())
 
     def _add(self, windows: Windows) -> None:
-        try:
+        with surviving("following the training for its forecast"):
             self._following = self._extended(windows)
-        except Exception as error:
-            warn_and_continue(error, "following the training for its forecast")
 
     def _extended(self, windows: Windows) -> Following:
         ledger = self._session.ledgers.of_run(self._run)

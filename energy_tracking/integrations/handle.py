@@ -7,7 +7,7 @@ from typing import Any
 
 from energy_tracking.analysis.data import Z_95
 from energy_tracking.analysis.flags import quality_of, spoiling
-from energy_tracking.errors import warn_and_continue, warn_once
+from energy_tracking.errors import surviving, warn_once
 from energy_tracking.options import check_amount
 from energy_tracking.recorder import calls
 from energy_tracking.runs import session
@@ -52,11 +52,9 @@ class TrackedCall:
         """
         self._check_is_over()
         cost = CallCost()
-        try:
+        with surviving("working out a call's result"):
             if self._account and self._session:
                 cost = self._session.cost(self._account, wait=not self._session.is_over)
-        except Exception as error:
-            warn_and_continue(error, "working out a call's result")
         return {
             "energy_j": cost.energy_j,
             "idle_adjusted_j": None if cost.energy_j is None or cost.idle_j is None else cost.energy_j - cost.idle_j,

@@ -9,7 +9,7 @@ from typing import Any
 from typing_extensions import Unpack, override
 
 from energy_tracking.devices.selection import Target
-from energy_tracking.errors import warn_and_continue
+from energy_tracking.errors import surviving, warn_and_continue
 from energy_tracking.export.trainer_loggers import TrainerExporter
 from energy_tracking.integrations import lightning_plan
 from energy_tracking.integrations.budget import check_budget, check_measurable, warn_of_disabled
@@ -129,7 +129,7 @@ class EnergyCallback(Callback):
         if is_disabled():
             warn_of_disabled(budget_kwh)
             return
-        try:
+        with surviving("setting up", strict=self._options.strict or budget_kwh is not None):
             task = self._main_task(trainer, pl_module, MAIN_TASKS[stage], budget_kwh)
             logger = next((logger for logger in trainer.loggers if isinstance(logger, MLFLOW_LOGGERS)), None)
             run = self._runs.route(session.current().router, trainer, logger, task.options)
@@ -142,8 +142,6 @@ class EnergyCallback(Callback):
                 targets, logs = self._stage.main.targets or (), self._options.logs
                 self._exporter = TrainerExporter(trainer, targets, loggers=logs, progress_bar=self._progress_bar)
                 self._stage.run.destination.add(self._exporter)
-        except Exception as error:
-            warn_and_continue(error, "setting up", strict=self._options.strict or budget_kwh is not None)
 
     @override
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -162,7 +160,7 @@ class EnergyCallback(Callback):
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if (stage := self._stage) is None:
             return
-        try:
+        with surviving("resuming its sums from a checkpoint", strict=self._options.strict):
             if stage.in_loop == TUNING:
                 stage.end_whole_loop()
             elif (
@@ -171,8 +169,6 @@ class EnergyCallback(Callback):
                 and (key := self._checkpoint_key(trainer)) in checkpoint
             ):
                 stage.resume(Saved.from_text(checkpoint[key], "The checkpoint's energy record"))
-        except Exception as error:
-            warn_and_continue(error, "resuming its sums from a checkpoint", strict=self._options.strict)
 
     @override
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -322,7 +318,7 @@ class EnergyCallback(Callback):
         stage, self._stage, self._counters, self._planner = self._stage, None, {}, None
         if stage is None:
             return
-        try:
+        with surviving("finishing the stage", strict=self._options.strict and not failed):
             record, exporter, self._exporter = stage.finish(failed), self._exporter, None
             if exporter:
                 stage.run.destination.remove(exporter)
@@ -330,8 +326,6 @@ class EnergyCallback(Callback):
             if record:
                 self._runs.note(trainer, stage, record)
                 stage.run.enforce_strict()
-        except Exception as error:
-            warn_and_continue(error, "finishing the stage", strict=self._options.strict and not failed)
 
     def _main_task(self, trainer: Any, module: Any, name: str, budget_kwh: float | None) -> Task:
         options = replace(self._options, state=module if self._options.state is None else self._options.state)

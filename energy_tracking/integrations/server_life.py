@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable
 from types import FrameType
 
-from energy_tracking.errors import warn_and_continue
+from energy_tracking.errors import surviving
 from energy_tracking.export import mlflow_runs
 from energy_tracking.integrations.decorator import flush
 from energy_tracking.options import Options, is_disabled
@@ -25,12 +25,10 @@ def warm_up(options: Options) -> None:
     """Make the large imports before there are requests to hold up."""
     if is_disabled():
         return
-    try:
+    with surviving("importing MLflow"):
         if options.uses("mlflow") and mlflow_runs.can_load():
             with contextlib.suppress(ImportError):  # mlflow-skinny has no SQLAlchemy
                 importlib.import_module("mlflow.store.tracking.sqlalchemy_store")
-    except Exception as error:
-        warn_and_continue(error, "importing MLflow")
     gc.collect()  # Imports make a full collection due, which would later stop every thread for a third of a second.
 
 

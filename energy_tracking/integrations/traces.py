@@ -5,16 +5,15 @@ MLflow tells us when a trace starts and ends, so a call that is made while none 
 
 from __future__ import annotations
 
-import contextlib
 import json
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import wrapt
 
-from energy_tracking.errors import warn, warn_and_continue, warn_once
+from energy_tracking.errors import surviving, warn, warn_once
 from energy_tracking.export.feedback import FeedbackSender, unsupported
 from energy_tracking.integrations.handle import TrackedCall
 from energy_tracking.integrations.trace_calls import NO_OWN_CALL, NoFigureError, Part, Trace, as_feedback
@@ -25,6 +24,7 @@ from energy_tracking.runtime import process
 MAX_PER_S, MAX_BURST = 20, 200  # traces that get a figure. Each costs MLflow's client about 5 ms of CPU
 MAX_KEPT = 4096  # traces that are open, and as many that wait for their calls
 FIT_AFTER_S = 4.0  # MLflow exports a trace up to 5 s after its end, so an earlier fit would be wasted
+FOLLOWING = "following MLflow's traces"
 TOO_FAST = f"they came faster than {MAX_PER_S} a second, and were skipped"
 TOO_MANY = f"over {MAX_KEPT:,} others were open or waiting"
 
@@ -109,7 +109,7 @@ _ended: _Ended | None = None
 
 def join(call: Call) -> None:
     """Add a call that has just begun to the trace that it is in, if any."""
-    with _surviving_errors():
+    with surviving(FOLLOWING):
         if (trace := live.get(sys.modules["mlflow"].get_active_trace_id())) and _logs_to_mlflow(call):
             with call.factory.calls.lock:
                 trace.add(call)
@@ -174,27 +174,19 @@ def _hook(module: Any) -> None:
             try:
                 return original(*args, **kwargs)
             finally:
-                with _surviving_errors():
+                with surviving(FOLLOWING):
                     span = args[0] if args else kwargs["span"]
                     if span.parent is None and (trace_id := span.attributes.get("mlflow.traceRequestId")):
                         step(json.loads(trace_id))
 
         return wrapper
 
-    with _surviving_errors():
+    with surviving(FOLLOWING):
         wrapt.wrap_function_wrapper(module, "BaseMlflowSpanProcessor.on_start", following(_start))
         wrapt.wrap_function_wrapper(module, "BaseMlflowSpanProcessor.on_end", following(_end))
         # This package may be imported inside a trace. If MLflow itself is only now being imported, there is none.
         if trace_id := getattr(sys.modules["mlflow"], "get_active_trace_id", str)():
             _start(trace_id)
-
-
-@contextlib.contextmanager
-def _surviving_errors() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        warn_and_continue(error, "following MLflow's traces")
 
 
 def _collect(current: session.Session) -> None:
@@ -204,7 +196,7 @@ def _collect(current: session.Session) -> None:
 
 def _flush(current: session.Session, deadline_s: float, is_exiting: bool) -> None:
     if _ended and _ended.session is current:
-        with _surviving_errors():
+        with surviving(FOLLOWING):
             _ended.flush(deadline_s, is_exiting)
 
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from energy_tracking.analysis.data import LABELS_PER_RUN
 from energy_tracking.devices import cuda
 from energy_tracking.devices.selection import Target
-from energy_tracking.errors import warn_and_continue
+from energy_tracking.errors import surviving
 from energy_tracking.recorder import ranges
 from energy_tracking.recorder.timeline import Counts, OpenSpan, Timeline, Watcher
 from energy_tracking.recorder.timers import Mark
@@ -78,7 +78,7 @@ class Calls:
         """Learn the times of the marks that any device has reached. Only the job's own threads may."""
         self.is_resolve_due = False
         for timeline in self.timelines:
-            with surviving_cuda_errors(), self.lock:
+            with surviving("timing the GPU"), self.lock:
                 timeline.resolve()
 
     def _is_capturing_once_started(self) -> bool:
@@ -321,12 +321,3 @@ def latest_label() -> int | None:
 def forget_calls() -> None:
     """Leave the calls of a session that has ended, or of a parent process. They enclose nothing."""
     _latest.set(None)
-
-
-@contextlib.contextmanager
-def surviving_cuda_errors() -> Iterator[None]:
-    """Go on after a CUDA error, as the figures up to it are still wanted."""
-    try:
-        yield
-    except Exception as error:
-        warn_and_continue(error, "timing the GPU")

@@ -16,7 +16,7 @@ from energy_tracking.devices.base import Device, DeviceError
 from energy_tracking.devices.gpu import Gpu
 from energy_tracking.devices.selection import Target
 from energy_tracking.devices.simulated import SimulatedDevice
-from energy_tracking.errors import MeasurementError, warn_and_continue, warn_once
+from energy_tracking.errors import MeasurementError, surviving, warn_once
 from energy_tracking.recorder.sampler import Sampler
 from energy_tracking.runtime.clock import Clock
 
@@ -163,10 +163,8 @@ class Gpus:
 
     def _look_often(self) -> float:
         spent_s = self._clock.cpu_s()
-        try:
+        with surviving("looking for the job's GPUs"):
             self.look()
-        except Exception as error:
-            warn_and_continue(error, "looking for the job's GPUs")
         return self._clock.now() + max(LOOK_S, (self._clock.cpu_s() - spent_s) / LOOK_SHARE)
 
     @functools.cached_property

@@ -12,7 +12,8 @@ from energy_tracking.analysis.fitter import CONTEXT_S
 from energy_tracking.analysis.settling import WINDOW_S, FitState, SettledWindow, settle
 from energy_tracking.devices import cuda
 from energy_tracking.devices.selection import Target
-from energy_tracking.recorder.calls import Calls, surviving_cuda_errors
+from energy_tracking.errors import surviving
+from energy_tracking.recorder.calls import Calls
 from energy_tracking.recorder.gpus import Gpus
 from energy_tracking.recorder.recorder import Recorder
 from energy_tracking.recorder.timers import CudaTimer, HostTimer
@@ -103,7 +104,7 @@ class Recorders:
         """Learn the time of every span so far. A failed job's GPU may never finish, so that is only polled."""
         stuck = set(recorders)
         for recorder in () if failed else recorders:
-            with surviving_cuda_errors():
+            with surviving("timing the GPU"):
                 recorder.timeline.timer.synchronize()
                 stuck.remove(recorder)
         self.resolve_until(finished_s := self._clock.now(), recorders, BACKLOG_S, gap_s=0.01)

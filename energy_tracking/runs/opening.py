@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from energy_tracking.analysis.data import EDGE_S
+from energy_tracking.errors import surviving
 from energy_tracking.options import IdlePlan
-from energy_tracking.recorder.calls import surviving_cuda_errors
 from energy_tracking.recorder.recorder import Recorder
 from energy_tracking.recorder.recorders import Recorders
 from energy_tracking.runs.ledgers import Ledgers
@@ -43,7 +43,7 @@ def open_gpus(
         return [each for each in new if plan.measures and plan.waits and (is_fresh or needs_opening_wait(each, plan))]
 
     for recorder in owed():
-        with surviving_cuda_errors():
+        with surviving("timing the GPU"):
             recorder.timeline.timer.synchronize()
     with Waiting(recorders, used, clock) as waiting:
         quiet_from_s, waited = clock.now(), owed()

@@ -10,7 +10,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from energy_tracking.errors import warn_and_continue, warn_once
+from energy_tracking.errors import surviving, warn_and_continue, warn_once
 from energy_tracking.export import mlflow_runs, mlflow_store, registry
 from energy_tracking.export.base import Address, RunExporter
 from energy_tracking.export.destination import Destination
@@ -231,11 +231,9 @@ class Router:
 
     def _add_exporter(self, run: Run, exporter: RunExporter) -> None:
         def finish() -> None:
-            try:
+            with surviving(f"logging to {exporter} as it finished"):
                 if run.is_active:
                     self._finish(run)
-            except Exception as error:
-                warn_and_continue(error, f"logging to {exporter} as it finished")
             run.destination.remove(exporter)
             self._by_id.pop(exporter.run, None)
 

@@ -12,7 +12,7 @@ from energy_tracking.analysis.data import Window
 from energy_tracking.analysis.flags import Flags
 from energy_tracking.devices import cuda, limits
 from energy_tracking.devices.selection import Target
-from energy_tracking.errors import warn_and_continue
+from energy_tracking.errors import surviving
 from energy_tracking.export.queue import PATIENCE_S, ExportQueue
 from energy_tracking.options import IdlePlan, Options
 from energy_tracking.record.merge import Record, merge
@@ -384,13 +384,11 @@ class Session:
 
     def _collect(self) -> float:
         """Settle and log what has come in, and return when that is next due. It makes no CUDA call."""
-        try:
+        with surviving("analysing the readings"):
             if not self._is_exiting:
                 self._collect_once()
                 for listener in after_collecting:
                     listener(self)
-        except Exception as error:
-            warn_and_continue(error, "analysing the readings")
         return self.clock.now() + COLLECT_EVERY_S
 
     def _collect_once(self) -> None:
@@ -447,10 +445,8 @@ def _stop_chains() -> None:
 
 def _flush_at_exit(is_last: bool = True) -> None:
     if _current is not None:
-        try:
+        with surviving("logging at exit"):
             _current.flush_at_exit(process.is_failing(), is_last)
-        except Exception as error:
-            warn_and_continue(error, "logging at exit")
         process.sigterm.wait_if_signalled()
 
 

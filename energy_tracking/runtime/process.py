@@ -20,7 +20,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from energy_tracking.errors import warn_and_continue, warn_once
+from energy_tracking.errors import surviving, warn_once
 from energy_tracking.runtime import exit_code
 
 SIGTERM_GRACE_S = 30.0  # after which the process dies, whether or not its figures are logged
@@ -180,10 +180,8 @@ class _SigtermWatcher:
         deadline = threading.Timer(SIGTERM_GRACE_S, _die)
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread as it ends
             deadline.start()
-        try:
+        with surviving("logging at SIGTERM"):
             flush()
-        except Exception as error:
-            warn_and_continue(error, "logging at SIGTERM")
         _die()
         deadline.cancel()  # a native library's handler has kept the process alive
         self._signalled = False

@@ -10,7 +10,7 @@ from typing import Any
 
 from typing_extensions import Unpack
 
-from energy_tracking.errors import warn_and_continue, warn_once
+from energy_tracking.errors import surviving, warn_once
 from energy_tracking.integrations import compiling
 from energy_tracking.integrations.autolog.patches import Patches
 from energy_tracking.options import (
@@ -107,10 +107,8 @@ def _patch_trainer(patches: Patches, calls: tuple[str, ...], ours: str, keywords
                 _added[trainer].on_init_end(trainer.args, trainer.state, trainer.control)
 
     def with_callback(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with surviving("adding the callback"):
             add_callback(trainer)
-        except Exception as error:
-            warn_and_continue(error, "adding the callback")
         _trainers_at_work.append(trainer)
         try:
             return original(trainer, *args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 
 import wrapt
 
-from energy_tracking.errors import warn_and_continue
+from energy_tracking.errors import surviving
 from energy_tracking.integrations import compiling
 
 
@@ -24,11 +24,9 @@ class Patches:
         """Patch a module when the job imports it, or at once if it has."""
 
         def patch_if_wanted(module: Any) -> None:
-            try:
+            with surviving(f"hooking {name}"):
                 if not self.is_undone:  # an import hook cannot be taken back
                     patch(module)
-            except Exception as error:
-                warn_and_continue(error, f"hooking {name}")
 
         wrapt.register_post_import_hook(patch_if_wanted, name)
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from energy_tracking import console
-from energy_tracking.errors import warn_and_continue
+from energy_tracking.errors import surviving
 from energy_tracking.record.segment import Segment
 from energy_tracking.runs.ranks.coordinator import Coordinator
 from energy_tracking.runs.ranks.link import Rendezvous
@@ -105,9 +105,7 @@ class Rank(Coordinator, ABC):
 
     def _start_thread(self, work: Callable[[], None]) -> None:
         def guarded() -> None:
-            try:
+            with surviving("talking to the job's other ranks"):
                 work()
-            except Exception as error:
-                warn_and_continue(error, "talking to the job's other ranks")
 
         threading.Thread(target=guarded, name="energy-ranks", daemon=True).start()

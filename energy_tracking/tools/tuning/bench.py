@@ -15,7 +15,7 @@ from energy_tracking.analysis.search import Cost, Limits, Search, Setting
 from energy_tracking.devices import cuda
 from energy_tracking.devices.base import DeviceError
 from energy_tracking.devices.limits import Limiter
-from energy_tracking.errors import MeasurementError, no_figure, warn_and_continue
+from energy_tracking.errors import MeasurementError, no_figure, surviving
 from energy_tracking.integrations.limiting import limiter_for, warn_of_refusal
 from energy_tracking.integrations.subject import Subject
 from energy_tracking.integrations.trials import ATTEMPTS, LEAD_IN_S, TRIAL_S, Trial
@@ -174,10 +174,8 @@ class _Bench:
         if spoiled := spoiling_a_search(record["flags"]):
             self.close(failed=True)
             raise no_figure("tune", spoiled)
-        try:
+        with surviving("logging the candidates"):
             log_candidates(result, self._run)
-        except Exception as error:
-            warn_and_continue(error, "logging the candidates")
         self.close(failed=False, table=result)
         return result
 
