@@ -55,8 +55,8 @@ def command(
 
     One execution is one task, from the command's start to its exit. The command runs without a shell, and its streams,
     signals and exit code pass through. Our own output goes to stderr. If it fails, there are no more repeats, and the
-    run is FAILED. Work that outlives it, as a daemon's does, is not counted. On several nodes, only this one is
-    measured.
+    run is FAILED. Work that outlives it, as a daemon's does, is not counted and can spoil the idle after it. On
+    several nodes, only this one is measured.
 
     If the command's Python starts one MLflow run, the record goes there when it ends. If it starts several, the record
     goes to a new run beside the first. With --run-id, --no-join, --repeat or W&B, the run is chosen at the start and is
