@@ -8,6 +8,9 @@ from dataclasses import replace
 from mlflow.entities import Metric
 
 from energy_tracking.analysis.data import CounterValue
+from energy_tracking.export.stored import StoredRun
+from energy_tracking.export.user_metrics import History
+from energy_tracking.record.cumulative import cumulative
 from energy_tracking.record.merge import merge
 from energy_tracking.record.segment import Process
 from records import IDLE_W, log_record, segment_of
@@ -47,6 +50,21 @@ def log_training(client, name, values, epoch_s=10, watts=200, key="val_acc", exp
     course = [(epoch * epoch_s, value) for epoch, value in enumerate(values, start=1)]
     segment = steady_segment(epoch_s * len(values), watts)
     return log_segments(client, name, [segment], {key: course}, experiment_id, **params)
+
+
+class HeldTraining(StoredRun):
+    """What `log_training` would give back from that store, for a test that needs too many runs to log them."""
+
+    def __init__(self, store, name, values, epoch_s=10):
+        self.segment = steady_segment(epoch_s * len(values))
+        self.points = [(1000 * (START_S + epoch_s * (step + 1)), step, value) for step, value in enumerate(values)]
+        super().__init__(name, merge([self.segment]), store=store)
+
+    def history(self, metric):
+        return History.of(self.points)
+
+    def cumulative(self):
+        return cumulative([self.segment])
 
 
 def real_trainings():

@@ -14,7 +14,15 @@ from click.testing import CliRunner
 from mlflow.entities import Metric
 from pytest import approx
 
-from convergence import log_segments, log_training, real_epochs, real_trainings, steady_segment, values_by_epoch
+from convergence import (
+    HeldTraining,
+    log_segments,
+    log_training,
+    real_epochs,
+    real_trainings,
+    steady_segment,
+    values_by_epoch,
+)
 from energy_tracking import compare, load_runs
 from energy_tracking.analysis.flags import flag
 from energy_tracking.cli import main
@@ -289,8 +297,7 @@ def test_real_seeds_of_one_setting_are_seldom_called_different(store):
     reader, alone, in_twos = Store(), Counter(), Counter()
     for (dataset, *_), seeds in real_trainings().items():
         is_error = dataset == "librispeech"
-        run_ids = [log_training(store.client, seed, values_by_epoch(met, is_error)) for seed, met in seeds.items()]
-        runs = [reader.opened(store.client.get_run(run_id)) for run_id in run_ids]
+        runs = [HeldTraining(reader, seed, values_by_epoch(met, is_error)) for seed, met in seeds.items()]
         for value in next(iter(seeds.values())):
             race = Race(Target("val_acc", "<=" if is_error else ">=", value))
             singles = [Side("seed", [each], race.defect) for each in runs]
