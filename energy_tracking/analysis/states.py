@@ -40,7 +40,8 @@ class Pieces:
 
     @property
     def duration_s(self) -> Floats:
-        return self.end_s - self.start_s
+        # A running call has no end yet. One that waits behind it has no start either, and so far no length.
+        return np.subtract(self.end_s, self.start_s, out=np.zeros(len(self.task)), where=self.end_s > self.start_s)
 
 
 def by_task(task: Indices) -> dict[int, slice]:
