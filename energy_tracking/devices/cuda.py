@@ -48,7 +48,7 @@ def has_side_streams() -> bool:
         return False
     try:
         streams = {(block["device"], block["stream"]) for block in cuda.memory_snapshot()}
-    except RuntimeError:  # a pluggable allocator keeps no such list, so it may have
+    except Exception:  # as under a pluggable allocator. Not knowing must not cost the run its figures
         return True
     return len(streams) > len({device for device, _ in streams})
 

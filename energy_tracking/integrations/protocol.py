@@ -63,6 +63,8 @@ def measure(
     metadata whose key contains "sha256" or "hash" differ after the trials, RepeatError is raised and carries the
     result. `settle_s` and `idle_s` are 3 by default, as the protocol asks. The shared options are in docs/reference.md.
 
+    Two calls with one `name` in one MLflow run are pooled there, so give different tasks different names.
+
     The result has the protocol's keys. `summary` has the `mean`, `sample_sd` and `values` of each figure, and
     `summary["idle_adjusted_mj_per_task"]` also has its `margin`. Each of `trials` has its `invocations`, its figures,
     and its windows `idle_before`, `active` and `idle_after`. `stopped_by` says what ended the trials. `source`,

@@ -4,6 +4,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -233,6 +234,14 @@ def test_work_between_calls_is_a_doubt_only_if_they_may_have_left_it_on_a_side_s
         if not on_side_stream:
             board.run(200, 0.3)
     assert flush()["quality"] == quality
+
+
+@pytest.mark.parametrize("error", [RuntimeError, AttributeError, KeyError])
+def test_a_torch_that_cannot_list_its_streams_costs_no_figure(board, cuda, monkeypatch, error):
+    monkeypatch.setattr("torch.cuda.memory_snapshot", Mock(side_effect=error))
+    track_energy(name="step", **OFFLINE)(board.run)(200, 1.0)
+    record = flush()
+    assert (record["tasks"]["step"][ADJUSTED], record["quality"]) == (approx(200_000, rel=0.03), "ok")
 
 
 def test_a_graph_capture_is_neither_broken_nor_timed(board, cuda):
