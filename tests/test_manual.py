@@ -4,6 +4,7 @@ import inspect
 import re
 import runpy
 import shlex
+from pathlib import Path
 
 import click
 import lightning
@@ -88,9 +89,18 @@ def reader(as_a_reader, store, loggers_on_clock, capsys, recwarn, clock, monkeyp
     return Reader(capsys, recwarn, clock)
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [page for page in PAGES if page != "tutorial"])
 def test_a_page(page, reader):
     reader.follow(ROOT / f"docs/{page}.md")
+
+
+def test_the_tutorial(reader, store):
+    reader.follow(page := ROOT / "docs/tutorial.md")
+    assert [run.info.run_name for run in store.runs()] == ["wide", "narrow", "inference"]
+    assert {run.data.tags["energy.quality"] for run in store.runs()} == {"ok"}
+    [report] = re.findall(r"^energy-tracking (report .*)", page.read_text(), re.MULTILINE)
+    reader.invoke(*shlex.split(report, comments=True))
+    assert "Simulated energy" in Path("wide.html").read_text()
 
 
 def test_the_readme(reader):
