@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 
 from energy_tracking.errors import MissingPackageError
+from energy_tracking.units import listed
 
 REPORTS = ("matplotlib", "jinja2")
 HUGGING_FACE = ("accelerate", "torch", "transformers")
@@ -43,8 +44,8 @@ def are_installed(*modules: str) -> bool:
 def require(feature: str, *modules: str) -> None:
     """Raise MissingPackageError unless those are installed. `feature` is the subject of its sentence."""
     if names := list(dict.fromkeys(_PIP_NAMES.get(each, each) for each in modules if not are_installed(each))):
-        listed = f"{', '.join(names[:-1])} and {names[-1]}, which are" if names[1:] else f"{names[0]}, which is"
-        raise MissingPackageError(f"{feature} needs {listed} not installed. Run: pip install {' '.join(names)}")
+        missing = f"{listed(names, most=len(names))}, which {'are' if names[1:] else 'is'}"
+        raise MissingPackageError(f"{feature} needs {missing} not installed. Run: pip install {' '.join(names)}")
 
 
 @contextlib.contextmanager

@@ -1,8 +1,12 @@
-"""The singular and the plural of what a user calls their samples. Runs store a unit in the singular."""
+"""The singular and the plural of what a user calls their samples, and lists in a sentence.
+
+Runs store a unit in the singular.
+"""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 # Nouns whose two forms the rules below would get wrong, by their singular.
 _PLURALS = {
@@ -65,3 +69,11 @@ def _plural(noun: str) -> str:
 def _is_abbreviation(noun: str) -> bool:
     """Say whether it is one like "ms", "px" or "fps", which has a single form."""
     return len(noun) <= 3 and not re.search(r"[aeiouy]", noun)
+
+
+def listed(phrases: Sequence[str], most: int = 6, rest: str = "more") -> str:
+    """Join the phrases as a sentence would. If there are over `most`, the last place counts the rest."""
+    if len(phrases) > most:
+        phrases = [*phrases[: most - 1], f"{len(phrases) - most + 1} {rest}"]
+    *others, last = phrases
+    return f"{', '.join(others)} and {last}" if others else last

@@ -5,6 +5,17 @@ import torch
 from torch.utils.data import DataLoader
 
 
+class OneWeight(lightning.pytorch.LightningModule):
+    """The least that can be trained, on any batch. A subclass gives the steps."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(1))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
 def make_model(work=lambda stage, index: None, pl=lightning.pytorch):
     class Model(pl.LightningModule):
         def __init__(self):

@@ -19,6 +19,7 @@ from energy_tracking.record.segment import LoaderSettings, Process
 from energy_tracking.recorder.timeline import Counts
 from energy_tracking.runs import session
 from energy_tracking.runs.task import Task
+from lightning_parts import OneWeight
 
 MEASURING_ERROR = 0.01  # where a remedy saves all that was promised, either figure may be the larger
 
@@ -51,14 +52,7 @@ class SlowDisk(TorchCheckpointIO):
 def fit(work, rows, validation_rows=None, callbacks=(), limit=None, **options):
     """Train for four epochs in a session of its own, and give the record."""
 
-    class Model(pl.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight = torch.nn.Parameter(torch.ones(1))
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
+    class Model(OneWeight):
         def training_step(self, batch, index):
             work(200, 0.06)
             return self.weight.sum()

@@ -41,9 +41,9 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
     history = read_history(folder, segments, tables.notable_gpus(record)) if folder else None
     gpus = gpu_names(record["hardware"])
     tasks = tables.largest_tasks(record)
-    tuning = record.get("tuning")
+    tuning, of_tune = record.get("tuning"), is_search(record)
     # A lone call has no course, and nor have a search's trials.
-    series = {task: points for task, points in series.items() if len(points) > 1 and not is_search(record)}
+    series = {task: points for task, points in series.items() if len(points) > 1 and not of_tune}
     drawn = {
         "candidates": tuning and chart(charts.candidates, tuning),
         "power": history and chart(charts.power, history, gpus, list(tasks)),
@@ -57,7 +57,7 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
         record=record,
         heading=heading(record["source"], record["hardware"]),
         names=names_in(record),
-        headlines=_search_headlines(record) if is_search(record) else _headlines(record),
+        headlines=_search_headlines(record) if of_tune else _headlines(record),
         candidates=tuning and tuning_table(tuning, record["source"]),
         findings=finding_lines(record),
         token_counts=record.get("tokens") and token_count_text(record["tokens"]),
@@ -69,7 +69,7 @@ def run_report(name: str, record: Mapping[str, Any], folder: Path | None, series
         notes=notes(record["flags"]).values(),
         charts=drawn,
         boards_left_out=len(gpus) - len(history.lines("power_w")) if history else 0,
-        is_search=is_search(record),
+        is_search=of_tune,
         tasks=task_table(record, tables.MAX_TASKS),
         untracked=untracked_name(record["tasks"]),
         further=tables.further_tables(record) + stored_tables(folder),

@@ -3,7 +3,6 @@
 import os
 from types import SimpleNamespace
 
-import lightning.pytorch as pl
 import pytest
 import torch
 from pytest import approx
@@ -13,6 +12,7 @@ import rig
 from energy_tracking import EnergyCallback, autolog, flush, track_energy, tune
 from energy_tracking.devices import limits
 from energy_tracking.devices.simulated import SimulatedDevice
+from lightning_parts import OneWeight, make_trainer
 
 STEP_S = 0.1
 SLOWDOWN_AT_150_W = 2**0.25  # as 150 W is half the way from a standstill to the 210 W that the work would draw
@@ -26,14 +26,7 @@ def test_the_counter_shows_work_only_at_the_next_update():
     assert [device.energy_mj() for _ in range(4)] == [0, 6000 + 7500, 13500, 60000 + 7500]
 
 
-class Model(pl.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.ones(1))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
-
+class Model(OneWeight):
     def training_step(self, batch, index):
         rig.sleep(STEP_S)
         return self.weight.sum()
@@ -47,9 +40,7 @@ def loader(batches, load_s=0.0):
 
 def with_a_trainer(data, model=None, **options):
     callback = EnergyCallback(trackers=[], **options)
-    quiet = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
-    trainer = pl.Trainer(callbacks=[callback], max_epochs=1, num_sanity_val_steps=0, logger=False, **quiet)
-    trainer.fit(model or Model(), data, loader(10))
+    make_trainer(callback).fit(model or Model(), data, loader(10))
     return callback.record
 
 

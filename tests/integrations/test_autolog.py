@@ -11,6 +11,7 @@ from pytest import approx
 import rig
 from energy_tracking import EnergyCallback, autolog, flush, track_energy
 from energy_tracking.integrations import autolog as automatic
+from lightning_parts import OneWeight
 from plain_loops import Net, adam, loader, loss_of, train_step
 from support import ADJUSTED, energy_warnings
 
@@ -98,14 +99,7 @@ def test_a_decorated_step_is_counted_once_and_its_loader_sets_nothing_going(cuda
 
 @pytest.mark.parametrize("explicit", [False, True])
 def test_a_trainer_gets_one_callback_until_it_is_disabled(explicit):
-    class Model(pl.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.weight = torch.nn.Parameter(torch.ones(1))
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=0.1)
-
+    class Model(OneWeight):
         def training_step(self, batch, index):
             return rig.sleep(0.1) or self.weight.sum()
 

@@ -18,6 +18,7 @@ from energy_tracking.record.ranks import gpu_of, grouped
 from energy_tracking.record.resumes import successors
 from energy_tracking.record.segment import Segment
 from energy_tracking.record.totals import covered_s
+from energy_tracking.units import listed
 
 # Shares of the run's energy, from which a finding is listed.
 LEAST_SHARE = 0.03
@@ -91,10 +92,7 @@ def _unused(record: _Record, unused: Mapping[str, Sequence[Segment]]) -> Iterato
 def _listed(record: _Record, uuids: Sequence[str]) -> str:
     """Name the first few of those GPUs."""
     names = gpu_names(record["hardware"])
-    *others, last = [names[uuid] for uuid in uuids]
-    if len(uuids) > MAX_NAMED:
-        others, last = others[: MAX_NAMED - 1], f"{len(uuids) - MAX_NAMED + 1} more GPUs"
-    return f"{', '.join(others)} and {last}" if others else last
+    return listed([names[uuid] for uuid in uuids], MAX_NAMED, "more GPUs")
 
 
 def _chores(record: _Record, used: Sequence[Segment], names: Mapping[str, str]) -> Iterator[Finding]:

@@ -11,11 +11,10 @@ from energy_tracking.record.table import call
 from energy_tracking.record.text import digits
 from energy_tracking.tools.comparison.side import SAMPLE, Side
 from energy_tracking.tools.comparison.work import Basis
-from energy_tracking.units import plural
+from energy_tracking.units import listed, plural
 
 Facts: TypeAlias = dict[str, frozenset[str]]  # for each, the values that a side's runs have
 
-MAX_NAMED = 6
 MAX_VALUE = 60
 HASHES = {"state_before": "state before", "state_after": "state after", "predictions": "predictions"}
 OPAQUE = {*HASHES.values(), "boards"}  # whose values tell a reader nothing
@@ -150,10 +149,3 @@ def _verdict(subject: str, differing: list[str]) -> dict[str, Any]:
 def _shown(values: Iterable[str]) -> str:
     text = " or ".join(sorted(values))
     return text if len(text) <= MAX_VALUE else f"{text[:MAX_VALUE]}..."
-
-
-def listed(phrases: list[str]) -> str:
-    """Join the phrases as a sentence would, and count those that are too many to name."""
-    if len(phrases) > MAX_NAMED:
-        phrases = [*phrases[: MAX_NAMED - 1], f"{len(phrases) - MAX_NAMED + 1} more"]
-    return " and ".join(filter(None, [", ".join(phrases[:-1]), phrases[-1]]))

@@ -21,12 +21,12 @@ from energy_tracking.tools.comparison.difference import (
     RUN_TO_RUN_PCT,
     SINGLE_RUNS,
 )
-from energy_tracking.tools.comparison.likeness import count_text, listed
+from energy_tracking.tools.comparison.likeness import count_text
 from energy_tracking.tools.comparison.quality import value_text
 from energy_tracking.tools.comparison.race import SEED_PCT
 from energy_tracking.tools.comparison.side import FIGURES, RUN, SAMPLE, TARGET, TOKEN, mean
 from energy_tracking.tools.comparison.target import Target
-from energy_tracking.units import plural
+from energy_tracking.units import listed, plural
 
 Row: TypeAlias = Mapping[str, Any]
 
